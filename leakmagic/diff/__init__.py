@@ -1,0 +1,1 @@
+"""Decides from the numbers alone what grows."""

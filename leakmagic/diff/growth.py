@@ -1,0 +1,173 @@
+"""Reads a record for growth, holder by holder and counter by counter."""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from leakmagic.diff.trend import NATIVE_DRIFT, Points, Trend, native_trend, period, slope, trend
+from leakmagic.measure.holders import Holder, Sample
+from leakmagic.measure.recorder import Record
+
+CYCLE_BYTES = 32_000
+# Unexplained native growth counts once it adds up to this, by malloc's counter or by the resident set.
+_NATIVE_TOTAL = {True: 64_000, False: 32_000_000}
+_NATIVE_LEAST = 100
+# The flight recorder keeps the last 2,000 collectives.
+_DISTRIBUTED_DRIFT = 4_000
+# The sizes of Python objects and autograd nodes are partly estimates.
+_ESTIMATE_ERROR = 0.5
+
+
+class Place(enum.Enum):
+    HOLDER = enum.auto()
+    ORPHANS = enum.auto()
+    GARBAGE = enum.auto()
+    NATIVE = enum.auto()
+    RESOURCE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Growth:
+    place: Place
+    trend: Trend
+    points: Points
+    """Bytes by run, or the count of a resource."""
+    by_device: dict[str, float] = field(default_factory=dict)
+    """Bytes per run while it grew."""
+    count: float = 0.0
+    """Entries, objects or resources per run."""
+    nodes: float = 0.0
+    period: int = 1
+    holder: Holder | None = None
+    resource: str = ""
+    limit: int | None = None
+    """The entries at which it must stop, if we could read that."""
+
+    @property
+    def bytes_per_run(self) -> float:
+        return sum(self.by_device.values())
+
+
+@dataclass(frozen=True)
+class Assessment:
+    growths: list[Growth]
+    """All that is not plainly steady."""
+    native_sensitivity: float | None
+    """The least native growth per run that would have shown; None with too few runs."""
+
+    def having(self, *trends: Trend) -> list[Growth]:
+        return [growth for growth in self.growths if growth.trend in trends and growth.place is not Place.GARBAGE]
+
+    @property
+    def cycle(self) -> Growth | None:
+        return next((growth for growth in self.growths if growth.place is Place.GARBAGE), None)
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.having(Trend.GROWING, Trend.STIRRED, Trend.DOUBTFUL)
+
+    @property
+    def has_unexplained(self) -> bool:
+        """Growth that a holder which we have not found yet might account for."""
+        unsettled = self.having(Trend.GROWING, Trend.STIRRED, Trend.DOUBTFUL)
+        return any(growth.place in (Place.ORPHANS, Place.NATIVE) for growth in unsettled)
+
+
+def assess(record: Record, native_is_exact: bool, distributed: bool) -> Assessment:
+    if not record.orphans:
+        return Assessment([], None)
+    growths = [_holder_growth(holder, record) for holder in record.holders if not holder.is_plumbing]
+    growths.append(_orphan_growth(record.orphans))
+    growths += [_resource_growth(name, points) for name, points in record.resources.items()]
+    growths += _garbage(record.garbage)
+
+    runs = record.runs
+    floor = max(_NATIVE_TOTAL[native_is_exact] / max(1, runs[-1] - runs[0]), _NATIVE_LEAST)
+    floor += _DISTRIBUTED_DRIFT if distributed else 0
+    explained = slope(list(zip(runs, record.retained, strict=True)))
+    points = [(run, native - kept) for run, native, kept in zip(runs, record.native, record.retained, strict=True)]
+    native = Trend.STEADY
+    # When retained objects go, the remainder rises though the process does not.
+    if record.native[-1] > record.native[0]:
+        native = native_trend(points, max(floor, _ESTIMATE_ERROR * abs(explained)))
+    rate = slope(_while_rising(points) if native is Trend.LEVELLED else points[len(points) // 3 :])
+    growths.append(Growth(Place.NATIVE, native, points, {"cpu": rate}))
+
+    sensitivity = min(floor, NATIVE_DRIFT) if native.is_settled and native_is_exact else floor
+    return Assessment([g for g in growths if g.trend is not Trend.STEADY], sensitivity if len(runs) >= 3 else None)
+
+
+def _series(samples: Sequence[Sample], value: Callable[[Sample], int]) -> list[tuple[int, int]]:
+    return [(sample.run, value(sample)) for sample in samples]
+
+
+def _while_rising(points: Points) -> Points:
+    return points[: 1 + max(range(len(points)), key=lambda index: points[index][1])]
+
+
+def _measured(place: Place, found: Trend, samples: Sequence[Sample], counts: Points, **facts: object) -> Growth:
+    points = _series(samples, lambda sample: sample.total)
+    if found is Trend.LEVELLED:
+        samples, counts = samples[: len(_while_rising(points))], _while_rising(counts)
+    devices = sorted({device for sample in samples for device in sample.by_device})
+    rates = {device: slope([(sample.run, sample.by_device[device]) for sample in samples]) for device in devices}
+    by_device = {device: rate for device, rate in rates.items() if rate > 0}
+    nodes = slope(_series(samples, lambda sample: sample.nodes))
+    return Growth(place, found, points, by_device, slope(counts), nodes, **facts)  # type: ignore[arg-type]
+
+
+def _holder_growth(holder: Holder, record: Record) -> Growth:
+    samples = holder.samples
+    lengths = _series(samples, lambda sample: sample.length)
+    was_there = holder.first_length is not None
+    if holder.first_length is not None and samples[0].length:
+        lengths.insert(0, (0, holder.first_length))
+    largest = _series(samples, lambda sample: sample.largest_entry)
+    by_length, by_entry = trend(lengths, could_be_chance=not was_there), trend(largest)
+
+    if holder.limit is not None and lengths[-1][1] > lengths[0][1] and by_entry is not Trend.GROWING:
+        return _measured(Place.HOLDER, Trend.LEVELLED, samples, lengths, holder=holder, limit=holder.limit)
+    if by_length is Trend.STEADY and by_entry is not Trend.GROWING and _fills_its_slots(samples, record):
+        filled = _series(samples, lambda sample: sample.new_entries)
+        limit = samples[-1].length or None
+        return _measured(Place.HOLDER, Trend.LEVELLED, samples, filled, holder=holder, limit=limit)
+    for found in (Trend.GROWING, Trend.DOUBTFUL, Trend.STIRRED, Trend.LEVELLED):
+        if by_length is found:
+            return _measured(Place.HOLDER, found, samples, lengths, holder=holder, period=period(lengths))
+        if by_entry is found:
+            return _measured(Place.HOLDER, found, samples, [], holder=holder, period=period(largest))
+    return Growth(Place.HOLDER, Trend.STEADY, [])
+
+
+def _fills_its_slots(samples: Sequence[Sample], record: Record) -> bool:
+    """New entries in a container of fixed length are growth only if the process grows: old ones may be leaving."""
+    if trend(_series(samples, lambda sample: sample.new_entries)) not in (Trend.GROWING, Trend.LEVELLED):
+        return False
+    gained = samples[-1].by_device["cpu"] - samples[0].by_device["cpu"]
+    return record.native[-1] - record.native[-len(samples)] > max(gained / 2, NATIVE_DRIFT * len(samples))
+
+
+def _orphan_growth(samples: Sequence[Sample]) -> Growth:
+    """Other threads' objects come and go here too, so it takes a steady climb in both count and bytes."""
+    counts, sizes = _series(samples, lambda sample: sample.objects), _series(samples, lambda sample: sample.total)
+    found = Trend.STEADY
+    if counts[-1][1] > counts[0][1] and sizes[-1][1] > sizes[0][1]:
+        found = trend(counts)
+        if found is not Trend.GROWING or slope(counts) <= 0 or slope(sizes) <= 0:
+            found = Trend.STEADY if found.is_settled else Trend.STIRRED
+    return _measured(Place.ORPHANS, found, samples, counts, period=period(counts))
+
+
+def _resource_growth(name: str, points: Points) -> Growth:
+    found = trend(points, could_be_chance=False)
+    counts = _while_rising(points) if found is Trend.LEVELLED else points
+    return Growth(Place.RESOURCE, found, points, count=slope(counts), period=period(points), resource=name)
+
+
+def _garbage(samples: Sequence[Sample]) -> Iterator[Growth]:
+    points = _series(samples, lambda sample: sample.total)
+    if points and median(size for _, size in points) >= CYCLE_BYTES:
+        devices = sorted({device for sample in samples for device in sample.by_device})
+        by_device = {device: float(median(sample.by_device[device] for sample in samples)) for device in devices}
+        yield Growth(Place.GARBAGE, Trend.LEVELLED, points, by_device, median(sample.objects for sample in samples))

@@ -1,0 +1,223 @@
+"""All that we ask of torch, most of it private API. A missing feature costs only its own detail.
+
+torch is used only if the process has imported it. Tensors are read through the base class's own
+descriptors, inside `Torch.unobserved`, so that no subclass, mode or hook runs.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import GetSetDescriptorType
+from typing import Any
+
+from leakmagic.heap import unwind
+from leakmagic.heap.classes import class_name, members, mro
+
+# What torch allocates besides the data: malloc's growth per object, on torch 2.13 for x86-64.
+TENSOR_OVERHEAD = 200
+STORAGE_OVERHEAD = 176
+NODE_OVERHEAD = 640
+
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
+_RAW_SAVED = "_raw_saved_"
+# How torch refuses: a feature that this release lacks, or a tensor or node that has no such part.
+_REFUSALS = (AttributeError, RuntimeError, TypeError)
+
+Named = list[tuple[str, Any]]
+
+
+def loaded() -> "Torch | None":
+    module = sys.modules.get("torch")
+    return Torch(module) if module is not None and "autograd" in vars(module) else None
+
+
+class Torch:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._core = module._C
+        self.tensor_class: type = module.Tensor.__base__
+        self.storage_class: type | None = getattr(self._core, "StorageBase", None)
+        self._tensor_api = members(self.tensor_class)
+        self._node_apis: dict[int, dict[str, Any]] = {}
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in ("DisableTorchFunction", "_DisableTorchDispatch"):
+                if hasattr(self._core, name):
+                    stack.enter_context(getattr(self._core, name)())
+            stack.enter_context(self._module.no_grad())
+            yield
+
+    def _read(self, tensor: object, name: str) -> Any:
+        """A property's value or a method's result; None where torch refuses."""
+        member = self._tensor_api.get(name)
+        if member is None:
+            return None
+        try:
+            return member.__get__(tensor) if type(member) is GetSetDescriptorType else member(tensor)
+        except _REFUSALS:
+            return None
+
+    def _is_python_wrapper(self, tensor: object) -> bool:
+        """Such a tensor answers even `shape` with Python code. Its data is in its attributes."""
+        return bool(self._read(tensor, "_python_dispatch"))
+
+    def _grad_fn_is_current(self, tensor: object) -> bool:
+        """Reading the `grad_fn` of a view whose data changed in place would rebuild it."""
+        return not self._read(tensor, "_is_view") or self._read(tensor, "_version") == 0
+
+    def _unwrapped(self, tensor: object) -> Any:
+        functorch = getattr(self._core, "_functorch", None)
+        if functorch is not None and functorch.is_functorch_wrapped_tensor(tensor):
+            return functorch.get_unwrapped(tensor)
+        return None
+
+    def has_graph(self, tensor: object) -> bool:
+        if not self._read(tensor, "requires_grad"):
+            return False
+        return not (self._grad_fn_is_current(tensor) and self._read(tensor, "is_leaf"))
+
+    def parts(self, tensor: object) -> Named:
+        """What a tensor holds, besides its storage and its graph."""
+        found = [(name, self._read(tensor, name)) for name in ("_base", "_backward_hooks")]
+        found.append(("_post_accumulate_grad_hooks", self._read(tensor, "_post_accumulate_grad_hooks")))
+        found.append(("data", self._unwrapped(tensor)))
+        # Reading the gradient of any other tensor warns.
+        if not self.has_graph(tensor) or self._read(tensor, "retains_grad"):
+            found.append(("grad", self._read(tensor, "grad")))
+        return [(name, part) for name, part in found if part is not None]
+
+    def grad_fn(self, tensor: object) -> Any:
+        """The caller must go on to `inputs`, which keeps the graph safe to free."""
+        return self._read(tensor, "grad_fn") if self._grad_fn_is_current(tensor) else None
+
+    def storages(self, tensor: object) -> list[Any]:
+        if self._is_python_wrapper(tensor) or self._unwrapped(tensor) is not None:
+            return []
+        names = _SPARSE_PARTS.get(str(self._read(tensor, "layout")))
+        dense = [self._read(tensor, name) for name in names] if names else [tensor]
+        getter = "untyped_storage" if "untyped_storage" in self._tensor_api else "_storage"
+        return [storage for part in dense if (storage := self._read(part, getter)) is not None]
+
+    def storage_facts(self, storage: Any) -> tuple[str, int, int]:
+        """Its device, address and bytes. A storage with no memory behind it has no bytes."""
+        base = self.storage_class or type(storage)
+        api = members(base) if self.storage_class else {n: getattr(base, n) for n in ("device", "data_ptr", "nbytes")}
+        try:
+            device = str(api["device"].__get__(storage))
+            address = 0 if device == "meta" else api["data_ptr"](storage)
+            return (device, address, api["nbytes"](storage)) if address else ("cpu", 0, 0)
+        except _REFUSALS:
+            return "cpu", 0, 0
+
+    def storage_bytes(self, tensor: object) -> int:
+        return sum(self.storage_facts(storage)[2] for storage in self.storages(tensor))
+
+    def extent(self, tensor: object) -> int:
+        """A number that rises when the tensor's storage, or its graph, grows in place."""
+        edits = self._read(tensor, "_version") if self.has_graph(tensor) else 0
+        return self.storage_bytes(tensor) + (edits or 0)
+
+    def element_bytes(self, tensor: object) -> int:
+        """The bytes of a tensor's own elements: less than its storage's, for a slice."""
+        if self._is_python_wrapper(tensor):
+            return 0
+        return int((self._read(tensor, "numel") or 0) * (self._read(tensor, "element_size") or 0))
+
+    def spell(self, tensor: object) -> str:
+        """Such as `float32[128, 10] on cuda:0, requires grad`. Never its values."""
+        text = str(self._read(tensor, "dtype")).removeprefix("torch.")
+        if self._is_python_wrapper(tensor):
+            return text
+        shape = None if self._read(tensor, "is_nested") else self._read(tensor, "shape")
+        if shape is not None:
+            text += str(list(shape))
+        layout, device = str(self._read(tensor, "layout")), str(self._read(tensor, "device"))
+        if layout in _SPARSE_PARTS:
+            text += " " + layout.removeprefix("torch.")
+        if device != "cpu":
+            text += f" on {device}"
+        return text + (", requires grad" if self._read(tensor, "requires_grad") else "")
+
+    @staticmethod
+    def is_node_class(cls: type) -> bool:
+        return any(
+            type(members(base).get("next_functions")) is GetSetDescriptorType and "_register_hook_dict" in members(base)
+            for base in mro(cls)
+        )
+
+    def _node_api(self, node: object) -> dict[str, Any]:
+        """The node's descriptors that are written in C, whatever a custom Function overrides."""
+        api = self._node_apis.get(id(type(node)))
+        if api is None:
+            api = self._node_apis[id(type(node))] = {
+                name: member
+                for base in mro(type(node))
+                for name, member in members(base).items()
+                if type(member) is GetSetDescriptorType
+                and (name in ("next_functions", "variable") or name.startswith(_RAW_SAVED))
+            }
+        return api
+
+    def inputs(self, node: object) -> Named:
+        """The nodes that this one sends gradients to."""
+        try:
+            edges = self._node_api(node)["next_functions"].__get__(node)
+        except _REFUSALS:
+            return []
+        found = [(f"next_functions[{index}][0]", child) for index, (child, _) in enumerate(edges) if child is not None]
+        inner = [child for _, child in found if class_name(type(child)) != "AccumulateGrad"]
+        # Releases with no sequence numbers drop a node's wrapper when we do, and need no protection.
+        if inner and hasattr(node, "_sequence_nr"):
+            unwind.protect(node, inner)
+        return found
+
+    def saved(self, node: object) -> Named:
+        """What a node keeps for backward, without unpacking it: that would run hooks or recompute."""
+        found = []
+        for name, member in self._node_api(node).items():
+            try:
+                if name == "variable":
+                    found.append((name, member.__get__(node)))
+                elif name.startswith(_RAW_SAVED):
+                    raw, name = member.__get__(node), name.removeprefix("_raw_")
+                    if type(raw) is tuple:
+                        found += [(f"{name}[{i}]", getattr(item, "data", None)) for i, item in enumerate(raw)]
+                    else:
+                        found.append((name, raw.data))
+            except _REFUSALS:
+                continue
+        return [(name, value) for name, value in found if value is not None]
+
+    @staticmethod
+    def node_number(node: Any) -> int | None:
+        """Nodes that one thread makes are numbered in order."""
+        return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else None
+
+    def next_node_number(self) -> int:
+        read = getattr(self._core._autograd, "_get_sequence_nr", None)
+        return int(read()) if read else 0
+
+    def is_distributed(self) -> bool:
+        distributed = self._module.distributed
+        return bool(distributed.is_available() and distributed.is_initialized())
+
+    def device_memory(self) -> dict[str, tuple[int, int, int]]:
+        """Used, peak and free bytes of each CUDA device in use. Asking any other would initialise it."""
+        cuda = self._module.cuda
+        if not cuda.is_initialized():
+            return {}
+        memory = {}
+        for index in range(cuda.device_count()):
+            if reserved := cuda.memory_reserved(index):
+                used = cuda.memory_allocated(index)
+                free = cuda.mem_get_info(index)[0] + reserved - used
+                memory[f"cuda:{index}"] = (used, cuda.max_memory_allocated(index), free)
+        return memory

@@ -1,0 +1,246 @@
+"""An object's size, length and references, read through the built-in types' own slots.
+
+`isinstance`, `len`, `hash`, `getattr` and `sys.getsizeof` can all run a user's code, so objects and
+their classes are only ever compared by address.
+"""
+
+import array
+import enum
+import functools
+import gc
+import io
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import compress
+from types import FrameType, FunctionType, MethodDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from leakmagic.heap import pytorch
+from leakmagic.heap.classes import attributes, is_a, members, mro
+
+
+class Family(enum.Enum):
+    OTHER = enum.auto()
+    LIST = enum.auto()
+    TUPLE = enum.auto()
+    DEQUE = enum.auto()
+    DICT = enum.auto()
+    SET = enum.auto()
+    LRU_CACHE = enum.auto()
+    BUFFER = enum.auto()
+    ARRAY = enum.auto()
+    TENSOR = enum.auto()
+    STORAGE = enum.auto()
+    NODE = enum.auto()
+    FUNCTION = enum.auto()
+    METHOD = enum.auto()
+    CLASS = enum.auto()
+    MODULE = enum.auto()
+    FRAME = enum.auto()
+    WEAKREF = enum.auto()
+
+
+# A container resizes in jumps, so it is charged this much for each entry: a slot at a typical load.
+_SLOT_BYTES = {Family.LIST: 8, Family.TUPLE: 8, Family.DEQUE: 8, Family.DICT: 48, Family.SET: 32}
+_LRU_CACHE: Any = functools._lru_cache_wrapper
+_ARRAY = members(np.ndarray)
+_GC_HEADER = 16
+_HAS_GC = 1 << 14
+
+
+def _measurer(function: Callable[[Any], int]) -> Callable[[Any], int]:
+    def measure(stream: Any) -> int:
+        try:
+            return function(stream)
+        except ValueError:  # it is closed
+            return 0
+
+    return measure
+
+
+_BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
+    (list, Family.LIST, list.__len__),
+    (tuple, Family.TUPLE, tuple.__len__),
+    (deque, Family.DEQUE, deque.__len__),
+    (dict, Family.DICT, dict.__len__),
+    (set, Family.SET, set.__len__),
+    (frozenset, Family.SET, frozenset.__len__),
+    (_LRU_CACHE, Family.LRU_CACHE, lambda cache: _LRU_CACHE.cache_info(cache).currsize),
+    (str, Family.BUFFER, str.__len__),
+    (bytes, Family.BUFFER, bytes.__len__),
+    (bytearray, Family.BUFFER, bytearray.__len__),
+    (array.array, Family.BUFFER, lambda items: array.array.__len__(items) * array.array.itemsize.__get__(items)),  # type: ignore[attr-defined]
+    (io.BytesIO, Family.BUFFER, _measurer(io.BytesIO.tell)),
+    (io.StringIO, Family.BUFFER, _measurer(io.StringIO.tell)),
+    (np.ndarray, Family.ARRAY, _ARRAY["size"].__get__),
+    (FunctionType, Family.FUNCTION, None),
+    (MethodType, Family.METHOD, None),
+    (type, Family.CLASS, None),
+    (ModuleType, Family.MODULE, None),
+    (FrameType, Family.FRAME, None),
+    (weakref.ref, Family.WEAKREF, None),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """How to read the instances of one class."""
+
+    family: Family
+    base: Any  # the built-in class whose slots we call
+    length: Callable[[Any], int] | None
+    sizeof: Callable[[Any], int]
+    header: int
+
+
+def array_field(values: object, name: str) -> Any:
+    return _ARRAY[name].__get__(values)
+
+
+def holds_objects(values: object) -> bool:
+    return bool(array_field(values, "dtype").kind == "O")
+
+
+class Reader:
+    """Serves one look at the heap: what it learns of a class is void once the cell has run again."""
+
+    def __init__(self) -> None:
+        self.torch = pytorch.loaded()
+        self._kinds: dict[int, Kind] = {}
+        self._bases = {id(base): (base, family, length) for base, family, length in _BUILT_IN}
+        if self.torch:
+            tensor, storage = self.torch.tensor_class, self.torch.storage_class
+            self._bases[id(tensor)] = (tensor, Family.TENSOR, self.torch.extent)
+            if storage:
+                self._bases[id(storage)] = (storage, Family.STORAGE, None)
+
+    def kind(self, obj: object) -> Kind:
+        kind = self._kinds.get(id(type(obj)))
+        if kind is None:
+            kind = self._kinds[id(type(obj))] = self._classify(type(obj))
+        return kind
+
+    def family(self, obj: object) -> Family:
+        return self.kind(obj).family
+
+    def select(self, objects: list[Any], *families: Family) -> list[Any]:
+        """The objects of these families, with no Python call per object."""
+        examples = dict(zip(map(id, map(type, objects)), objects, strict=True))
+        wanted = {cls for cls, example in examples.items() if self.family(example) in families}
+        return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects))))) if wanted else []
+
+    def _classify(self, cls: type) -> Kind:
+        lineage = mro(cls)
+        unknown = (object, Family.NODE if self.torch and self.torch.is_node_class(cls) else Family.OTHER, None)
+        base, family, length = next((self._bases[id(b)] for b in lineage if id(b) in self._bases), unknown)
+        in_c = (m for b in lineage if type(m := members(b).get("__sizeof__")) is MethodDescriptorType)
+        tracked = members(type)["__flags__"].__get__(cls) & _HAS_GC
+        return Kind(family, base, length, next(in_c, object.__sizeof__), _GC_HEADER if tracked else 0)
+
+    def length(self, obj: object) -> int:
+        """Entries for a container, characters for a string, `Torch.extent` for a tensor; else 0."""
+        length = self.kind(obj).length
+        return length(obj) if length else 0
+
+    def size(self, obj: object) -> int:
+        """Host bytes of the object alone, as the allocator rounds them. A tensor's data is its storage's."""
+        kind = self.kind(obj)
+        try:
+            size = kind.sizeof(obj) + kind.header
+        except Exception:  # an extension's __sizeof__ may refuse
+            size = object.__sizeof__(obj) + kind.header
+        if kind.family is Family.TENSOR:
+            size += pytorch.TENSOR_OVERHEAD
+        elif kind.family is Family.NODE:
+            size = pytorch.NODE_OVERHEAD
+        elif kind.base is io.StringIO:
+            size += self.length(obj)
+        return (size + 15) & ~15
+
+    def steady_size(self, obj: object) -> int:
+        """Like `size`, but rising evenly with the length, with no steps from resizing."""
+        family = self.family(obj)
+        if family is Family.BUFFER:
+            return self.size(obj) if type(obj) is str else self.length(obj)
+        return _SLOT_BYTES[family] * self.length(obj) if family in _SLOT_BYTES else self.size(obj)
+
+    def is_container(self, obj: object) -> bool:
+        family = self.family(obj)
+        return family in _SLOT_BYTES or family is Family.LRU_CACHE or (family is Family.ARRAY and holds_objects(obj))
+
+    def entries(self, container: Any) -> list[Any]:
+        """A container's items, or a dict's values. Each copy is one C call, so no thread can interfere."""
+        kind = self.kind(container)
+        if kind.family is Family.DICT:
+            return list(dict.values(container))
+        if kind.family is Family.ARRAY:
+            return list(array_field(container, "flat")) if holds_objects(container) else []
+        if kind.family is Family.LRU_CACHE:
+            return gc.get_referents(container)
+        return list(kind.base.__iter__(container))
+
+    def limit(self, container: Any, owner: object) -> int | None:
+        """The most entries that a container will take, if it or the object that owns it says so."""
+        if is_a(container, deque) and (maxlen := members(deque)["maxlen"].__get__(container)) is not None:
+            return int(maxlen)
+        for candidate in (container, owner):
+            if is_a(candidate, _LRU_CACHE):
+                return _LRU_CACHE.cache_info(candidate).maxsize  # type: ignore[no-any-return]
+        for name, value in list(attributes(owner).items()):
+            if type(name) is str and name.endswith("maxsize") and type(value) is int:
+                return value if self.length(container) <= value else None
+        return None
+
+    def unseen(self, obj: Any) -> list[Any]:
+        """What an array or a tensor holds that the collector cannot see, autograd graphs apart."""
+        family = self.family(obj)
+        if family is Family.ARRAY:
+            base = array_field(obj, "base")
+            return self.entries(obj) if base is None else [base]
+        if family is Family.TENSOR and self.torch:
+            return [part for _, part in self.torch.parts(obj)]
+        return []
+
+    def storages(self, obj: object) -> list[Any]:
+        return self.torch.storages(obj) if self.torch and self.family(obj) is Family.TENSOR else []
+
+    def graph_edges(self, obj: Any) -> pytorch.Named:
+        """A tensor's node, or a node's saved tensors and inputs."""
+        family = self.family(obj)
+        if self.torch and family is Family.NODE:
+            return self.torch.saved(obj) + self.torch.inputs(obj)
+        if self.torch and family is Family.TENSOR and (node := self.torch.grad_fn(obj)) is not None:
+            return [("grad_fn", node)]
+        return []
+
+    def referents(self, obj: Any) -> list[Any]:
+        """Every object that this one keeps alive, storages apart."""
+        found = gc.get_referents(obj)
+        family = self.family(obj)
+        if family is Family.DICT:
+            found += dict.keys(obj)  # the collector skips keys that are all strings
+        elif family is Family.CLASS:
+            found += weakref.getweakrefs(obj)  # its bases and the ABC caches keep these while it lives
+        elif family in (Family.ARRAY, Family.TENSOR, Family.NODE):
+            found += self.unseen(obj)
+            found += [child for _, child in self.graph_edges(obj)]
+        return found
+
+
+@contextmanager
+def reading() -> Iterator[Reader]:
+    """Look at the heap with the collector paused, so that our allocations trigger no finalizer."""
+    reader = Reader()
+    enabled = gc.isenabled()
+    try:
+        gc.disable()
+        with reader.torch.unobserved() if reader.torch else nullcontext():
+            yield reader
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""Turns the live heap into numbers, run by run."""

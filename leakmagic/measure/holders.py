@@ -1,0 +1,107 @@
+"""A place where the heap changed, and its weight after each run."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leakmagic.heap.links import Via
+from leakmagic.heap.reader import Family, Reader
+from leakmagic.heap.route import Route, Tier
+from leakmagic.measure.scale import HELD_ONCE, Scale, Weight
+
+
+class Sample(NamedTuple):
+    run: int
+    by_device: Counter[str]
+    """Bytes made since the census that are credited here, and a container's own slots."""
+    objects: int
+    nodes: int
+    length: int = 0
+    """The entries of the containers at the end of the route."""
+    new_entries: int = 0
+    largest_entry: int = 0
+    """The bytes of the heaviest entry, or of the object itself if it is no container."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_device.values())
+
+
+@dataclass(eq=False)
+class Holder:
+    route: Route
+    first_length: int | None
+    """The length at the census, for containers that were there."""
+    limit: int | None
+    """The most entries that it says it will take."""
+    samples: list[Sample] = field(default_factory=list)
+
+    @classmethod
+    def at(cls, route: Route, scale: Scale) -> "Holder":
+        reader = scale.reader
+        containers = [target for target in route.resolve(reader) if reader.is_container(target)]
+        lengths = [scale.census.length_of(container) for container in containers]
+        first_length = sum(filter(None, lengths)) if lengths and None not in lengths else None
+        owners = Route(route.root, route.steps[:-1]).resolve(reader)
+        limits = [reader.limit(container, owners[0]) for container in containers] if owners else []
+        return cls(route, first_length, sum(filter(None, limits)) if limits and None not in limits else None)
+
+    @property
+    def is_plumbing(self) -> bool:
+        return self.route.root.tier is Tier.PLUMBING
+
+    def precedence(self, reader: Reader) -> tuple[int, Tier]:
+        """Who is credited with what several hold: a container that gained entries, before a variable."""
+        targets = self.route.resolve(reader)
+        steps = self.route.steps
+        if not steps or steps[-1] == (Via.ATTRIBUTE, "__dict__") or self.limit is not None:
+            return 2, self.route.root.tier
+        gained = self.first_length is not None and sum(map(reader.length, targets)) > self.first_length
+        return (0 if gained else 1), self.route.root.tier
+
+
+def new_entries(scale: Scale, container: Any) -> list[Any]:
+    """What a container has taken in since the census, oldest first where it keeps an order."""
+    entries = scale.reader.entries(container)
+    is_new = scale.census.find_objects(entries) < 0
+    # A float or a string at a dead one's address looks old. At the growing end, being held once gives it away.
+    added = range(min(scale.census.length_of(container) or 0, len(entries)), len(entries))
+    family = scale.reader.family(container)
+    if family is not Family.SET:
+        for index in added:
+            entry = entries[index]
+            is_new[index] |= sys.getrefcount(entry) <= HELD_ONCE
+    found = [entries[index] for index in np.flatnonzero(is_new).tolist()]
+    if family is Family.DICT:
+        found = list(dict.keys(container))[added.start :] + found
+    return found
+
+
+def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Sample:
+    reader = scale.reader
+    weight = Weight()
+    length = count = largest = 0
+    for target in targets:
+        entries = [target]
+        if reader.is_container(target):
+            if scale.owners[id(target)] != owner:
+                continue  # another route leads to it too
+            length += reader.length(target)
+            weight.by_device["cpu"] += reader.steady_size(target)
+            entries = new_entries(scale, target)
+        elif reader.family(target) is Family.BUFFER:
+            if scale.reserve(target, owner):
+                weight.by_device["cpu"] += reader.steady_size(target)
+                largest = max(largest, reader.steady_size(target))
+            continue
+        elif not scale.is_new(target) and reader.family(target) not in (Family.ARRAY, Family.TENSOR):
+            continue
+        for entry in entries:
+            before = weight.total
+            scale.weigh([entry], owner, weight)
+            largest = max(largest, weight.total - before)
+        count += len(entries)
+    return Sample(run, weight.by_device, weight.objects, weight.nodes, length, count, largest)

@@ -1,0 +1,113 @@
+"""Takes the measurements after each run, and keeps nothing but numbers and routes."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from leakmagic.heap.reader import Reader
+from leakmagic.heap.route import Root, module_roots
+from leakmagic.heap.unwind import Relay
+from leakmagic.measure import process
+from leakmagic.measure.census import Census, tracked_objects
+from leakmagic.measure.holders import Holder, Sample, weigh_holder
+from leakmagic.measure.scale import OURS, Scale, Weight
+from leakmagic.measure.survey import find_holders
+
+ORPHANS = -2
+GARBAGE = -3
+
+
+@dataclass
+class Record:
+    """Runs are counted from the census. The lists of samples and `native` have the same runs."""
+
+    holders: list[Holder] = field(default_factory=list)
+    orphans: list[Sample] = field(default_factory=list)
+    """New objects that are alive, though no holder that we know of reaches them."""
+    garbage: list[Sample] = field(default_factory=list)
+    """What each run left for the cyclic collector."""
+    retained: list[int] = field(default_factory=list)
+    """Host bytes of all the holders and the orphans together."""
+    native: list[int] = field(default_factory=list)
+    resources: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    """Runs and counts, by the names in `process.RESOURCES`."""
+
+    @property
+    def runs(self) -> list[int]:
+        return [sample.run for sample in self.orphans]
+
+
+class Recorder:
+    def __init__(self, census: Census, roots: Sequence[Root]) -> None:
+        self.record = Record()
+        self._census = census
+        self._roots = list(roots)
+        self._modules: dict[str, Root] = {}
+        self.count_resources(0)
+
+    def survey(self, reader: Reader) -> None:
+        """Look for holders. Those already known keep their samples and their precedence."""
+        for root in module_roots():
+            self._modules.setdefault(root.name, root)
+        known = {holder.route for holder in self.record.holders}
+        scale = Scale(reader, self._census)
+        routes = find_holders(reader, self._census, self._roots + list(self._modules.values()))
+        found = [Holder.at(route, scale) for route in dict.fromkeys(routes) if route not in known]
+        self.record.holders += found
+        self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
+
+    def weigh_holders(self, reader: Reader, run: int) -> tuple[Scale, list[Sample]]:
+        scale = Scale(reader, self._census)
+        targets = [holder.route.resolve(reader) for holder in self.record.holders]
+        for owner, objects in enumerate(targets):
+            for obj in objects:
+                if reader.is_container(obj):
+                    scale.reserve(obj, owner)
+        return scale, [weigh_holder(scale, owner, objects, run) for owner, objects in enumerate(targets)]
+
+    def weigh_garbage(self, reader: Reader, garbage: list[Any], run: int) -> tuple[Scale, Sample]:
+        """Live holders go first, so that what garbage shares with them is not counted."""
+        scale = self.weigh_holders(reader, run)[0] if garbage else Scale(reader, self._census)
+        weight = Weight()
+        scale.weigh(garbage, GARBAGE, weight, within=set(map(id, garbage)))
+        return scale, Sample(run, weight.by_device, weight.objects, weight.nodes)
+
+    def orphans_among(self, tracked: list[Any], scale: Scale, own_state: object) -> list[Any]:
+        """Call once the holders are weighed."""
+        new = [tracked[index] for index in np.flatnonzero(self._census.find_objects(tracked) < 0).tolist()]
+        unclaimed = {id(obj): obj for obj in new if id(obj) not in scale.owners}
+        for relay in new:
+            if type(relay) is Relay:
+                unclaimed.pop(id(relay), None)
+                unclaimed.pop(id(relay.children), None)
+        ours = [own_state]
+        while ours:
+            obj = ours.pop()
+            unclaimed.pop(id(obj), None)
+            if scale.reserve(obj, OURS):
+                children = gc.get_referents(obj)
+                ours += [child for child in children if id(child) in unclaimed or type(child) is tuple]
+        return [obj for obj in unclaimed.values() if not scale.is_bare_wrapper(obj)]
+
+    def sample(self, reader: Reader, run: int, native: int, own_state: object) -> None:
+        """Record the heap after a run. A second sample of the same run replaces the first."""
+        record = self.record
+        tracked = tracked_objects()  # before we make any objects of our own
+        scale, samples = self.weigh_holders(reader, run)
+        weight = Weight()
+        scale.weigh(self.orphans_among(tracked, scale, own_state), ORPHANS, weight)
+        if record.runs[-1:] == [run]:
+            for series in (record.orphans, record.retained, record.native, *(h.samples for h in record.holders)):
+                del series[-1:]
+        for holder, sample in zip(record.holders, samples, strict=True):
+            holder.samples.append(sample)
+        record.orphans.append(Sample(run, weight.by_device, weight.objects, weight.nodes))
+        record.retained.append(weight.by_device["cpu"] + sum(sample.by_device["cpu"] for sample in samples))
+        record.native.append(native)
+
+    def count_resources(self, run: int) -> None:
+        for name, count in process.RESOURCES.items():
+            self.record.resources.setdefault(name, []).append((run, count()))

@@ -1,0 +1,169 @@
+"""Weighs what has been made since the census. Each object and storage is credited once, to the first who reaches it."""
+
+import gc
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from leakmagic.heap import pytorch
+from leakmagic.heap.reader import Family, Reader, array_field
+from leakmagic.heap.unwind import METADATA_KEY
+from leakmagic.measure.census import Census
+
+OURS = -1
+_PACKAGE = __name__.partition(".")[0] + "."
+# Nodes numbered before the census may still be new, made by another thread. We follow this many.
+_EARLY_NODES = 10_000
+_SHARED_BUFFER = 1024
+
+
+@dataclass
+class Weight:
+    by_device: Counter[str] = field(default_factory=Counter)
+    """Bytes. Python objects and autograd nodes are on "cpu"."""
+    objects: int = 0
+    nodes: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_device.values())
+
+
+def _references_when_held_once() -> int:
+    holder = [object()]
+    for child in gc.get_referents(holder):
+        return sys.getrefcount(child)
+    raise AssertionError
+
+
+HELD_ONCE = _references_when_held_once()
+
+
+class Scale:
+    """Holds on to what it has weighed, so that addresses stay valid. Drop it before the next run."""
+
+    def __init__(self, reader: Reader, census: Census) -> None:
+        self.reader, self.census = reader, census
+        self.owners: dict[int, int] = {}
+        """Each weighed object's address, and the number of the owner that it is credited to."""
+        self.sizes: dict[int, int] = {}
+        """The bytes credited for each address. A tensor's include its storage's, unless another took them."""
+        self.met: dict[int, set[int]] = {}
+        """By owner, the addresses that it reached and another owner had."""
+        self.weakly_met: dict[int, set[int]] = {}
+        self._kept: list[Any] = []
+        self._buffers: set[tuple[str, int]] = set()
+        self._early_nodes = 0
+
+    def is_new(self, obj: object) -> bool:
+        length = self.census.length_of(obj)
+        # An untracked object that took a dead one's address goes unnoticed, unless its length differs.
+        return length is None or (not gc.is_tracked(obj) and length != self.reader.length(obj))
+
+    def reserve(self, obj: object, owner: int) -> bool:
+        """Keep other owners out of an object. False if one has it already."""
+        if id(obj) in self.owners:
+            return False
+        self.owners[id(obj)] = owner
+        self._kept.append(obj)
+        return True
+
+    def weigh(self, starts: Iterable[Any], owner: int, weight: Weight, within: set[int] | None = None) -> None:
+        """Add `starts`, and the new objects that they reach, to `weight`.
+
+        `within` has the addresses of the only tracked objects that a Python reference may lead to.
+        """
+        met = self.met.setdefault(owner, set())
+        stack = []
+        for obj in starts:
+            if self.reserve(obj, owner):
+                stack.append(obj)
+            elif self.owners[id(obj)] != owner:
+                met.add(id(obj))
+        while stack:
+            obj = stack.pop()
+            family = self.reader.family(obj)
+            if self._is_ours(obj, family):
+                self.owners[id(obj)] = OURS
+                continue
+            self._charge(obj, family, owner, weight)
+            # torch's wrappers have one reference however many share them, so theirs say nothing.
+            counts_tell = family is not Family.NODE and family is not Family.TENSOR
+            for child in self.reader.referents(obj):
+                if (other := self.owners.get(id(child))) is not None:
+                    if other != owner:
+                        met.add(id(child))
+                # An old object that only a new one holds is part of it: it may be all that moved.
+                elif (counts_tell and sys.getrefcount(child) <= HELD_ONCE) or self._is_due(child, counts_tell, within):
+                    self.reserve(child, owner)
+                    stack.append(child)
+
+    def _is_due(self, obj: object, in_python: bool, within: set[int] | None) -> bool:
+        if within is not None and in_python and gc.is_tracked(obj) and id(obj) not in within:
+            return False
+        if not self.is_new(obj):
+            return False
+        if self.reader.torch and self.reader.family(obj) is Family.NODE:
+            number = self.reader.torch.node_number(obj)
+            if number is not None and number < self.census.first_new_node:
+                self._early_nodes += 1
+                return self._early_nodes <= _EARLY_NODES
+        return True
+
+    def _is_ours(self, obj: Any, family: Family) -> bool:
+        """A traceback leads to the frames that ran the cell, and a node to its relay."""
+        if family is Family.FRAME:
+            name = dict.get(obj.f_globals, "__name__")
+            return type(name) is str and name.startswith(_PACKAGE)
+        return type(obj) is dict and len(obj) == 1 and METADATA_KEY in obj
+
+    def _charge(self, obj: Any, family: Family, owner: int, weight: Weight) -> None:
+        size = self.reader.size(obj)
+        if family is Family.NODE:
+            weight.nodes += 1
+        elif family is Family.WEAKREF:
+            self.weakly_met.setdefault(owner, set()).add(id(weakref.ref.__call__(obj)))
+        elif family is Family.ARRAY and size >= _SHARED_BUFFER:
+            address = array_field(obj, "__array_interface__")["data"][0]
+            if not self._take_buffer("cpu", address):
+                size -= array_field(obj, "nbytes")
+        weight.objects += 1
+        weight.by_device["cpu"] += size
+        if family is Family.TENSOR:
+            size += self._charge_storages(obj, owner, weight)
+        elif family is Family.STORAGE:
+            size += self._charge_storage(obj, weight)
+        self.sizes[id(obj)] = size
+
+    def _charge_storages(self, tensor: object, owner: int, weight: Weight) -> int:
+        """A new view of an old storage adds nothing. An old tensor is here because it may have grown."""
+        is_old = self.census.length_of(tensor) is not None
+        size = 0
+        for storage in self.reader.storages(tensor):
+            if (is_old or self.census.length_of(storage) is None) and self.reserve(storage, owner):
+                size += self._charge_storage(storage, weight)
+        return size
+
+    def _charge_storage(self, storage: object, weight: Weight) -> int:
+        assert self.reader.torch
+        device, address, size = self.reader.torch.storage_facts(storage)
+        if not self._take_buffer(device, address):
+            return 0
+        weight.by_device[device] += size
+        weight.by_device["cpu"] += pytorch.STORAGE_OVERHEAD
+        return size + pytorch.STORAGE_OVERHEAD
+
+    def _take_buffer(self, device: str, address: int) -> bool:
+        """An array and a tensor can share one buffer."""
+        is_first = (device, address) not in self._buffers
+        self._buffers.add((device, address))
+        return is_first
+
+    def is_bare_wrapper(self, obj: object) -> bool:
+        """A Python face that we may have given to a C++ object just by looking at it."""
+        family = self.reader.family(obj)
+        is_built_in_node = family is Family.NODE and not gc.get_referents(obj)
+        return family is Family.STORAGE or is_built_in_node

@@ -1,0 +1,1 @@
+"""Draws a report. Nothing here touches the heap that was measured."""

@@ -1,0 +1,1 @@
+"""Executes a cell or a function, and decides how often."""

@@ -1,0 +1,24 @@
+"""Numbers as the reports spell them."""
+
+
+def spell_bytes(size: float) -> str:
+    """Three significant digits, in decimal units."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size) < 999.5:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def plural(count: float, noun: str) -> str:
+    number = f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
+    if number == "1":
+        return f"1 {noun}"
+    return f"{number} {noun[:-1]}ies" if noun.endswith("ry") else f"{number} {noun}s"
+
+
+def spell_rate(per_run: float, noun: str) -> str:
+    """Such as "2 more items each run" or "1 more item every 3 runs"."""
+    if 0 < per_run < 0.67:
+        return f"1 more {noun} every {1 / per_run:.0f} runs"
+    return plural(per_run, f"more {noun}") + " each run"
