@@ -1,14 +1,12 @@
-"""The result of a check: plain frozen values that pin nothing, and their JSON form."""
+"""The result of a check: plain frozen values that pin nothing."""
 
-import dataclasses
 import json
-import math
 import os
-import types
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from leakmagic.schema import decode, encode
 
 FORMAT = 1
 Verdict = Literal["leak", "cycle", "bounded", "clean", "inconclusive"]
@@ -31,19 +29,30 @@ class SourceLine:
 @dataclass(frozen=True)
 class Series:
     name: str
-    unit: str
-    """"bytes" or "count"."""
+    group: Literal["bytes", "objects", "resources"]
     executions: tuple[int, ...]
     """Counted from 1, warm-ups included."""
     values: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not self.values or len(self.values) != len(self.executions):
+            raise ValueError("a series needs one value for each execution")
+
+
+@dataclass(frozen=True)
+class TypeChange:
+    """A row of the diff by type."""
+
+    name: str
+    count_per_run: float
+    bytes_per_run: float
 
 
 @dataclass(frozen=True)
 class Box:
     """An object in a referrer diagram."""
 
-    kind: str
-    """name, container, tensor, node, closure, object, or omitted."""
+    kind: Literal["name", "container", "tensor", "node", "closure", "object", "native", "repeat"]
     title: str
     details: tuple[str, ...] = ()
 
@@ -60,7 +69,13 @@ class Arrow:
 @dataclass(frozen=True)
 class Graph:
     boxes: tuple[Box, ...] = ()
+    """The most telling first, so that any prefix makes a diagram."""
     arrows: tuple[Arrow, ...] = ()
+    essential: int = 0
+    """How many boxes it takes to show the path, or the ring."""
+    omitted: int = 0
+    """Retained objects that no box stands for."""
+    is_ring: bool = False
 
     def __post_init__(self) -> None:
         if not all(0 <= end < len(self.boxes) for arrow in self.arrows for end in (arrow.source, arrow.target)):
@@ -91,6 +106,11 @@ class Finding:
     """None if it was not found."""
     source_line: SourceLine | None
     """None if it was not found, or if the cell's own line does the storing."""
+    _resources: str = field(default="", repr=False)
+    """Such as "1 descriptor"; what it takes each run besides bytes."""
+    _built_by: SourceLine | None = field(default=None, repr=False)
+    """The line that made the heaviest node of a retained autograd graph."""
+    _remarks: tuple[str, ...] = field(default=(), repr=False)
     _chain: tuple[ChainRow, ...] = field(default=(), repr=False)
     _graph: Graph = field(default=Graph(), repr=False)
     _series: tuple[Series, ...] = field(default=(), repr=False)
@@ -100,3 +120,64 @@ class Finding:
         from leakmagic.render.files import export
 
         export(self, path)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What a check found. `print` it to read it."""
+
+    verdict: Verdict
+    executions: int
+    """How often the cell ran, warm-ups included."""
+    bytes_per_run: int | None
+    """Growth in all heaps, counted once; for "cycle", garbage. None if it was not measured."""
+    bytes_by_device: dict[str, int]
+    findings: tuple[Finding, ...]
+    """Largest first."""
+    _warmups: int = 0
+    _reason: str = ""
+    """Why it is inconclusive, and what to try."""
+    _notes: tuple[str, ...] = ()
+    _series: tuple[Series, ...] = ()
+    _types: tuple[TypeChange, ...] = ()
+    _source: tuple[str, ...] = ()
+    """The cell's lines, from the magic's own."""
+    _versions: dict[str, str] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON values, in the format that `load` reads."""
+        return {"format": FORMAT, **encode(self), "watches": []}
+
+    def export(self, path: StrPath) -> None:
+        """Write the referrer graph (.svg, .png, .pdf, .dot) or the whole report (.html, .json)."""
+        from leakmagic.render.files import export
+
+        export(self, path)
+
+    def __repr__(self) -> str:
+        from leakmagic.render.text import report_text
+
+        return report_text(self)
+
+    def _repr_html_(self) -> str:
+        from leakmagic.render.page import report_html
+
+        return report_html(self)
+
+
+def load(path: StrPath) -> Report:
+    """Read a report that was exported as .json. Raises ValueError if the file is damaged or too new."""
+    content = Path(path).expanduser().read_bytes()
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a leakmagic report: it is not valid JSON ({error})") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{path} is not a leakmagic report: it has no format number")
+    if version > FORMAT:
+        raise ValueError(f"{path} has format {version}, but this leakmagic reads up to {FORMAT}: upgrade leakmagic")
+    try:
+        return decode(Report, data)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None

@@ -82,20 +82,23 @@ def assess(record: Record, native_is_exact: bool, distributed: bool) -> Assessme
     growths += [_resource_growth(name, points) for name, points in record.resources.items()]
     growths += _garbage(record.garbage)
 
-    runs = record.runs
-    floor = max(_NATIVE_TOTAL[native_is_exact] / max(1, runs[-1] - runs[0]), _NATIVE_LEAST)
-    floor += _DISTRIBUTED_DRIFT if distributed else 0
-    explained = slope(list(zip(runs, record.retained, strict=True)))
-    points = [(run, native - kept) for run, native, kept in zip(runs, record.native, record.retained, strict=True)]
-    native = Trend.STEADY
-    # When retained objects go, the remainder rises though the process does not.
-    if record.native[-1] > record.native[0]:
-        native = native_trend(points, max(floor, _ESTIMATE_ERROR * abs(explained)))
-    rate = slope(_while_rising(points) if native is Trend.LEVELLED else points[len(points) // 3 :])
-    growths.append(Growth(Place.NATIVE, native, points, {"cpu": rate}))
+    native, sensitivity = _native_growth(record, native_is_exact, distributed)
+    return Assessment([growth for growth in (*growths, native) if growth.trend is not Trend.STEADY], sensitivity)
 
-    sensitivity = min(floor, NATIVE_DRIFT) if native.is_settled and native_is_exact else floor
-    return Assessment([g for g in growths if g.trend is not Trend.STEADY], sensitivity if len(runs) >= 3 else None)
+
+def _native_growth(record: Record, is_exact: bool, distributed: bool) -> tuple[Growth, float | None]:
+    rows = [row for row in zip(record.runs, record.native, record.retained, strict=True) if row[0] >= record.native_since]
+    floor = max(_NATIVE_TOTAL[is_exact] / max(1, rows[-1][0] - rows[0][0]), _NATIVE_LEAST)
+    floor += _DISTRIBUTED_DRIFT if distributed else 0
+    explained = slope([(run, kept) for run, _, kept in rows])
+    points = [(run, native - kept) for run, native, kept in rows]
+    found = Trend.STEADY
+    # When retained objects go, the remainder rises though the process does not.
+    if rows[-1][1] > rows[0][1]:
+        found = native_trend(points, max(floor, _ESTIMATE_ERROR * abs(explained)))
+    rate = slope(_while_rising(points) if found is Trend.LEVELLED else points[len(points) // 3 :])
+    sensitivity = min(floor, NATIVE_DRIFT) if found.is_settled and is_exact else floor
+    return Growth(Place.NATIVE, found, points, {"cpu": rate}), sensitivity if len(rows) >= 3 else None
 
 
 def _series(samples: Sequence[Sample], value: Callable[[Sample], int]) -> list[tuple[int, int]]:

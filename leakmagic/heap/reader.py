@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from leakmagic.heap import pytorch
-from leakmagic.heap.classes import attributes, is_a, members, mro
+from leakmagic.heap.classes import attributes, class_name, is_a, members, mro
 
 
 class Family(enum.Enum):
@@ -91,6 +91,7 @@ _BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
 class Kind:
     """How to read the instances of one class."""
 
+    name: str
     family: Family
     base: Any  # the built-in class whose slots we call
     length: Callable[[Any], int] | None
@@ -140,7 +141,7 @@ class Reader:
         base, family, length = next((self._bases[id(b)] for b in lineage if id(b) in self._bases), unknown)
         in_c = (m for b in lineage if type(m := members(b).get("__sizeof__")) is MethodDescriptorType)
         tracked = members(type)["__flags__"].__get__(cls) & _HAS_GC
-        return Kind(family, base, length, next(in_c, object.__sizeof__), _GC_HEADER if tracked else 0)
+        return Kind(class_name(cls), family, base, length, next(in_c, object.__sizeof__), _GC_HEADER if tracked else 0)
 
     def length(self, obj: object) -> int:
         """Entries for a container, characters for a string, `Torch.extent` for a tensor; else 0."""

@@ -73,7 +73,7 @@ class Route:
 def _spell_first(step: Step) -> str:
     if step.via in (Via.KEY, Via.CLOSURE) and str(step.key).isidentifier():
         return str(step.key)
-    return "globals()" + spell_step(step)
+    return ("step" if step.via is Via.ATTRIBUTE else "globals()") + spell_step(step)
 
 
 def spell_step(step: Step) -> str:

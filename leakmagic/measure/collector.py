@@ -71,11 +71,15 @@ class Collector:
         self._collect_once()
         return self._release()
 
-    def collect(self) -> None:
+    def collect(self) -> int:
+        """Returns the number of objects freed."""
+        freed = 0
         # Freeing a cycle can drop a reference that C code held, and so expose another.
         for _ in range(3):
-            if not self._collect_once():
+            if not (found := self._collect_once()):
                 break
+            freed += found
+        return freed
 
     def _collect_once(self) -> int:
         self._is_ours = True

@@ -24,6 +24,8 @@ class Sample(NamedTuple):
     new_entries: int = 0
     largest_entry: int = 0
     """The bytes of the heaviest entry, or of the object itself if it is no container."""
+    mark: int | None = None
+    """Of the heaviest entry: see `mark_of`."""
 
     @property
     def total(self) -> int:
@@ -80,10 +82,20 @@ def new_entries(scale: Scale, container: Any) -> list[Any]:
     return found
 
 
+def mark_of(reader: Reader, obj: object) -> int:
+    """A number to know an object by after the next run. A tensor lives on as its node, whose number is negated."""
+    if reader.torch and reader.family(obj) is Family.TENSOR:
+        obj = next((node for _, node in reader.graph_edges(obj)), obj)
+    if reader.torch and reader.family(obj) is Family.NODE and (number := reader.torch.node_number(obj)) is not None:
+        return -number
+    return id(obj)
+
+
 def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Sample:
     reader = scale.reader
     weight = Weight()
     length = count = largest = 0
+    heaviest = None
     for target in targets:
         entries = [target]
         if reader.is_container(target):
@@ -102,6 +114,8 @@ def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Samp
         for entry in entries:
             before = weight.total
             scale.weigh([entry], owner, weight)
-            largest = max(largest, weight.total - before)
+            if weight.total - before >= largest:
+                largest, heaviest = weight.total - before, entry
         count += len(entries)
-    return Sample(run, weight.by_device, weight.objects, weight.nodes, length, count, largest)
+    mark = None if heaviest is None else mark_of(reader, heaviest)
+    return Sample(run, weight.by_device, weight.objects, weight.nodes, length, count, largest, mark)

@@ -13,7 +13,7 @@ from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
 from leakmagic.measure.census import Census, tracked_objects
 from leakmagic.measure.holders import Holder, Sample, weigh_holder
-from leakmagic.measure.scale import OURS, Scale, Weight
+from leakmagic.measure.scale import OURS, Scale, Tally, Weight
 from leakmagic.measure.survey import find_holders
 
 ORPHANS = -2
@@ -31,7 +31,11 @@ class Record:
     """What each run left for the cyclic collector."""
     retained: list[int] = field(default_factory=list)
     """Host bytes of all the holders and the orphans together."""
+    tallies: list[Tally] = field(default_factory=list)
+    """Of all that is retained, the kernel's own plumbing apart."""
     native: list[int] = field(default_factory=list)
+    native_since: int = 0
+    """The first run whose native counter can be compared with later ones."""
     resources: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     """Runs and counts, by the names in `process.RESOURCES`."""
 
@@ -100,13 +104,18 @@ class Recorder:
         weight = Weight()
         scale.weigh(self.orphans_among(tracked, scale, own_state), ORPHANS, weight)
         if record.runs[-1:] == [run]:
-            for series in (record.orphans, record.retained, record.native, *(h.samples for h in record.holders)):
+            totals = (record.orphans, record.retained, record.tallies, record.native)
+            for series in (*totals, *(holder.samples for holder in record.holders)):
                 del series[-1:]
         for holder, sample in zip(record.holders, samples, strict=True):
             holder.samples.append(sample)
         record.orphans.append(Sample(run, weight.by_device, weight.objects, weight.nodes))
         record.retained.append(weight.by_device["cpu"] + sum(sample.by_device["cpu"] for sample in samples))
         record.native.append(native)
+        record.tallies.append(Tally())
+        for owner, tally in scale.tallies.items():
+            if owner == ORPHANS or not record.holders[owner].is_plumbing:
+                record.tallies[-1].add(tally)
 
     def count_resources(self, run: int) -> None:
         for name, count in process.RESOURCES.items():

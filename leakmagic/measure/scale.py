@@ -3,7 +3,7 @@
 import gc
 import sys
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +32,26 @@ class Weight:
         return sum(self.by_device.values())
 
 
+@dataclass
+class Tally:
+    """The same memory as a `Weight`, by what it is."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    sizes: Counter[str] = field(default_factory=Counter)
+    """Both by class name. A tensor's size includes its storage's."""
+    tensor_data: Counter[str] = field(default_factory=Counter)
+    """Bytes of storage, by device."""
+    nodes: int = 0
+    closures: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.sizes.update(other.sizes)
+        self.tensor_data.update(other.tensor_data)
+        self.nodes += other.nodes
+        self.closures += other.closures
+
+
 def _references_when_held_once() -> int:
     holder = [object()]
     for child in gc.get_referents(holder):
@@ -54,6 +74,7 @@ class Scale:
         self.met: dict[int, set[int]] = {}
         """By owner, the addresses that it reached and another owner had."""
         self.weakly_met: dict[int, set[int]] = {}
+        self.tallies: dict[int, Tally] = defaultdict(Tally)
         self._kept: list[Any] = []
         self._buffers: set[tuple[str, int]] = set()
         self._early_nodes = 0
@@ -122,8 +143,12 @@ class Scale:
 
     def _charge(self, obj: Any, family: Family, owner: int, weight: Weight) -> None:
         size = self.reader.size(obj)
+        tally = self.tallies[owner]
         if family is Family.NODE:
             weight.nodes += 1
+            tally.nodes += 1
+        elif family is Family.FUNCTION:
+            tally.closures += 1
         elif family is Family.WEAKREF:
             self.weakly_met.setdefault(owner, set()).add(id(weakref.ref.__call__(obj)))
         elif family is Family.ARRAY and size >= _SHARED_BUFFER:
@@ -135,8 +160,11 @@ class Scale:
         if family is Family.TENSOR:
             size += self._charge_storages(obj, owner, weight)
         elif family is Family.STORAGE:
-            size += self._charge_storage(obj, weight)
+            size += self._charge_storage(obj, owner, weight)
         self.sizes[id(obj)] = size
+        name = self.reader.kind(obj).name
+        tally.counts[name] += 1
+        tally.sizes[name] += size
 
     def _charge_storages(self, tensor: object, owner: int, weight: Weight) -> int:
         """A new view of an old storage adds nothing. An old tensor is here because it may have grown."""
@@ -144,15 +172,16 @@ class Scale:
         size = 0
         for storage in self.reader.storages(tensor):
             if (is_old or self.census.length_of(storage) is None) and self.reserve(storage, owner):
-                size += self._charge_storage(storage, weight)
+                size += self._charge_storage(storage, owner, weight)
         return size
 
-    def _charge_storage(self, storage: object, weight: Weight) -> int:
+    def _charge_storage(self, storage: object, owner: int, weight: Weight) -> int:
         assert self.reader.torch
         device, address, size = self.reader.torch.storage_facts(storage)
         if not self._take_buffer(device, address):
             return 0
         weight.by_device[device] += size
+        self.tallies[owner].tensor_data[device] += size
         weight.by_device["cpu"] += pytorch.STORAGE_OVERHEAD
         return size + pytorch.STORAGE_OVERHEAD
 

@@ -1,0 +1,23 @@
+"""Find what leaks in a notebook cell: `%load_ext leakmagic`, then put `%%leakcheck` on the cell."""
+
+from typing import TYPE_CHECKING
+
+from leakmagic.api import LeakError, assert_no_leaks, check
+from leakmagic.report import Finding, Report, load
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+__all__ = ["Finding", "LeakError", "Report", "assert_no_leaks", "check", "load"]
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    from leakmagic.magic import install
+
+    install(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    from leakmagic.magic import uninstall
+
+    uninstall(shell)

@@ -1,0 +1,40 @@
+"""Checks of a function, for scripts and tests."""
+
+from collections.abc import Callable
+
+from leakmagic.checker import Checker
+from leakmagic.report import Report
+from leakmagic.run.function import function_subject, run_function
+from leakmagic.run.schedule import DEFAULT_WARMUP, Plan
+
+
+class LeakError(AssertionError):
+    """The verdict was `leak` or `inconclusive`. The message is the text report."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: our own frames would tell the user nothing."""
+        return [f"LeakError: {self}"]
+
+
+def check(step: Callable[[], object], *, runs: int | None = None, warmup: int = DEFAULT_WARMUP) -> Report:
+    """Call `step` repeatedly, and report what grows. Its side effects repeat, and its exceptions pass through.
+
+    With `runs` (3 or more), it is called exactly `warmup + runs` times. Otherwise it is called 7 times,
+    or up to 60 if something grows.
+    """
+    with Checker(function_subject(step), Plan(runs, warmup)) as checker:
+        for _ in checker.runs:
+            run_function(step)
+    return checker.report()
+
+
+def assert_no_leaks(step: Callable[[], object], *, runs: int | None = None, warmup: int = DEFAULT_WARMUP) -> None:
+    """Like `check`, but raises `LeakError` if the verdict is `leak` or `inconclusive`."""
+    __tracebackhide__ = True
+    raise_if_failed(check(step, runs=runs, warmup=warmup))
+
+
+def raise_if_failed(report: Report) -> None:
+    __tracebackhide__ = True
+    if report.verdict in ("leak", "inconclusive"):
+        raise LeakError(repr(report))

@@ -1,0 +1,168 @@
+"""One check, from the warm-up to the report. Whoever drives it executes the code once for each item of `runs`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from types import TracebackType
+
+from leakmagic.diff.growth import CYCLE_BYTES, Assessment, Place, assess
+from leakmagic.diff.trend import Trend
+from leakmagic.explain.inquiry import Inquiry
+from leakmagic.explain.verdict import Outcome, build_report, deciding_growths
+from leakmagic.heap import pytorch
+from leakmagic.heap.reader import reading
+from leakmagic.measure import process
+from leakmagic.measure.collector import Collector
+from leakmagic.measure.headroom import Headroom
+from leakmagic.measure.recorder import Recorder
+from leakmagic.report import Report
+from leakmagic.run.schedule import CONFIRMING_RUNS, DISTRIBUTED_RUNS, Plan, Schedule
+from leakmagic.run.subject import Subject
+
+# A check changes the collector's settings, which the whole process shares.
+_ONE_AT_A_TIME = threading.Lock()
+_RUNS_TO_SPARE = 8
+
+
+class CheckInProgressError(RuntimeError):
+    pass
+
+
+class Checker:
+    def __init__(self, subject: Subject, plan: Plan) -> None:
+        self._subject = subject
+        torch = pytorch.loaded()
+        self._distributed = bool(torch and torch.is_distributed())
+        self._fixed_runs = plan.runs or (DISTRIBUTED_RUNS if self._distributed else None)
+        self._headroom = Headroom()
+        self._cleanup = ExitStack()
+        self._collector: Collector | None = None
+        self._native_offset = 0
+        self.outcome = Outcome(subject, plan.warmup, self._fixed_runs)
+        self.stage = "warming up"
+        self.runs = self._all_runs()
+
+    def __enter__(self) -> "Checker":
+        if not _ONE_AT_A_TIME.acquire(blocking=False):
+            raise CheckInProgressError("a leak check is already running in this process: checks cannot be nested")
+        self._cleanup.callback(_ONE_AT_A_TIME.release)
+        return self
+
+    def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._cleanup:
+            self.runs.close()  # type: ignore[attr-defined]
+
+    def report(self) -> Report:
+        return build_report(self.outcome)
+
+    @property
+    def _run(self) -> int:
+        return self.outcome.executions - self.outcome.warmups
+
+    def _has_room(self, runs: int = 1) -> bool:
+        shortage = self._headroom.shortage(runs)
+        self.outcome.shortage = shortage or self.outcome.shortage
+        return shortage is None
+
+    def _execute(self) -> Iterator[None]:
+        self._headroom.before_run()
+        self.outcome.executions += 1
+        yield
+        self._headroom.after_run()
+        if self._collector and self._collector.interrupted:
+            raise KeyboardInterrupt
+
+    def _all_runs(self) -> Iterator[None]:
+        while self._run < 0:
+            if not self._has_room():
+                return
+            yield from self._execute()
+
+        self.stage = "measuring"
+        with reading() as reader:
+            collector = self._collector = Collector(reader)
+        self._cleanup.callback(collector.close)
+        collector.start()
+        self._recorder = Recorder(collector.census, self._subject.roots)
+        self._inquiry = Inquiry(self._subject, self._recorder, own_state=self)
+        self._schedule = Schedule(self._fixed_runs)
+        self.outcome.record = self._recorder.record
+        yield from self._measure(collector)
+        if deciding_growths(self.outcome.assessment) and self._confirm(collector):
+            yield from self._measure(collector)
+
+        self.stage = "tracing"
+        yield from self._explain(collector)
+        while self._fixed_runs and self._run < self._fixed_runs and self._has_room():
+            yield from self._execute()
+
+    def _measure(self, collector: Collector) -> Iterator[None]:
+        while True:
+            assessment = self.outcome.assessment
+            traces = Inquiry.runs_needed(deciding_growths(assessment))
+            if not self._schedule.wants_measuring(self._run, assessment, traces):
+                return
+            if not self._has_room(1 + min(traces, 1)):
+                return
+            if self._schedule.takes_sample(self._run + 1) or self._schedule.remaining(self._run + 1) <= traces:
+                yield from self._sampled_run(collector)
+            else:
+                yield from self._execute()
+
+    def _sampled_run(self, collector: Collector) -> Iterator[None]:
+        collector.collect()
+        collector.hold_garbage()
+        yield from self._execute()
+        self._recorder.count_resources(self._run)
+        self._inspect_garbage(collector)
+        collector.collect()
+        self._sample(process.native_bytes() + self._native_offset)
+
+    def _inspect_garbage(self, collector: Collector) -> None:
+        garbage = collector.take_garbage()
+        is_short_of_memory = self._headroom.shortage(_RUNS_TO_SPARE) is not None
+        with reading() as reader:
+            if self._schedule.takes_survey(self._run, self.outcome.assessment, is_short_of_memory):
+                self._recorder.survey(reader)
+            scale, sample = self._recorder.weigh_garbage(reader, garbage, self._run)
+            self._recorder.record.garbage.append(sample)
+            if sample.total >= CYCLE_BYTES:
+                self._inquiry.examine_garbage(scale, garbage, sample.total)
+
+    def _sample(self, native: int) -> None:
+        with reading() as reader:
+            self._recorder.sample(reader, self._run, native, own_state=self)
+        self.outcome.assessment = self._assess()
+
+    def _assess(self) -> Assessment:
+        return assess(self._recorder.record, process.native_is_exact(), self._distributed)
+
+    def _confirm(self, collector: Collector) -> bool:
+        """Look again once old garbage, which freezing kept, is gone. True if that changed the picture."""
+        record, before = self._recorder.record, self.outcome.assessment
+        held = process.native_bytes()
+        if not collector.thaw() or record.runs[-1] != self._run:
+            return False
+        freed_objects = collector.collect()
+        freed_bytes = held - process.native_bytes()
+        if not freed_objects:
+            return False
+        self._native_offset += freed_bytes
+        native = next((growth for growth in before.having(Trend.GROWING) if growth.place is Place.NATIVE), None)
+        if native and freed_bytes > (native.points[-1][1] - native.points[0][1]) / 2:
+            record.native_since = self._run
+            self._schedule.insist_on(self._run + CONFIRMING_RUNS)
+        self._sample(record.native[-1])
+        return True
+
+    def _explain(self, collector: Collector) -> Iterator[None]:
+        growths = deciding_growths(self.outcome.assessment)
+        if not growths:
+            return
+        for tracer in self._inquiry.tracers(growths):
+            if self._schedule.remaining(self._run) <= 0 or not self._has_room():
+                break
+            with tracer:
+                yield from self._execute()
+        collector.collect()
+        self.outcome.findings = self._inquiry.findings(growths, self.outcome.warmups)
