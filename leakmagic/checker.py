@@ -67,6 +67,8 @@ class Checker:
     def _execute(self) -> Iterator[None]:
         self._headroom.before_run()
         self.outcome.executions += 1
+        if self._collector:
+            self._inquiry.note_run_start()
         yield
         self._headroom.after_run()
         if self._collector and self._collector.interrupted:
@@ -127,7 +129,7 @@ class Checker:
             scale, sample = self._recorder.weigh_garbage(reader, garbage, self._run)
             self._recorder.record.garbage.append(sample)
             if sample.total >= CYCLE_BYTES:
-                self._inquiry.examine_garbage(scale, garbage, sample.total)
+                self._inquiry.examine_garbage(scale, sample.total)
 
     def _sample(self, native: int) -> None:
         with reading() as reader:
@@ -165,4 +167,4 @@ class Checker:
             with tracer:
                 yield from self._execute()
         collector.collect()
-        self.outcome.findings = self._inquiry.findings(growths, self.outcome.warmups)
+        self.outcome.findings = self._inquiry.findings(self.outcome.warmups)

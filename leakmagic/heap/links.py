@@ -24,6 +24,7 @@ class Via(enum.Enum):
     OBJECT_KEY = enum.auto()  # a key that we may not hold or compare; the step has its address
     CLOSURE = enum.auto()
     LOCAL = enum.auto()
+    SAVED = enum.auto()  # by an autograd node, for backward
     EACH = enum.auto()  # every entry of a container
     MEMBER = enum.auto()  # a set's member or a dict's key, by address
     UNNAMED = enum.auto()  # a reference that C code keeps; the step has its class and rank among those

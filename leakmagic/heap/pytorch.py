@@ -6,7 +6,7 @@ descriptors, inside `Torch.unobserved`, so that no subclass, mode or hook runs.
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import GetSetDescriptorType
 from typing import Any
 
@@ -48,11 +48,16 @@ class Torch:
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
+        with self.undispatched(), self._module.no_grad():
+            yield
+
+    @contextmanager
+    def undispatched(self) -> Iterator[None]:
+        """Enough for reading a tensor's size. It leaves the grad mode alone, so it can be used mid-operation."""
         with ExitStack() as stack:
             for name in ("DisableTorchFunction", "_DisableTorchDispatch"):
                 if hasattr(self._core, name):
                     stack.enter_context(getattr(self._core, name)())
-            stack.enter_context(self._module.no_grad())
             yield
 
     def _read(self, tensor: object, name: str) -> Any:
@@ -195,6 +200,15 @@ class Torch:
             except _REFUSALS:
                 continue
         return [(name, value) for name, value in found if value is not None]
+
+    def has_pack_hook(self, node: object) -> bool:
+        """Whether `saved_tensors_hooks` chose what the node saves."""
+        for name, member in self._node_api(node).items():
+            with suppress(*_REFUSALS):
+                raw = member.__get__(node) if name.startswith(_RAW_SAVED) else ()
+                if any(item.unpack_hook is not None for item in (raw if type(raw) is tuple else [raw])):
+                    return True
+        return False
 
     @staticmethod
     def node_number(node: Any) -> int | None:

@@ -90,6 +90,8 @@ def spell_step(step: Step) -> str:
             return f" → closure {step.key!r}"
         case Via.LOCAL:
             return f" → local {step.key!r}"
+        case Via.SAVED:
+            return f" → saved {step.key}"
         case Via.EACH:
             return "[*]"
         case Via.UNNAMED:

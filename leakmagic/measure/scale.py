@@ -75,7 +75,7 @@ class Scale:
         """By owner, the addresses that it reached and another owner had."""
         self.weakly_met: dict[int, set[int]] = {}
         self.tallies: dict[int, Tally] = defaultdict(Tally)
-        self._kept: list[Any] = []
+        self.kept: list[Any] = []
         self._buffers: set[tuple[str, int]] = set()
         self._early_nodes = 0
 
@@ -89,7 +89,7 @@ class Scale:
         if id(obj) in self.owners:
             return False
         self.owners[id(obj)] = owner
-        self._kept.append(obj)
+        self.kept.append(obj)
         return True
 
     def weigh(self, starts: Iterable[Any], owner: int, weight: Weight, within: set[int] | None = None) -> None:

@@ -17,5 +17,7 @@ class Subject:
     """Whether a frame is the cell or the step itself, and not something that it calls."""
     lines: tuple[str, ...] = ()
     """A cell as the editor shows it."""
+    filename: str = ""
+    """What that cell was compiled under."""
     cell_name: Callable[[str], str | None] = lambda filename: None
     """The user's name for the notebook cell that was compiled under a file name."""

@@ -1,0 +1,52 @@
+"""A record as the series and the table that a report shows."""
+
+from collections.abc import Iterable, Iterator
+
+from leakmagic.diff.growth import Assessment, Place
+from leakmagic.diff.trend import slope
+from leakmagic.measure.recorder import Record
+from leakmagic.report import Series, TypeChange
+
+_CHARTED_TYPES = 3
+_LISTED_TYPES = 200
+
+
+def charted_series(record: Record, assessment: Assessment, warmups: int) -> Iterator[Series]:
+    """Bytes and objects are those made since the warm-up that are still alive."""
+    tallies = record.tallies
+    if not tallies:
+        return
+    executions = tuple(warmups + run for run in record.runs)
+
+    def series(name: str, group: str, values: Iterable[int]) -> Series:
+        return Series(name, group, executions, tuple(values))  # type: ignore[arg-type]
+
+    yield series("Python objects", "bytes", (t.sizes.total() - t.tensor_data.total() for t in tallies))
+    for device in sorted({device for tally in tallies for device in tally.tensor_data}):
+        yield series(f"tensors on {device}", "bytes", (tally.tensor_data[device] for tally in tallies))
+    rest = [native - kept for native, kept in zip(record.native, record.retained, strict=True)]
+    yield series("other native", "bytes", (max(0, value - rest[0]) for value in rest))
+    if assessment.cycle:
+        yield series("garbage", "bytes", (sample.total for sample in record.garbage[: len(tallies)]))
+
+    for name, counts in (("autograd nodes", [t.nodes for t in tallies]), ("closures", [t.closures for t in tallies])):
+        if counts[-1] > counts[0]:
+            yield series(name, "objects", counts)
+    for change in [change for change in type_changes(record) if change.name != "function"][:_CHARTED_TYPES]:
+        yield series(change.name, "objects", (tally.counts[change.name] for tally in tallies))
+    for growth in assessment.growths:
+        if growth.place is Place.RESOURCE:
+            runs, counts_by_run = zip(*growth.points, strict=True)
+            yield Series(f"{growth.resource}s", "resources", tuple(warmups + run for run in runs), counts_by_run)
+
+
+def type_changes(record: Record) -> list[TypeChange]:
+    """The classes whose instances grow in number or size, the largest growth first."""
+    changes = []
+    for name in record.tallies[-1].counts if record.tallies else ():
+        rows = list(zip(record.runs, record.tallies, strict=True))
+        count = slope([(run, tally.counts[name]) for run, tally in rows])
+        size = slope([(run, tally.sizes[name]) for run, tally in rows])
+        if count > 0 or size > 0:
+            changes.append(TypeChange(name, round(count, 2), round(size, 1)))
+    return sorted(changes, key=lambda change: -change.bytes_per_run)[:_LISTED_TYPES]

@@ -1,0 +1,412 @@
+"""The kind of a finding, its summary and its fix. The first rule that applies wins, so add a rule above any that is wider.
+
+`Exhibit` lists what a rule can test. Texts are templates over the fields of `_words`.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from leakmagic.explain.exhibit import Exhibit
+from leakmagic.heap.links import Step, Via
+from leakmagic.heap.reader import Family
+from leakmagic.units import spell_bytes
+
+
+@dataclass(frozen=True)
+class Case:
+    exhibit: Exhibit
+    is_garbage: bool
+    has_nodes: bool
+    """Whether autograd nodes are among what grows."""
+    resources: tuple[str, ...]
+    """Those that grow with it."""
+
+    def is_by(self, *manners: str) -> bool:
+        return self.exhibit.manner in manners
+
+    def stores(self, *classes: str) -> bool:
+        return not self.exhibit.stored_classes.isdisjoint(classes)
+
+    def passes(self, *classes: str) -> bool:
+        return not self.exhibit.holder_classes.isdisjoint(classes)
+
+    def holder_is(self, pattern: str) -> bool:
+        return re.search(pattern, self.exhibit.holder) is not None
+
+    def keeps(self, *families: Family) -> bool:
+        return bool(self.exhibit.families) and self.exhibit.families[0] in families
+
+    def goes_through(self, family: Family) -> bool:
+        return family in self.exhibit.families
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    applies: Callable[[Case], bool]
+    summary: str
+    advice: str
+
+
+_NAMED = ("entries", "larger", "chain")
+_NUMBERS = ("int", "float", "bool", "float32", "float64", "int64")
+_GRAD = Step(Via.ATTRIBUTE, "grad")
+_RING_SUMMARY = "each run leaves {stored} in a reference cycle{fate}"
+_CREATE_GRAPH = (
+    "backward(create_graph=True) ties .grad to a graph that holds its own tensor: "
+    "use torch.autograd.grad, or set .grad = None after each step"
+)
+
+_WITHOUT_A_NAME = [
+    Rule(
+        "native",
+        lambda case: case.is_by("native"),
+        "native memory grows, and no Python object or tensor accounts for it",
+        "C or C++ code keeps or loses this memory{operator}: look for a missing free or close call, or a cycle of "
+        "shared_ptr; in a library, try another release or operation, or do this work in a subprocess",
+    ),
+    Rule(
+        "resource",
+        lambda case: case.is_by("resource") and case.resources == ("descriptor",),
+        "each run leaves a file descriptor open",
+        "close what the line opens: use a with block, or os.close for a bare descriptor",
+    ),
+    Rule(
+        "resource",
+        lambda case: case.is_by("resource"),
+        "each run leaves a thread running",
+        "stop and join the thread or shut down its pool, or start it once outside the cell",
+    ),
+    Rule(
+        "closure",
+        lambda case: case.is_by("lost") and case.keeps(Family.FUNCTION),
+        "each run leaves a function {stored} that only an unexplained reference count keeps alive",
+        "no Python object holds it, so C code took a reference and never released it: "
+        "make the function only when it is needed, or add the missing Py_DECREF",
+    ),
+    Rule(
+        "native",
+        lambda case: case.is_by("lost"),
+        "each run leaves {a_stored} that no Python object holds",
+        "C code or a running function has the reference: look for a missing release or Py_DECREF where it is passed on",
+    ),
+    Rule(
+        "container",
+        lambda case: case.is_by("unseen"),
+        "{holder} keeps {a_stored} each run",
+        "a running function, such as another thread's, or C code holds that container: empty it there",
+    ),
+    Rule(
+        "container",
+        lambda case: case.is_by("unknown"),
+        "objects accumulate, and their holder was not found",
+        "check smaller parts of the cell to see which one grows",
+    ),
+    Rule(
+        "hook",
+        lambda case: case.is_by("hook"),
+        "{holder} holds the graph that it is registered on",
+        "the collector cannot see this cycle: let the hook hold a detach()ed tensor or a weak reference, "
+        "or call remove() on its handle after backward",
+    ),
+    Rule(
+        "exception",
+        lambda case: case.is_by("ring") and case.stores("builtins.traceback"),
+        "a kept exception and the frames of its traceback hold each other",
+        "keep str(error) instead of the exception, or clear the variable in a finally block",
+    ),
+    Rule(
+        "autograd-graph",
+        lambda case: case.is_by("ring") and case.exhibit.has_pack_hook,
+        "a pack hook returns a tensor that holds the node which saves it",
+        "return tensor.detach() from the pack hook",
+    ),
+    Rule(
+        "autograd-graph",
+        lambda case: case.is_by("ring") and _GRAD in case.exhibit.steps and case.goes_through(Family.NODE),
+        "each run leaves a tensor whose .grad holds it through a graph",
+        _CREATE_GRAPH,
+    ),
+    Rule(
+        "hook",
+        lambda case: case.is_by("ring") and any(str(step.key).endswith("_hooks") for step in case.exhibit.steps),
+        "a hook holds the object that it is registered on{fate}",
+        "call remove() on the hook's handle when you are done, or let the hook hold a weak reference",
+    ),
+    Rule(
+        "closure",
+        lambda case: case.is_by("ring") and case.goes_through(Family.NODE) and bool(case.exhibit.captured),
+        "an autograd node holds {function}, which holds the node's own output through {captured}",
+        "let {function} capture only the tensors that it needs, and not {captured}",
+    ),
+    Rule(
+        "autograd-graph",
+        lambda case: case.is_by("ring") and any(step.via is Via.SAVED for step in case.exhibit.steps),
+        "an autograd node saves a tensor that holds the node itself",
+        "pass the output itself to save_for_backward, not a view of it, and take the view in backward",
+    ),
+    Rule(
+        "cycle",
+        lambda case: case.is_by("ring") and case.goes_through(Family.NODE),
+        "an autograd node holds its own output{fate}",
+        "keep tensors with ctx.save_for_backward, not as attributes of ctx",
+    ),
+    Rule(
+        "cycle",
+        lambda case: case.is_by("ring") and case.goes_through(Family.ARRAY),
+        _RING_SUMMARY,
+        "the collector cannot see into an object array: use a list, or make the reference back a weakref",
+    ),
+    Rule(
+        "cycle",
+        lambda case: case.is_by("ring") and case.exhibit.function == case.exhibit.captured != "",
+        "the nested function {function} calls itself, so it holds itself and all that it captures",
+        "move {function} to the top level and pass it its data, or del {function} before returning",
+    ),
+    Rule(
+        "cycle",
+        lambda case: case.is_by("ring") and bool(case.exhibit.captured),
+        _RING_SUMMARY,
+        "{function} captures {captured}, which holds it in turn: "
+        "capture only the values that it needs or a weakref, or drop the function after use",
+    ),
+    Rule(
+        "cycle",
+        lambda case: case.is_by("ring"),
+        _RING_SUMMARY,
+        "make one of these references a weakref, or set it to None when you are done",
+    ),
+]
+
+_WITH_A_NAME = [
+    Rule(
+        "notebook",
+        lambda case: case.holder_is(r"^(Out|_oh|_+\d*|In|_ih)\b|\.(user_ns_hidden|output_hist)\b"),
+        "the notebook keeps each result in {holder}",
+        "end the cell with ; or an assignment, and free what is there with %reset -f out",
+    ),
+    Rule(
+        "exception",
+        lambda case: case.keeps(Family.OTHER) and case.exhibit.stored == "traceback" and not case.is_by("entries"),
+        "{holder} gains frames each time that the same exception is raised",
+        "raise a new exception each time, or raise error.with_traceback(None)",
+    ),
+    Rule(
+        "exception",
+        lambda case: case.stores("builtins.BaseException", "builtins.traceback"),
+        "{holder} keeps an exception each run, with every variable of the frames that it passed through",
+        "store str(error) or traceback.format_exc() instead of the exception",
+    ),
+    Rule(
+        "resource",
+        lambda case: case.stores("threading.Thread") or "thread" in case.resources,
+        "each run leaves a thread running, with all that it uses",
+        "stop and join the thread or shut down its pool, or start it once outside the cell",
+    ),
+    Rule(
+        "resource",
+        lambda case: case.stores("matplotlib.figure.Figure", "matplotlib.backend_bases.FigureManagerBase")
+        and case.exhibit.is_in_library,
+        "pyplot keeps each run's figure open",
+        "call plt.close(fig) when you are done with it",
+    ),
+    Rule(
+        "resource",
+        lambda case: case.stores("ipywidgets.widgets.widget.Widget", "comm.base_comm.BaseComm"),
+        "each run leaves a widget open",
+        "make the widget once and update it, or close() it and also its .layout and .style",
+    ),
+    Rule(
+        "resource",
+        lambda case: case.stores("_asyncio.Future", "asyncio.futures.Future"),
+        "{holder} keeps a task or a future each run",
+        "cancel the tasks that you no longer wait for, and drop those that are done",
+    ),
+    Rule(
+        "resource",
+        lambda case: case.stores("builtins.generator", "builtins.coroutine"),
+        "{holder} keeps a suspended generator each run, with its local variables",
+        "close it when you have read enough, as a with block does, and do not keep it",
+    ),
+    Rule(
+        "hook",
+        lambda case: case.stores("logging.Handler"),
+        "{holder} gains a logging handler each run",
+        "add the handler once, or call removeHandler and close when you are done",
+    ),
+    Rule(
+        "hook",
+        lambda case: case.is_by("entries") and case.holder_is(r"_hooks$"),
+        "{holder} gains a hook each run",
+        "register the hook once, or keep its handle and call remove() after the step",
+    ),
+    Rule(
+        "resource",
+        lambda case: "descriptor" in case.resources,
+        "{holder} keeps something open each run",
+        "close it when you are done, with a with block, and do not keep it",
+    ),
+    Rule(
+        "cache",
+        lambda case: case.passes("functools._lru_cache_wrapper"),
+        "the cache of {holder} gains an entry each run",
+        "it keeps every argument, self included, and tensors never match by value: "
+        "cache by plain values with a small maxsize, or use cached_property on a method",
+    ),
+    Rule(
+        "cache",
+        lambda case: case.passes("weakref.WeakKeyDictionary"),
+        "{holder} is keyed weakly, but its keys stay alive",
+        "if a value refers to its own key, make that reference a weakref",
+    ),
+    Rule(
+        "cache",
+        lambda case: case.holder_is(r"__warningregistry__$"),
+        "Python remembers each distinct warning text",
+        "use one fixed text, or log the detail instead",
+    ),
+    Rule(
+        "container",
+        lambda case: case.passes("itertools.cycle"),
+        "{holder} is an itertools.cycle, which keeps every item that it yields",
+        "loop instead: while True: yield from source",
+    ),
+    Rule(
+        "container",
+        lambda case: case.holder_is(r"\.__(kw)?defaults__"),
+        "a default argument, {holder}, is shared by all calls and keeps growing",
+        "make the default None, and make a new container inside the function",
+    ),
+    Rule(
+        "hook",
+        lambda case: case.is_by("entries") and case.keeps(Family.METHOD),
+        "{holder} keeps the callback {stored} each run, with its object",
+        "register it once, or unregister it when you are done",
+    ),
+    Rule(
+        "closure",
+        lambda case: case.is_by("chain") and case.keeps(Family.FUNCTION),
+        "each new {holder} captures the one before it",
+        "capture the value that it needs, not the previous function",
+    ),
+    Rule(
+        "closure",
+        lambda case: case.keeps(Family.FUNCTION) and bool(case.exhibit.captured),
+        "{holder} keeps a closure each run, which captures {captured}",
+        "remove it from {holder} after use, or let {function} capture a small summary instead of {captured}",
+    ),
+    Rule(
+        "closure",
+        lambda case: case.keeps(Family.FUNCTION) or case.stores("functools.partial"),
+        "{holder} keeps a function each run",
+        "remove it from {holder} after use, or make it only when it is needed",
+    ),
+    Rule(
+        "autograd-graph",
+        lambda case: case.has_nodes and case.holder_is(r"\.grad$"),
+        "{holder} adds each run's graph to its own",
+        _CREATE_GRAPH,
+    ),
+    Rule(
+        "autograd-graph",
+        lambda case: case.has_nodes and case.is_by("entries") and case.exhibit.is_scalar,
+        "{holder} keeps an autograd graph each run",
+        "store {variable}.item() or {variable}.detach()",
+    ),
+    Rule(
+        "autograd-graph",
+        lambda case: case.has_nodes and case.is_by("entries"),
+        "{holder} keeps an autograd graph each run",
+        "store the tensor's .detach(), or compute it under torch.no_grad(); empty {holder} when you have used it",
+    ),
+    Rule(
+        "autograd-graph",
+        lambda case: case.has_nodes,
+        "{holder} chains each run's autograd graph to the last",
+        "detach() what goes into {holder}, or use .item() for a number",
+    ),
+    Rule(
+        "tensor-view",
+        lambda case: case.is_by("entries") and case.exhibit.pinned is not None,
+        "{holder} keeps a view of {view} each run, which pins {pinned}",
+        "store a copy of the slice: {copy}",
+    ),
+    Rule(
+        "tensor",
+        lambda case: case.keeps(Family.TENSOR) and case.holder_is(r"\.grad$"),
+        "{holder} is larger each run",
+        "a sparse gradient grows until it is cleared: call zero_grad() on its module too",
+    ),
+    Rule(
+        "tensor",
+        lambda case: case.keeps(Family.TENSOR) and not case.is_by("entries"),
+        "{holder} is a larger tensor each run",
+        "reset it between uses, or keep only its last rows, as in {holder}[-n:].clone()",
+    ),
+    Rule(
+        "tensor",
+        lambda case: case.goes_through(Family.TENSOR) and not case.exhibit.is_in_library,
+        "{holder} keeps a tensor each run",
+        "empty or reset {holder} when you have used it, or keep a running result instead",
+    ),
+    Rule(
+        "container",
+        lambda case: case.is_by("entries") and case.exhibit.stored in _NUMBERS and case.exhibit.path.endswith("[-1]"),
+        "{holder} keeps plain numbers, which is probably intended",
+        "nothing, if you want them all; otherwise use collections.deque(maxlen=n)",
+    ),
+    Rule(
+        "container",
+        lambda case: case.is_by("chain"),
+        "each new {holder} holds the one before it",
+        "carry over only the plain value that you need, not the object",
+    ),
+    Rule(
+        "container",
+        lambda case: case.is_by("larger"),
+        "{holder} is larger each run",
+        "drop the part that you have used, or keep only the latest part",
+    ),
+    Rule(
+        "cache",
+        lambda case: case.exhibit.is_in_library,
+        "a library's {holder} keeps {a_stored} each run",
+        "make that call once, outside the loop, or look for the library's own way to release or clear it",
+    ),
+    Rule(
+        "container",
+        lambda case: case.is_by(*_NAMED),
+        "{holder} keeps {a_stored} each run",
+        "remove entries from {holder} when you are done with them, or give it a limit",
+    ),
+]
+
+RULES = _WITHOUT_A_NAME + _WITH_A_NAME
+
+
+def advise(case: Case, stored_by: str) -> tuple[str, str, str]:
+    """The kind, summary and advice. `stored_by` is the source of the line that stores it."""
+    rule = next(rule for rule in RULES if rule.applies(case))
+    words = _words(case, stored_by)
+    return rule.kind, rule.summary.format_map(words), rule.advice.format_map(words)
+
+
+def _words(case: Case, stored_by: str) -> dict[str, str]:
+    exhibit = case.exhibit
+    view, pinned = exhibit.pinned or (0, 0)
+    variable = re.search(r"(?:\.(?:append|add)\(|\] = )(\w+)\)?$", stored_by)
+    stored = exhibit.stored or "object"
+    return {
+        "holder": exhibit.holder,
+        "stored": stored,
+        "a_stored": ("an " if stored[0].lower() in "aeiou" else "a ") + stored,
+        "function": exhibit.function,
+        "captured": exhibit.captured,
+        "variable": variable[1] if variable else "tensor",
+        "view": spell_bytes(view),
+        "pinned": spell_bytes(pinned),
+        "copy": ".clone()" if case.goes_through(Family.TENSOR) else ".copy()",
+        "fate": ", until the collector runs" if case.is_garbage else ", which the collector cannot free",
+        "operator": f" in {exhibit.operator}" if exhibit.operator else "",
+    }

@@ -1,0 +1,93 @@
+"""Finds the line that made a reference which cannot be watched, among the lines that a traced run executed."""
+
+import dis
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType
+
+from leakmagic.explain.source import Site, Spot, is_library
+from leakmagic.explain.trace import Visit
+
+
+@dataclass(frozen=True)
+class Clue:
+    """An instruction that the line has."""
+
+    operation: str
+    """The start of its name."""
+    argument: str | CodeType
+    beside: str = ""
+    """Another operation that the same line has."""
+    within: CodeType | None = None
+    library_files: tuple[str, ...] = ()
+    """A name proves little in a library, so only these of its files count."""
+
+    def could_be_in(self, code: CodeType) -> bool:
+        if self.within is not None:
+            return code is self.within
+        if isinstance(self.argument, CodeType):
+            return any(constant is self.argument for constant in code.co_consts)
+        return not is_library(code.co_filename) or code.co_filename in self.library_files
+
+
+def _instructions(code: CodeType) -> dict[int, list[dis.Instruction]]:
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    by_line = defaultdict(list)
+    for instruction in dis.get_instructions(code):
+        by_line[lines.get(instruction.offset) or 0].append(instruction)
+    return by_line
+
+
+def _arguments(instruction: dis.Instruction) -> Iterator[object]:
+    """From 3.13, one instruction can name two variables."""
+    is_pair = isinstance(instruction.argval, tuple) and "FAST" in instruction.opname
+    yield from instruction.argval if is_pair else [instruction.argval]
+
+
+def _fits(clue: Clue, line: list[dis.Instruction]) -> bool:
+    named = (one for one in line if one.opname.startswith(clue.operation))
+    has_argument = any(
+        type(argument) is type(clue.argument) and argument == clue.argument
+        for one in named
+        for argument in _arguments(one)
+    )
+    return has_argument and any(one.opname.startswith(clue.beside) for one in line)
+
+
+def blame(clues: Sequence[Clue], visits: Iterable[Visit]) -> Site | None:
+    """The reference that was made last closed the ring. The user's own lines come first."""
+    by_code: dict[int, list[tuple[Spot, Visit]]] = defaultdict(list)
+    for visit in visits:
+        if spot := (visit.site.calls[-1] if visit.site.calls else visit.site.top):
+            by_code[id(spot.code)].append((spot, visit))
+    found: list[tuple[tuple[bool, int, int], Spot]] = []
+    for rows in by_code.values():
+        code = rows[0][0].code
+        if possible := [clue for clue in clues if clue.could_be_in(code)]:
+            lines = _instructions(code)
+            fits = {(spot, visit.last, clue) for spot, visit in rows for clue in possible if _fits(clue, lines[spot.line])}
+            # A function that makes several of the references is surer than one that shares a name with one.
+            support = len({clue for _, _, clue in fits})
+            found += [((not is_library(code.co_filename), support, last), spot) for spot, last, _ in fits]
+    if not found:
+        return None
+    best = max(found, key=lambda row: row[0])[1]
+    return max((visit for spot, visit in by_code[id(best.code)] if spot == best), key=lambda visit: visit.count).site
+
+
+def skip_registrars(site: Site) -> Site:
+    """`listeners.append(callback)`, inside `connect(callback)`, is not where the mistake is: its caller is."""
+    calls = site.calls
+    while calls and _only_passes_on(calls[-1]):
+        calls = calls[:-1]
+    return Site(site.top, calls)
+
+
+def _only_passes_on(spot: Spot) -> bool:
+    code = spot.code
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    line = _instructions(code)[spot.line]
+    loads = [name for one in line if one.opname.startswith("LOAD_FAST") for name in _arguments(one)]
+    makes = any(one.opname in ("MAKE_FUNCTION", "LOAD_GLOBAL", "LOAD_DEREF") for one in line)
+    return len(loads) > 1 and not makes and all(name in parameters for name in loads)

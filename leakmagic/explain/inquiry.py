@@ -1,0 +1,174 @@
+"""From what grows to findings: traces the lines, describes the holders, and joins what has one cause."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any
+
+from leakmagic.diff.growth import Growth, Place
+from leakmagic.explain import clues
+from leakmagic.explain.exhibit import Exhibit, Manner
+from leakmagic.explain.findings import Cause, finding_of
+from leakmagic.explain.holders import exhibit_holder, locate
+from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe, NodeProbe, holder_probe
+from leakmagic.explain.rings import exhibit_unnamed
+from leakmagic.explain.source import Site
+from leakmagic.explain.trace import Tracer, Visit
+from leakmagic.heap import pytorch
+from leakmagic.heap.reader import Family, reading
+from leakmagic.heap.route import Route
+from leakmagic.measure import process
+from leakmagic.measure.census import tracked_objects
+from leakmagic.measure.recorder import GARBAGE, ORPHANS, Recorder
+from leakmagic.measure.scale import Scale, Weight
+from leakmagic.report import Finding
+from leakmagic.run.subject import Subject
+
+# Each one slows the traced run. Any more are counted, and left unexplained.
+MOST_SUSPECTS = 24
+_IN_PYTHON = (Place.HOLDER, Place.ORPHANS, Place.GARBAGE)
+
+
+@dataclass(eq=False)
+class _Suspect:
+    growth: Growth
+    manner: Manner = "unknown"
+    route: Route | None = None
+    probe: ContainerProbe | BindingProbe | CounterProbe | None = None
+    site: Site | None = None
+    joined: list["_Suspect"] = field(default_factory=list)
+
+
+class Inquiry:
+    def __init__(self, subject: Subject, recorder: Recorder, own_state: object) -> None:
+        self._subject, self._recorder, self._own_state = subject, recorder, own_state
+        self._suspects: list[_Suspect] = []
+        self._garbage: tuple[int, Exhibit] | None = None
+        self._run_starts: list[int] = []
+        self._nodes: NodeProbe | None = None
+        self._visits: list[Visit] = []
+
+    @staticmethod
+    def runs_needed(growths: Sequence[Growth]) -> int:
+        in_python = [growth.period for growth in growths if growth.place in _IN_PYTHON]
+        in_counters = [growth.period for growth in growths if growth.place not in _IN_PYTHON]
+        return max(in_python, default=0) + max(in_counters, default=0)
+
+    def note_run_start(self) -> None:
+        if torch := pytorch.loaded():
+            self._run_starts.append(torch.next_node_number())
+
+    def examine_garbage(self, scale: Scale, size: int) -> None:
+        """Garbage must be described before it is freed."""
+        if self._garbage is None or size > 2 * self._garbage[0]:
+            self._garbage = size, exhibit_unnamed(scale, self._subject, GARBAGE, is_garbage=True)
+
+    def tracers(self, growths: Sequence[Growth]) -> Iterator[Tracer]:
+        """One for each run to trace. Counters are traced apart, since tracing in depth would move them."""
+        ranked = sorted(growths, key=lambda growth: (growth.place in _IN_PYTHON, -growth.bytes_per_run))
+        self._suspects = [_Suspect(growth) for growth in ranked[:MOST_SUSPECTS]]
+        self._set_probes()
+        for in_python in (True, False):
+            suspects = [one for one in self._suspects if (one.growth.place in _IN_PYTHON) is in_python]
+            for run in range(max((one.growth.period for one in suspects), default=0)):
+                if probed := [one for one in suspects if one.site is None and run < one.growth.period]:
+                    yield from self._trace(probed, in_python)
+
+    def _set_probes(self) -> None:
+        with reading() as reader:
+            scale = self._recorder.weigh_holders(reader, 0)[0]
+            for suspect in self._suspects:
+                growth = suspect.growth
+                if growth.place is Place.HOLDER:
+                    suspect.route, suspect.manner = locate(scale, self._recorder.record.holders, growth)
+                    suspect.probe = holder_probe(scale, suspect.route)
+                elif growth.place is Place.NATIVE:
+                    suspect.manner, suspect.probe = "native", CounterProbe(process.native_bytes, growth.bytes_per_run)
+                elif growth.place is Place.RESOURCE:
+                    suspect.manner = "resource"
+                    suspect.probe = CounterProbe(process.RESOURCES[growth.resource], max(1, growth.count))
+
+    def _trace(self, suspects: list[_Suspect], in_python: bool) -> Iterator[Tracer]:
+        torch = pytorch.loaded()
+        nodes = [NodeProbe(torch, self._run_starts)] if torch and in_python else []
+        tracer = Tracer(
+            self._subject.is_top,
+            [suspect.probe for suspect in suspects if suspect.probe],
+            nodes,
+            top_only=not in_python,
+            lists_visits=any(suspect.probe is None for suspect in suspects),
+        )
+        yield tracer
+        self._nodes = nodes[0] if nodes else self._nodes
+        self._visits += tracer.visits.values()
+        for suspect in suspects:
+            suspect.site = suspect.probe.blame() if suspect.probe else None
+
+    def findings(self, warmups: int) -> list[Finding]:
+        with reading() as reader:
+            has_orphans = any(suspect.growth.place is Place.ORPHANS for suspect in self._suspects)
+            tracked: list[Any] = tracked_objects() if has_orphans else []
+            scale = self._recorder.weigh_holders(reader, 0)[0]
+            if has_orphans:
+                scale.weigh(self._recorder.orphans_among(tracked, scale, self._own_state), ORPHANS, Weight())
+            del tracked
+            causes = [self._cause(scale, suspect) for suspect in self._join(scale)]
+        self._suspects = []
+        findings = [finding_of(cause, self._subject, warmups) for cause in causes]
+        return sorted(findings, key=lambda finding: -finding.bytes_per_run)
+
+    def _cause(self, scale: Scale, suspect: _Suspect) -> Cause:
+        growth, site = suspect.growth, suspect.site
+        if suspect.route:
+            exhibit = exhibit_holder(scale, self._subject, suspect.route, suspect.manner, growth)
+            if site and exhibit.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
+                site = clues.skip_registrars(site)
+        elif growth.place is Place.ORPHANS:
+            exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, is_garbage=False)
+        elif growth.place is Place.GARBAGE and self._garbage:
+            exhibit = self._garbage[1]
+        else:
+            exhibit = Exhibit(suspect.manner)
+        if suspect.probe is None:
+            site = clues.blame(exhibit.clues, self._visits) or self._maker_of(exhibit.newest_node)
+        others = [one.route.spell() for one in suspect.joined if one.route]
+        growths = [growth, *(one.growth for one in suspect.joined)]
+        return Cause(exhibit, growths, site, self._maker_of(exhibit.largest_node), others)
+
+    def _maker_of(self, node: int | None) -> Site | None:
+        return self._nodes.maker_of(node) if self._nodes else None
+
+    def _join(self, scale: Scale) -> list[_Suspect]:
+        """The leading suspect of each cause, with the others in its `joined`."""
+        holders = self._recorder.record.holders
+        owner_of = {one: holders.index(one.growth.holder) for one in self._suspects if one.growth.holder}
+        owner_of |= {one: ORPHANS for one in self._suspects if one.growth.place is Place.ORPHANS}
+        ranked = sorted(self._suspects, key=lambda suspect: -suspect.growth.bytes_per_run)
+        leader = {suspect: suspect for suspect in ranked}
+
+        def reaches(met: dict[int, set[int]], one: _Suspect, other: _Suspect) -> bool:
+            counts = Counter(scale.owners.get(address) for address in met.get(owner_of[one], ()))
+            return counts[owner_of[other]] > 1  # once could be the last run's variable
+
+        for first, second in combinations(ranked, 2):
+            same_line = bool(first.site and second.site and first.site.top == second.site.top)
+            if first in owner_of and second in owner_of:
+                if reaches(scale.weakly_met, first, second) and not reaches(scale.weakly_met, second, first):
+                    first, second = second, first
+                shares = reaches(scale.met, first, second) or reaches(scale.met, second, first)
+                is_one = reaches(scale.weakly_met, second, first) or (same_line and (shares or _are_nested(first, second)))
+            else:
+                is_one = same_line and first.growth.place is not Place.RESOURCE and second.growth.place is Place.RESOURCE
+            if is_one and leader[second] is second and leader[first] is not second:
+                leader = {one: leader[first] if top is second else top for one, top in leader.items()}
+        for suspect, top in leader.items():
+            if top is not suspect:
+                top.joined.append(suspect)
+        return [suspect for suspect in ranked if leader[suspect] is suspect]
+
+
+def _are_nested(first: _Suspect, second: _Suspect) -> bool:
+    if not (first.route and second.route) or first.route.root is not second.route.root:
+        return False
+    return all(one == other for one, other in zip(first.route.steps, second.route.steps, strict=False))

@@ -1,0 +1,73 @@
+"""What an object is, in a few words. Never its value, and never by its own `repr`."""
+
+from pathlib import PurePath
+from types import AsyncGeneratorType, CodeType, CoroutineType, FunctionType, GeneratorType
+from typing import Any
+
+from leakmagic.explain.source import file_name
+from leakmagic.heap.classes import class_name, is_a
+from leakmagic.heap.reader import Family, Reader, array_field
+from leakmagic.heap.route import excerpt
+from leakmagic.report import Box
+from leakmagic.run.subject import Subject
+from leakmagic.units import plural, spell_bytes
+
+NOTABLE_BYTES = 1000
+_SUSPENDED = {id(GeneratorType): "gi_code", id(CoroutineType): "cr_code", id(AsyncGeneratorType): "ag_code"}
+_MOST_CAPTURES = 4
+
+
+def short_name(reader: Reader, obj: Any) -> str:
+    """A function's own name, or the class's of anything else."""
+    match reader.family(obj):
+        case Family.FUNCTION:
+            return excerpt(obj.__code__.co_name)
+        case Family.METHOD:
+            owner = obj.__self__ if is_a(obj.__self__, type) else type(obj.__self__)
+            name = obj.__func__.__code__.co_name if type(obj.__func__) is FunctionType else "method"
+            return excerpt(f"{class_name(owner)}.{name}")
+        case Family.FRAME:
+            return excerpt(f"frame of {obj.f_code.co_name}")
+        case Family.CLASS:
+            return excerpt(f"class {class_name(obj)}")
+    return excerpt(reader.kind(obj).name)
+
+
+def entry_noun(reader: Reader, container: object) -> str:
+    return "entry" if reader.family(container) in (Family.DICT, Family.LRU_CACHE) else "item"
+
+
+def describe(reader: Reader, subject: Subject, obj: Any, size: int = 0) -> Box:
+    name, family = short_name(reader, obj), reader.family(obj)
+    sized = (spell_bytes(size),) if size >= NOTABLE_BYTES else ()
+    if family is Family.TENSOR and reader.torch:
+        return Box("tensor", name, (reader.torch.spell(obj), *sized))
+    if family is Family.ARRAY:
+        return Box("tensor", name, (f"{array_field(obj, 'dtype').name}{list(array_field(obj, 'shape'))}", *sized))
+    if family is Family.NODE:
+        return Box("node", name)
+    if family is Family.FUNCTION:
+        names = obj.__code__.co_freevars
+        listed = ", ".join(names[:_MOST_CAPTURES]) + (", …" if len(names) > _MOST_CAPTURES else "")
+        captures = (f"captures {listed}",) if names else ()
+        title = f"{'closure' if names else 'function'} {name}"
+        return Box("closure", title, (_place(subject, obj.__code__, obj.__code__.co_firstlineno), *captures))
+    if family is Family.METHOD:
+        return Box("closure", f"method {name}")
+    if family is Family.FRAME:
+        return Box("closure", name, (_place(subject, obj.f_code, obj.f_lineno),))
+    if field := _SUSPENDED.get(id(type(obj))):
+        return Box("closure", f"{name} {excerpt(getattr(obj, field).co_name)}")
+    if family is Family.LRU_CACHE:
+        name = "functools cache"
+    if reader.is_container(obj):
+        return Box("container", name, (plural(reader.length(obj), entry_noun(reader, obj)), *sized))
+    return Box("object", name, sized)
+
+
+def one_line(box: Box) -> str:
+    return f"{box.title}{' ' if box.kind == 'tensor' else ', '}{', '.join(box.details)}" if box.details else box.title
+
+
+def _place(subject: Subject, code: CodeType, line: int | None) -> str:
+    return f"{excerpt(PurePath(file_name(subject, code)).name)}, line {line}"

@@ -1,0 +1,145 @@
+"""What a traced run watches, and which line each of them then blames."""
+
+from bisect import bisect_right
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from leakmagic.explain.source import Site, Spot
+from leakmagic.heap.links import follow
+from leakmagic.heap.pytorch import Torch
+from leakmagic.heap.reader import Family, Reader
+from leakmagic.heap.route import Route
+from leakmagic.measure.scale import Scale
+
+_MOST_ENTRIES = 100_000
+
+
+class ContainerProbe:
+    """Watches a container that has outlived the runs so far, so holding it for one more changes nothing."""
+
+    def __init__(self, reader: Reader, container: Any) -> None:
+        self._reader, self._container = reader, container
+        self.read: Callable[[], int] = partial(reader.kind(container).length or len, container)
+        self._added: Counter[Site] = Counter()
+        self._net: Counter[Spot | None] = Counter()
+        self._stored: dict[int, Site] = {}
+
+    def note(self, site: Site, before: int, after: int) -> None:
+        self._net[site.top] += after - before
+        if after > before:
+            self._added[site] += after - before
+            if len(self._stored) < _MOST_ENTRIES:
+                self._stored.update(dict.fromkeys(self._last_address(), site))
+
+    def _last_address(self) -> list[int]:
+        try:
+            match self._reader.family(self._container):
+                case Family.LIST:
+                    return [id(list.__getitem__(self._container, -1))]
+                case Family.DEQUE:
+                    return [id(deque.__getitem__(self._container, -1))]
+                case Family.DICT:
+                    return [id(next(dict.__reversed__(self._container)))]
+        except (IndexError, StopIteration, RuntimeError):  # another thread changed it
+            pass
+        return []
+
+    def blame(self) -> Site | None:
+        """Where a line adds entries that are removed again, the one whose entries stay is to blame."""
+        is_dict = self._reader.family(self._container) is Family.DICT
+        if self._stored and len(self._added) > 1 and sum(self._net.values()) < sum(self._added.values()):
+            entries = list(dict.keys(self._container)) if is_dict else self._reader.entries(self._container)
+            if stayed := Counter(self._stored[id(entry)] for entry in entries if id(entry) in self._stored):
+                return stayed.most_common(1)[0][0]
+        return max(self._added, key=lambda site: (self._net[site.top], self._added[site]), default=None)
+
+
+class BindingProbe:
+    """Watches what a route leads to, and how long that is."""
+
+    def __init__(self, scale: Scale, route: Route) -> None:
+        self._reader = reader = scale.reader
+        self._anchors, self._steps = [route.root.obj], route.steps
+        while len(self._steps) > 1:
+            following = [child for obj in self._anchors for child in follow(reader, obj, self._steps[0])]
+            if any(map(scale.is_new, following)):
+                break
+            self._anchors, self._steps = following, self._steps[1:]
+        self._best: tuple[int, Site] | None = None
+        on_the_way = (Route(route.root, route.steps[:end]).resolve(reader) for end in range(len(route.steps) + 1))
+        self._meets_tensors = any(reader.select(objects, Family.TENSOR) for objects in on_the_way)
+
+    def read(self) -> tuple[int, int] | None:
+        reader = self._reader
+        with reader.torch.undispatched() if reader.torch and self._meets_tensors else nullcontext():
+            objects = self._anchors
+            for step in self._steps:
+                objects = [child for obj in objects for child in follow(reader, obj, step) if child is not None]
+            return sum(map(id, objects)), sum(map(reader.length, objects))
+
+    def note(self, site: Site, before: tuple[int, int], after: tuple[int, int]) -> None:
+        gain = max(0, after[1] - before[1])
+        if after[0] and (self._best is None or gain > self._best[0]):
+            self._best = gain, site
+
+    def blame(self) -> Site | None:
+        return self._best[1] if self._best else None
+
+
+def holder_probe(scale: Scale, route: Route) -> ContainerProbe | BindingProbe:
+    targets = route.resolve(scale.reader)
+    if len(targets) == 1 and scale.reader.is_container(targets[0]) and not scale.is_new(targets[0]):
+        return ContainerProbe(scale.reader, targets[0])
+    return BindingProbe(scale, route)
+
+
+class CounterProbe:
+    """Watches a counter of the process, such as the native heap, on each line of the cell."""
+
+    def __init__(self, read: Callable[[], int], per_run: float) -> None:
+        self.read = read
+        self._per_run = per_run
+        self._net: Counter[Site] = Counter()
+
+    def note(self, site: Site, before: int, after: int) -> None:
+        self._net[site] += after - before
+
+    def blame(self) -> Site | None:
+        """A line may take much that a later one gives back, so the largest change proves nothing."""
+        rises = {site: net for site, net in self._net.items() if net >= 0.3 * self._per_run}
+        if len(rises) > 1 and sum(rises.values()) > 1.5 * self._per_run:
+            rises = {site: net for site, net in rises.items() if abs(net - self._per_run) <= 0.25 * self._per_run}
+            if len(rises) > 1:
+                return None
+        return max(rises, key=rises.__getitem__, default=None)
+
+
+class NodeProbe:
+    """Finds the line that made an autograd node, from the node's number."""
+
+    def __init__(self, torch: Torch, run_starts: list[int]) -> None:
+        self.read = torch.next_node_number
+        self._run_starts = run_starts
+        self._firsts: list[int] = []
+        self._sites: list[Site] = []
+        self._end = 0
+
+    def note(self, site: Site, before: int, after: int) -> None:
+        self._firsts.append(before)
+        self._sites.append(site)
+        self._end = after
+
+    def maker_of(self, number: int | None) -> Site | None:
+        """A node of an earlier run stands for its twin in the traced one, if both runs made as many."""
+        if number is None or not self._firsts or number >= self._end:
+            return None
+        start = self._firsts[0]
+        if number < start:
+            run = bisect_right(self._run_starts, number)
+            if run == 0 or self._run_starts[run] - self._run_starts[run - 1] != self._end - start:
+                return None
+            number += start - self._run_starts[run - 1]
+        return self._sites[bisect_right(self._firsts, number) - 1]

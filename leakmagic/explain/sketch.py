@@ -1,0 +1,139 @@
+"""Turns live objects into the plain boxes, arrows and rows of a report."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from leakmagic.explain.labels import NOTABLE_BYTES, describe, one_line
+from leakmagic.explain.retained import Branch
+from leakmagic.heap.links import Step, Via
+from leakmagic.heap.reader import Family, Reader
+from leakmagic.heap.route import spell_step
+from leakmagic.report import Arrow, Box, ChainRow, Graph
+from leakmagic.run.subject import Subject
+from leakmagic.units import plural, spell_bytes
+
+_MOST_BOXES = 120
+_LONGEST_LINE = 9
+_LOOKALIKES = 3
+
+
+def label(step: Step | None) -> str:
+    return "" if step is None or step.via is Via.UNNAMED else spell_step(step).removeprefix(" → ")
+
+
+class Sketch:
+    def __init__(self, reader: Reader, subject: Subject) -> None:
+        self._reader, self._subject = reader, subject
+        self._boxes: list[Box] = []
+        self._arrows: list[Arrow] = []
+        self._drawn: dict[int, int] = {}  # each drawn object's address, and its box
+        self._essential = 0
+        self._omitted = 0
+
+    def describe(self, obj: Any, size: int = 0) -> Box:
+        return describe(self._reader, self._subject, obj, size)
+
+    def add(self, box: Box, source: int | None = None, text: str = "", grows: bool = False) -> int:
+        self._boxes.append(box)
+        if source is not None:
+            self.connect(source, len(self._boxes) - 1, text, grows)
+        return len(self._boxes) - 1
+
+    def connect(self, source: int, target: int, text: str, grows: bool = False) -> None:
+        self._arrows.append(Arrow(source, target, text, grows))
+
+    def add_line(self, stops: Sequence[tuple[str, Any, Box]], source: int | None, grows: bool = False) -> int | None:
+        """Labels, objects and boxes in a row. A long row keeps its ends. Returns the last box."""
+        keep = _LONGEST_LINE // 2
+        for index, (text, obj, box) in enumerate(stops):
+            if len(stops) <= _LONGEST_LINE or index < keep or index >= len(stops) - keep:
+                source = self.add(box, source, text, grows)
+            elif index == keep:
+                source = self.add(Box("repeat", plural(len(stops) - 2 * keep, "more step")), source, text, grows)
+            assert source is not None
+            self._drawn[id(obj)] = source
+        self._essential = len(self._boxes)
+        return source
+
+    def mark_growing(self, text: str) -> None:
+        """Say of the last box that it grows, and stress the arrow to it."""
+        self._boxes[-1] = replace(self._boxes[-1], details=(*self._boxes[-1].details, text))
+        self._arrows[-1:] = [replace(arrow, grows=True) for arrow in self._arrows[-1:]]
+
+    def stops(self, branches: Sequence[Branch]) -> list[tuple[str, Any, Box]]:
+        return [(label(branch.step), branch.obj, self.describe(branch.obj, branch.size)) for branch in branches]
+
+    def add_tree(self, root: Branch) -> None:
+        """Hang the rest of a tree from those of its branches that are drawn, the heaviest first."""
+        pending: list[tuple[int, int, list[Branch], int]] = []
+        order = count()
+        opened, self._omitted = [root], root.objects - 1
+        while opened or (pending and len(self._boxes) < _MOST_BOXES):
+            if not opened:
+                *_, group, source = heapq.heappop(pending)
+                opened = self._add_group(group, source)
+                continue
+            branch = opened.pop()
+            for group in self._groups(branch):
+                if id(group[0].obj) in self._drawn:
+                    self._omitted -= 1
+                    opened += group
+                else:
+                    weight = sum(member.weight for member in group)
+                    heapq.heappush(pending, (-weight, next(order), group, self._drawn[id(branch.obj)]))
+
+    def _groups(self, branch: Branch) -> Iterator[list[Branch]]:
+        alike: dict[object, list[Branch]] = defaultdict(list)
+        for child in branch.children:
+            if id(child.obj) in self._drawn or child.repeats or self._reader.family(child.obj) is Family.NODE:
+                yield [child]
+            elif self._is_worth_a_box(child):
+                alike[self._reader.kind(child.obj).name, child.size].append(child)
+        for group in alike.values():
+            yield from [group] if len(group) >= _LOOKALIKES else ([member] for member in group)
+
+    def _is_worth_a_box(self, branch: Branch) -> bool:
+        is_telling = self._reader.family(branch.obj) in (Family.TENSOR, Family.ARRAY, Family.FUNCTION, Family.METHOD)
+        is_named = branch.step is not None and branch.step.via is Via.CLOSURE
+        return is_telling or is_named or branch.weight >= NOTABLE_BYTES
+
+    def _add_group(self, group: list[Branch], source: int) -> list[Branch]:
+        first = group[0]
+        box = self.describe(first.obj, first.size)
+        if first.repeats:
+            title = f"{box.title} × {first.repeats:,}" if first.period == 1 else f"the same again × {first.repeats:,}"
+            details = (f"{plural(first.objects, 'object')} from here on", spell_bytes(first.weight))
+            self.add(Box("repeat", title, details), source, label(first.step))
+            self._omitted -= first.objects
+            return []
+        if len(group) > 1:
+            box = replace(box, title=f"{box.title} × {len(group):,}")
+        self._drawn[id(first.obj)] = self.add(box, source, label(first.step) + (", …" if len(group) > 1 else ""))
+        self._omitted -= len(group)
+        return [first]
+
+    def graph(self, is_ring: bool = False) -> Graph:
+        return Graph(tuple(self._boxes), tuple(self._arrows), self._essential, max(0, self._omitted), is_ring)
+
+    def rows(self, branches: Sequence[Branch]) -> list[ChainRow]:
+        """A graph takes one row, however many of its nodes are on the way."""
+        rows = []
+        for branch in branches:
+            description = one_line(self.describe(branch.obj, branch.size))
+            parent = branch.parent
+            follows_node = parent is not None and self._reader.family(parent.obj) is Family.NODE
+            if self._reader.family(branch.obj) is Family.NODE:
+                if follows_node:
+                    continue
+                description += f", {plural(branch.nodes, 'node')}"
+            elif follows_node and parent is not None:
+                description += f", in {self._reader.kind(parent.obj).name}"
+            rows.append(ChainRow(label(branch.step) or "→", description))
+        if len(rows) > _LONGEST_LINE:
+            keep = _LONGEST_LINE // 2
+            rows[keep:-keep] = [ChainRow("…", plural(len(rows) - 2 * keep, "more step"))]
+        return rows

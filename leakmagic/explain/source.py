@@ -1,0 +1,83 @@
+"""Places in source code, and whose code they are."""
+
+import linecache
+import re
+import sys
+import sysconfig
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+from leakmagic.heap.classes import attributes, class_module
+from leakmagic.report import CellLine, SourceLine
+from leakmagic.run.subject import Subject
+
+_LONGEST_LINE = 300
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<decorator-gen")
+
+
+class Spot(NamedTuple):
+    code: CodeType
+    line: int
+
+
+class Site(NamedTuple):
+    """A call stack."""
+
+    top: Spot | None
+    """In the cell or the step."""
+    calls: tuple[Spot, ...] = ()
+    """The frames below it, the innermost last."""
+
+
+@lru_cache(maxsize=4096)
+def is_library(filename: str) -> bool:
+    return filename.startswith((_STANDARD_LIBRARY, *_GENERATED)) or _INSTALLED.match(filename) is not None
+
+
+def is_users_class(cls: type) -> bool:
+    module = class_module(cls)
+    filename = attributes(sys.modules.get(module)).get("__file__")
+    return module == "__main__" or (type(filename) is str and not is_library(filename))
+
+
+def file_name(subject: Subject, code: CodeType) -> str:
+    """A cell's name, a library file's path within its package, or any other file's whole path."""
+    name = subject.cell_name(code.co_filename) or _INSTALLED.sub("", code.co_filename)
+    return name.removeprefix(_STANDARD_LIBRARY).lstrip("/\\") if name.startswith(_STANDARD_LIBRARY) else name
+
+
+def _text(subject: Subject, spot: Spot) -> str:
+    if spot.code.co_filename == subject.filename and 0 < spot.line <= len(subject.lines):
+        text = subject.lines[spot.line - 1].strip()
+    else:
+        text = linecache.getline(spot.code.co_filename, spot.line).strip()
+    return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 1] + "…"
+
+
+def cell_line(subject: Subject, site: Site | None) -> CellLine | None:
+    return CellLine(site.top.line, _text(subject, site.top)) if site and site.top else None
+
+
+def source_line(subject: Subject, spot: Spot | None) -> SourceLine | None:
+    return SourceLine(file_name(subject, spot.code), spot.line, _text(subject, spot)) if spot else None
+
+
+def deeper_spot(site: Site | None) -> Spot | None:
+    """The innermost line that the user can edit or, if the cell calls a library directly, the library's."""
+    if site is None:
+        return None
+    calls = [spot for spot in site.calls if not _is_same_line(spot, site.top)]
+    own = [spot for spot in calls if not is_library(spot.code.co_filename)]
+    return (own or calls or [None])[-1]  # type: ignore[list-item]
+
+
+def users_spot(site: Site) -> Spot | None:
+    return next((spot for spot in reversed(site.calls) if not is_library(spot.code.co_filename)), site.top)
+
+
+def _is_same_line(spot: Spot, other: Spot | None) -> bool:
+    """A comprehension or a lambda has a frame of its own."""
+    return other is not None and (spot.code.co_filename, spot.line) == (other.code.co_filename, other.line)

@@ -1,0 +1,151 @@
+"""Runs the code once more, line by line, and notes the line on which each watched value changes."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+from leakmagic.explain.source import Site, Spot, is_library
+
+_PACKAGE = __file__.rpartition("explain")[0]
+# What we may spend at each level of detail, before we go to the next.
+_SECONDS_PER_LEVEL = 2.0
+_EVERY_FRAME, _USERS_FRAMES, _TOP_FRAME, _NO_FRAME = range(4)
+
+
+class Probe(Protocol):
+    def read(self) -> Any: ...
+
+    def note(self, site: Site, before: Any, after: Any) -> None: ...
+
+
+@dataclass
+class Visit:
+    site: Site
+    count: int = 0
+    last: int = 0
+    """Higher for a line that ran later."""
+
+
+class Tracer:
+    def __init__(
+        self,
+        is_top: Callable[[FrameType], bool],
+        probes: Sequence[Probe] = (),
+        users_probes: Sequence[Probe] = (),
+        *,
+        top_only: bool = False,
+        lists_visits: bool = False,
+    ) -> None:
+        """`users_probes` are not read inside libraries."""
+        self.visits: dict[tuple[int, int, int], Visit] = {}
+        """By code address, line, and line of the top frame."""
+        self._is_top = is_top
+        self._probes = list(probes)
+        self._all_probes = [*probes, *users_probes]
+        self._values: list[Any] = []
+        self._level = _TOP_FRAME if top_only else _EVERY_FRAME
+        self._lists_visits = lists_visits
+        self._spent = 0.0
+        self._clock = 0
+        self._lines: dict[int, int] = {}  # by frame address, the line that is running
+        self._top: Spot | None = None
+        self._previous: Any = None
+
+    def __enter__(self) -> None:
+        self._previous = sys.gettrace()
+        sys.settrace(self._on_call)
+
+    def __exit__(self, *error: object) -> None:
+        sys.settrace(self._previous)
+        self._level = _NO_FRAME
+        self._previous = None
+
+    def _level_of(self, frame: FrameType) -> int:
+        """The coarsest level at which this frame is traced."""
+        if self._is_top(frame):
+            return _TOP_FRAME
+        return _EVERY_FRAME if is_library(frame.f_code.co_filename) else _USERS_FRAMES
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            return None
+        level = self._level_of(frame)
+        if level == _TOP_FRAME and not self._values:
+            self._values = [self._read(probe) for probe in self._all_probes]
+        if level < self._level or (self._top is None and level != _TOP_FRAME):
+            return None
+        caller = frame.f_back
+        if level != _TOP_FRAME and caller is not None:
+            self._check(caller, caller.f_lineno, self._probes if level == _EVERY_FRAME else self._all_probes)
+        self._lines[id(frame)] = frame.f_lineno
+        if level == _TOP_FRAME:
+            self._top = Spot(frame.f_code, frame.f_lineno)
+            return self._on_top_event
+        return self._on_library_event if level == _EVERY_FRAME else self._on_users_event
+
+    def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._on_event(frame, event, _TOP_FRAME, self._all_probes)
+
+    def _on_users_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._on_event(frame, event, _USERS_FRAMES, self._all_probes)
+
+    def _on_library_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._on_event(frame, event, _EVERY_FRAME, self._probes)
+
+    def _on_event(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
+        if level < self._level:
+            frame.f_trace_lines = False
+            return
+        started = time.perf_counter()
+        line = frame.f_lineno or 0
+        self._check(frame, self._lines.get(id(frame), line), probes)
+        if event == "return":
+            self._lines.pop(id(frame), None)
+        elif event == "line":
+            self._lines[id(frame)] = line
+            if level == _TOP_FRAME:
+                self._top = Spot(frame.f_code, line)
+            if self._lists_visits:
+                self._visit(frame, line)
+        self._spent += time.perf_counter() - started
+        if self._spent > _SECONDS_PER_LEVEL:
+            self._level, self._spent = self._level + 1, 0.0
+
+    def _check(self, frame: FrameType, line: int, probes: list[Probe]) -> None:
+        for index, probe in enumerate(probes):
+            value = self._read(probe)
+            if value != self._values[index]:
+                before, self._values[index] = self._values[index], value
+                if before is not None and value is not None:
+                    probe.note(self._site(frame, line), before, value)
+
+    @staticmethod
+    def _read(probe: Probe) -> Any:
+        try:
+            return probe.read()
+        except Exception:  # an object can be half built at any line, and our error would land in the cell
+            return None
+
+    def _visit(self, frame: FrameType, line: int) -> None:
+        key = (id(frame.f_code), line, self._top.line if self._top else 0)
+        visit = self.visits.get(key)
+        if visit is None:
+            visit = self.visits[key] = Visit(self._site(frame, line))
+        self._clock += 1
+        visit.count += 1
+        visit.last = self._clock
+
+    def _site(self, innermost: FrameType, line: int) -> Site:
+        calls: list[Spot] = []
+        frame: FrameType | None = innermost
+        while frame is not None and not self._is_top(frame):
+            if not frame.f_code.co_filename.startswith(_PACKAGE):
+                calls.append(Spot(frame.f_code, (line if frame is innermost else frame.f_lineno) or 0))
+            frame = frame.f_back
+        if frame is None:  # a task that ran while the cell awaited: the event loop's frames are not its callers
+            while calls and is_library(calls[-1].code.co_filename):
+                calls.pop()
+        return Site(self._top, tuple(reversed(calls)))

@@ -1,0 +1,113 @@
+"""The verdict, and the report around it."""
+
+import platform
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import metadata
+
+from leakmagic.diff.growth import Assessment, Growth, Place
+from leakmagic.diff.series import charted_series, type_changes
+from leakmagic.diff.trend import Trend
+from leakmagic.explain.findings import bytes_by_device
+from leakmagic.explain.inquiry import MOST_SUSPECTS
+from leakmagic.measure import process
+from leakmagic.measure.headroom import Shortage
+from leakmagic.measure.recorder import Record
+from leakmagic.report import Finding, Report, Verdict
+from leakmagic.run.schedule import FEWEST_RUNS
+from leakmagic.run.subject import Subject
+from leakmagic.units import plural, spell_bytes
+
+
+@dataclass
+class Outcome:
+    """All that a check has learned so far."""
+
+    subject: Subject
+    warmups: int
+    fixed_runs: int | None
+    executions: int = 0
+    record: Record = field(default_factory=Record)
+    assessment: Assessment = field(default_factory=lambda: Assessment([], None))
+    findings: list[Finding] = field(default_factory=list)
+    shortage: Shortage | None = None
+    cut_short: str = ""
+    """Why the check did not finish, if it did not."""
+
+
+def _judge(assessment: Assessment) -> tuple[Verdict, list[Growth]]:
+    if growing := assessment.having(Trend.GROWING):
+        return "leak", growing
+    if doubtful := assessment.having(Trend.DOUBTFUL):
+        return "inconclusive", doubtful
+    if assessment.cycle:
+        return "cycle", [assessment.cycle]
+    levelled = assessment.having(Trend.LEVELLED)
+    return ("bounded" if levelled else "clean"), levelled
+
+
+def deciding_growths(assessment: Assessment) -> list[Growth]:
+    """Those that the verdict rests on, and that become findings."""
+    return _judge(assessment)[1]
+
+
+def build_report(outcome: Outcome) -> Report:
+    verdict, growths = _judge(outcome.assessment)
+    reason = _reason(outcome, verdict)
+    by_device = bytes_by_device(growths) if growths or not reason else {}
+    return Report(
+        verdict="inconclusive" if reason else verdict,
+        executions=outcome.executions,
+        bytes_per_run=sum(by_device.values()) if by_device else None,
+        bytes_by_device=by_device,
+        findings=tuple(outcome.findings),
+        _warmups=min(outcome.warmups, outcome.executions),
+        _reason=reason,
+        _notes=tuple(_notes(outcome, "inconclusive" if reason else verdict, growths)),
+        _series=tuple(charted_series(outcome.record, outcome.assessment, outcome.warmups)),
+        _types=tuple(type_changes(outcome.record)),
+        _source=outcome.subject.lines,
+        _versions=_versions(),
+    )
+
+
+def _reason(outcome: Outcome, verdict: Verdict) -> str:
+    if outcome.cut_short:
+        return outcome.cut_short
+    if outcome.shortage and verdict != "leak" and (len(outcome.record.runs) < FEWEST_RUNS or not outcome.assessment.is_settled):
+        return "memory ran short before there were enough runs; try a smaller batch, or free some memory first"
+    if verdict == "inconclusive":
+        runs = 4 * (outcome.executions - outcome.warmups)
+        option = f"-n {runs}" if outcome.subject.noun == "cell" else f"runs={runs}"
+        return f"memory rose, but unevenly or ever more slowly, as a filling cache does; try more runs, with {option}"
+    return ""
+
+
+def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterator[str]:
+    assessment, runs = outcome.assessment, outcome.executions - outcome.warmups
+    if shortage := outcome.shortage:
+        where = "memory" if shortage.device == "cpu" else f"memory on {shortage.device}"
+        yield (
+            f"Stopped early, to save the process from running out of {where}: "
+            f"going on could take {spell_bytes(shortage.needed)}, and {spell_bytes(shortage.free)} is free."
+        )
+    if verdict == "leak":
+        yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
+    if len(growths) > MOST_SUSPECTS:
+        yield f"{len(growths) - MOST_SUSPECTS} smaller holders grow too. They are in the total, but not listed."
+    if verdict != "cycle" and assessment.cycle:
+        yield f"Each run also leaves {spell_bytes(assessment.cycle.bytes_per_run)} that only the cyclic collector frees."
+    if verdict in ("clean", "bounded", "cycle"):
+        sensitivity = assessment.native_sensitivity
+        native = f"native growth from {spell_bytes(sensitivity)} per run" if sensitivity else "native growth was not measured"
+        yield f"This check would have seen one Python object or tensor kept per run, {'and' if sensitivity else 'but'} {native}."
+        if not process.native_is_exact():
+            yield "On this platform, native memory is measured by the resident set, which is coarse."
+
+
+def _versions() -> dict[str, str]:
+    versions = {"leakmagic": metadata.version("leakmagic"), "python": platform.python_version()}
+    if torch := sys.modules.get("torch"):
+        versions["torch"] = str(vars(torch).get("__version__"))
+    return versions

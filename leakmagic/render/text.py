@@ -1,0 +1,34 @@
+"""The report as plain text."""
+
+from collections.abc import Iterator
+
+from leakmagic.render import wording
+from leakmagic.report import Finding, Report
+
+_WIDEST_REFERENCE = 40
+
+
+def report_text(report: Report) -> str:
+    blocks = [[f"{wording.verdict_label(report)}  {wording.headline(report)}"]]
+    for number, finding in enumerate(report.findings, 1):
+        title = f"{number}. {finding.summary}    {wording.finding_amount(finding, report)}"
+        blocks.append([title, *(f"   {line}" for line in _details(finding))])
+    if report.findings:
+        blocks.append([])
+    blocks[-1] += report._notes
+    return "\n\n".join("\n".join(map(wording.printable, block)) for block in blocks if block)
+
+
+def chain_lines(finding: Finding) -> Iterator[str]:
+    references = [("  " * (depth - 1) + "└ " if depth else "") + row.reference for depth, row in enumerate(finding._chain)]
+    width = max((len(text) for text in references if len(text) <= _WIDEST_REFERENCE), default=0)
+    marker = "closes the ring" if finding._graph.is_ring else "grows here"
+    for reference, row in zip(references, finding._chain, strict=True):
+        yield f"{reference:{width}}  {row.description}" + (f"    <- {marker}" if row.grows else "")
+
+
+def _details(finding: Finding) -> Iterator[str]:
+    yield from chain_lines(finding)
+    yield from finding._remarks
+    yield from (f"{introduction}  {code}".rstrip() for introduction, code in wording.blamed_lines(finding))
+    yield f"fix: {finding.advice}"

@@ -1,0 +1,77 @@
+"""The sentences that the text report, the page and the pictures share."""
+
+import unicodedata
+from collections.abc import Iterator
+
+from leakmagic.report import Finding, Report
+from leakmagic.units import plural, spell_bytes
+
+MINOR_BYTES = 1000
+THIS_CELL = "this cell"
+
+
+def printable(text: str) -> str:
+    """Control characters would act on a terminal, and make XML invalid."""
+    hidden = ("Cc", "Cs", "Cn", "Zl", "Zp", "Cf")
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+
+
+def is_minor(report: Report) -> bool:
+    takes_resources = any(finding._resources for finding in report.findings)
+    return report.verdict == "leak" and (report.bytes_per_run or 0) < MINOR_BYTES and not takes_resources
+
+
+def verdict_label(report: Report) -> str:
+    return "MINOR LEAK" if is_minor(report) else report.verdict.upper()
+
+
+def _amount(size: int, by_device: dict[str, int], resources: str) -> str:
+    devices = [f"{spell_bytes(part)} on {device}" for device, part in by_device.items() if device != "cpu" and part]
+    text = spell_bytes(size) + (f" ({', '.join(devices)})" if devices else "")
+    return " and ".join(filter(None, (text if size or not resources else "", resources)))
+
+
+def headline(report: Report) -> str:
+    """What follows the verdict."""
+    size = report.bytes_per_run or 0
+    amount = _amount(size, report.bytes_by_device, ", ".join(filter(None, (f._resources for f in report.findings))))
+    runs = f"({plural(report.executions - report._warmups, 'run')} after {plural(report._warmups, 'warm-up')})"
+    match report.verdict:
+        case "leak":
+            return f"{amount} per run {runs}{_projection(size)}"
+        case "cycle":
+            return f"{amount} per run waits for the cyclic collector {runs}"
+        case "bounded":
+            return f"growth has a limit {runs}"
+        case "clean":
+            return f"no growth {runs}"
+    return report._reason
+
+
+def _projection(size: int) -> str:
+    if not 0 < size < 10**9:
+        return ""
+    goal, name = (10**6, "1 MB") if size < MINOR_BYTES else (10**9, "1 GB")
+    return f", {name} in {plural(float(f'{goal / size:.2g}'), 'run')}"
+
+
+def finding_amount(finding: Finding, report: Report | None = None) -> str:
+    text = f"{_amount(finding.bytes_per_run, finding.bytes_by_device, finding._resources)} per run"
+    if report and len(report.findings) > 1 and report.bytes_per_run and finding.bytes_per_run:
+        share = finding.bytes_per_run / report.bytes_per_run
+        text += f", {share:.0%}" if share >= 0.01 else ", under 1%"
+    return text
+
+
+def blamed_lines(finding: Finding) -> Iterator[tuple[str, str]]:
+    """Each line's introduction and its code."""
+    verb = "made" if finding.kind in ("native", "cycle") or not finding.path else "stored"
+    if finding.cell_line:
+        yield f"{verb} by line {finding.cell_line.line}:", finding.cell_line.code
+    else:
+        yield "line not found", ""
+    if deeper := finding.source_line:
+        yield f"in {deeper.file}, line {deeper.line}:", deeper.code
+    if built := finding._built_by:
+        place = "" if built.file == THIS_CELL else f"{built.file}, "
+        yield f"graph built by {place}line {built.line}:", built.code
