@@ -1,7 +1,7 @@
 """One check, from the warm-up to the report. Whoever drives it executes the code once for each item of `runs`."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from types import TracebackType
 
@@ -10,6 +10,7 @@ from leakmagic.diff.trend import Trend
 from leakmagic.explain.inquiry import Inquiry
 from leakmagic.explain.verdict import Outcome, build_report, deciding_growths
 from leakmagic.heap import pytorch
+from leakmagic.heap.classes import class_name
 from leakmagic.heap.reader import reading
 from leakmagic.measure import process
 from leakmagic.measure.collector import Collector
@@ -50,7 +51,21 @@ class Checker:
 
     def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._cleanup:
-            self.runs.close()  # type: ignore[attr-defined]
+            self.runs.close()
+        if isinstance(error, KeyboardInterrupt):
+            self.outcome.cut_short = f"interrupted at run {self.outcome.executions}; let it finish, or ask for fewer runs"
+        elif error is not None:
+            name, run = class_name(type(error)), self.outcome.executions
+            hint = "it must be able to run repeatedly" if run > 1 else "fix that and check again"
+            self.outcome.cut_short = f"the {self._subject.noun} raised {name} in run {run}; {hint}"
+        # An error's traceback may keep this object for long.
+        self._collector = None
+        for name in ("_recorder", "_inquiry"):
+            vars(self).pop(name, None)
+
+    @property
+    def planned_executions(self) -> int | None:
+        return self.outcome.warmups + self._fixed_runs if self._fixed_runs else None
 
     def report(self) -> Report:
         return build_report(self.outcome)
@@ -74,7 +89,7 @@ class Checker:
         if self._collector and self._collector.interrupted:
             raise KeyboardInterrupt
 
-    def _all_runs(self) -> Iterator[None]:
+    def _all_runs(self) -> Generator[None, None, None]:
         while self._run < 0:
             if not self._has_room():
                 return

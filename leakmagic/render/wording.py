@@ -1,5 +1,6 @@
 """The sentences that the text report, the page and the pictures share."""
 
+import html
 import unicodedata
 from collections.abc import Iterator
 
@@ -14,6 +15,11 @@ def printable(text: str) -> str:
     """Control characters would act on a terminal, and make XML invalid."""
     hidden = ("Cc", "Cs", "Cn", "Zl", "Zp", "Cf")
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+
+
+def markup(text: str) -> str:
+    """For HTML, SVG and Graphviz's HTML-like labels."""
+    return html.escape(printable(text))
 
 
 def is_minor(report: Report) -> bool:

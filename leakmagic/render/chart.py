@@ -1,0 +1,84 @@
+"""A growth chart, as SVG that needs no script and takes its text colour from the page."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from leakmagic.render.wording import markup
+from leakmagic.report import Series
+from leakmagic.units import spell_bytes
+
+WIDTH = 420
+_LEFT, _RIGHT, _TOP, _AXIS, _LEGEND_ROW = 58, 12, 24, 34, 16
+# Told apart by dashes too, and legible on white and on black.
+_STYLES = (("#2f7ed8", ""), ("#d9730d", "7 3"), ("#1a9e77", "2 3"), ("#b160c9", "9 3 2 3"), ("#8a8a8a", "4 4"))
+_TITLES = {"bytes": "Memory kept since the warm-up", "objects": "Objects kept", "resources": "Open in the process"}
+_LONGEST_NAME = 26
+
+
+def _round_step(span: float, least: float = 1) -> float:
+    """1, 2 or 5 times a power of ten, giving at most five ticks."""
+    rough = max(span / 4, least)
+    power = 10 ** math.floor(math.log10(rough))
+    return float(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough))
+
+
+def _spell(value: float, group: str) -> str:
+    return spell_bytes(value) if group == "bytes" else f"{value:,.0f}"
+
+
+class _Plot:
+    def __init__(self, series: Sequence[Series], height: int) -> None:
+        self.group, self.bottom = series[0].group, _TOP + height
+        self.last = max(2, *(max(one.executions) for one in series))
+        lowest, highest = min(0, *(min(one.values) for one in series)), max(1, *(max(one.values) for one in series))
+        self.step = _round_step(highest - lowest)
+        self.low, self.high = math.floor(lowest / self.step) * self.step, math.ceil(highest / self.step) * self.step
+
+    def x(self, execution: float) -> float:
+        return round(_LEFT + (WIDTH - _LEFT - _RIGHT) * execution / self.last, 1)
+
+    def y(self, value: float) -> float:
+        return round(self.bottom - (self.bottom - _TOP) * (value - self.low) / (self.high - self.low), 1)
+
+    def axes(self, warmups: int) -> Iterator[str]:
+        if warmups:
+            width = self.x(warmups) - _LEFT
+            yield f'<rect x="{_LEFT}" y="{_TOP}" width="{width:.1f}" height="{self.bottom - _TOP}" opacity=".1"/>'
+            turn = f"translate({_LEFT + max(width / 2 + 3, 9):.1f} {_TOP + 4}) rotate(-90)"
+            yield f'<text transform="{turn}" text-anchor="end" font-size="10" opacity=".7">warm-up</text>'
+        for tick in range(round(self.low / self.step), round(self.high / self.step) + 1):
+            y, shade = self.y(tick * self.step), 0.14 if tick else 0.5
+            yield f'<path d="M{_LEFT} {y}H{WIDTH - _RIGHT}" stroke="currentColor" opacity="{shade}"/>'
+            yield f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{_spell(tick * self.step, self.group)}</text>'
+        for execution in range(0, self.last + 1, int(_round_step(self.last * 0.6))):
+            yield f'<text x="{self.x(execution)}" y="{self.bottom + 14}" text-anchor="middle">{execution:,}</text>'
+        yield f'<text x="{self.x(self.last / 2)}" y="{self.bottom + 27}" text-anchor="middle" opacity=".7">run</text>'
+
+    def line(self, series: Series, colour: str, pen: str) -> Iterator[str]:
+        points = list(zip(series.executions, series.values, strict=True))
+        yield f'<polyline points="{" ".join(f"{self.x(run)},{self.y(value)}" for run, value in points)}" {pen}/>'
+        dot = 2.5 if len(points) <= 20 else 0.1
+        for run, value in points:
+            tip = f"{markup(series.name)}, run {run:,}: {_spell(value, self.group)}"
+            circle = f'cx="{self.x(run)}" cy="{self.y(value)}" r="{dot}" fill="{colour}"'
+            yield f'<circle {circle} stroke="transparent" stroke-width="9"><title>{tip}</title></circle>'
+
+
+def chart_svg(series: Sequence[Series], warmups: int, height: int = 120, title: str = "", ink: str = "inherit") -> str:
+    """`series` are of one group."""
+    series = series[: len(_STYLES)]
+    plot = _Plot(series, height)
+    title = title or _TITLES[plot.group]
+    parts = [f'<text x="2" y="12" font-weight="600" font-size="12">{markup(title)}</text>', *plot.axes(warmups)]
+    for index, (one, (colour, dashes)) in enumerate(zip(series, _STYLES, strict=False)):
+        pen = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes or "none"}"'
+        parts += plot.line(one, colour, pen)
+        x, y = _LEFT + index % 2 * 185, plot.bottom + _AXIS + 6 + index // 2 * _LEGEND_ROW
+        name = one.name if len(one.name) <= _LONGEST_NAME else "…" + one.name[1 - _LONGEST_NAME :]
+        parts.append(f'<path d="M{x} {y}h20" {pen}/><text x="{x + 25}" y="{y + 4}">{markup(name)}</text>')
+    total = plot.bottom + _AXIS + (len(series) + 1) // 2 * _LEGEND_ROW
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="lm-chart" role="img" aria-label="{markup(title)}" '
+        f'width="{WIDTH}" height="{total}" viewBox="0 0 {WIDTH} {total}" fill="currentColor" style="color:{ink}" '
+        f'font-family="system-ui, sans-serif" font-size="11">{"".join(parts)}</svg>'
+    )

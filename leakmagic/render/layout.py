@@ -1,0 +1,36 @@
+"""Draws DOT in a child process, where Graphviz can neither crash the kernel nor disturb its heap."""
+
+import subprocess
+import sys
+
+_SECONDS = 60
+# With -c, the working folder comes first on the path, and a user's file there could hide a module.
+_PROGRAM = """
+import sys
+sys.path[:] = sys.argv[2:]
+import pygraphviz
+graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+if sys.argv[1] == "png":
+    graph.graph_attr.update(dpi="144", size="100,100")
+sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
+"""
+
+
+class DrawingError(RuntimeError):
+    pass
+
+
+def draw(dot: str, file_format: str) -> bytes:
+    """`file_format` is svg, png or pdf."""
+    path = [entry for entry in sys.path if type(entry) is str and entry]
+    command = [sys.executable, "-c", _PROGRAM, file_format, *path]
+    try:
+        done = subprocess.run(command, input=dot.encode(), capture_output=True, timeout=_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise DrawingError(f"Graphviz did not finish the diagram in {_SECONDS} s") from None
+    except OSError as error:
+        raise DrawingError(f"Graphviz could not be started: {error}") from error
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        raise DrawingError(f"Graphviz failed: {lines[-1] if lines else f'exit status {done.returncode}'}")
+    return done.stdout

@@ -1,0 +1,175 @@
+"""The report as HTML: the pieces that the panel shows, and the static page that they make."""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from importlib import resources
+
+from leakmagic.render import diagram, wording
+from leakmagic.render.chart import chart_svg
+from leakmagic.render.layout import DrawingError, draw
+from leakmagic.render.text import chain_lines
+from leakmagic.render.wording import markup
+from leakmagic.report import Finding, Graph, Report, Series, TypeChange
+from leakmagic.units import spell_bytes
+
+_CONTEXT_LINES = 5
+_GREY = "#7d848d"  # an <img> cannot see the page's theme, and this reads on both
+_MOST_DIAGRAMS = 6
+
+
+def stylesheet() -> str:
+    return f"<style>{resources.files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
+
+
+def framed(html: str) -> str:
+    """The last two classes keep MathJax away from dollar signs."""
+    return f'<div class="lm tex2jax_ignore mathjax_ignore">{html}</div>'
+
+
+def data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def _image(svg: bytes, alternative: str) -> str:
+    """Jupyter strips inline SVG from a notebook that is not trusted, but keeps an image."""
+    return f'<img alt="{markup(alternative)}" src="{data_url("image/svg+xml", svg)}">'
+
+
+def headline_html(report: Report) -> str:
+    style = "minor" if wording.is_minor(report) else report.verdict
+    badge = f'<span class="lm-verdict lm-{style}">{wording.verdict_label(report)}</span>'
+    return f'<span class="lm-headline">{badge} {markup(wording.headline(report))}</span>'
+
+
+def notes_html(report: Report) -> str:
+    return "".join(f'<p class="lm-faint">{markup(note)}</p>' for note in report._notes)
+
+
+def charts_html(series: Sequence[Series], warmups: int, *, as_images: bool, height: int = 120, title: str = "") -> str:
+    groups = [[one for one in series if one.group == group] for group in dict.fromkeys(one.group for one in series)]
+    charts = [chart_svg(group, warmups, height, title, _GREY if as_images else "inherit") for group in groups]
+    if as_images:
+        charts = [_image(chart.encode(), "growth chart") for chart in charts]
+    return f'<div class="lm-charts">{"".join(charts)}</div>'
+
+
+def overview_html(report: Report, as_images: bool) -> str:
+    if report.verdict == "clean":
+        series = [one for one in report._series if one.group == "bytes"]
+        return charts_html(series, report._warmups, as_images=as_images, height=56)
+    return charts_html(report._series, report._warmups, as_images=as_images)
+
+
+def _source_html(finding: Finding, source: Sequence[str]) -> Iterator[str]:
+    blamed = finding.cell_line.line if finding.cell_line else 0
+    for index, (introduction, code) in enumerate(wording.blamed_lines(finding)):
+        yield f'<p class="lm-faint">{markup(introduction)}</p>'
+        if index == 0 and 0 < blamed <= len(source):
+            numbers = range(max(1, blamed - _CONTEXT_LINES), min(len(source), blamed + 2) + 1)
+            rows = {n: f"{'▶' if n == blamed else ' '}{n:3}  {markup(source[n - 1].expandtabs(4))}" for n in numbers}
+            rows[blamed] = f'<span class="lm-blamed">{rows[blamed]}</span>'
+            yield "<pre>" + "\n".join(rows.values()) + "</pre>"
+        elif code:
+            yield f"<pre>{markup(code)}</pre>"
+
+
+def finding_html(finding: Finding, report: Report | None, as_images: bool) -> str:
+    """All but the diagram."""
+    amount = markup(wording.finding_amount(finding, report))
+    parts = [f'<p><span class="lm-title">{markup(finding.summary)}</span> &nbsp;<span class="lm-faint">{amount}</span></p>']
+    parts += _source_html(finding, report._source if report else ())
+    parts.append(f'<p class="lm-fix"><b>Fix:</b> {markup(finding.advice)}</p>')
+    if finding._chain:
+        parts.append('<p class="lm-faint">held by:</p><pre>' + "\n".join(map(markup, chain_lines(finding))) + "</pre>")
+    parts += (f'<p class="lm-faint">{markup(remark)}</p>' for remark in finding._remarks)
+    if report is None or len(report.findings) > 1:
+        warmups = report._warmups if report else 0
+        parts.append(charts_html(finding._series, warmups, as_images=as_images, height=64, title="This finding"))
+    return "".join(parts)
+
+
+def diagram_html(graph: Graph, boxes: int = diagram.USUAL_BOXES) -> str:
+    """Inline, so that it follows the theme."""
+    try:
+        svg = draw(diagram.bare_dot(graph, boxes), "svg").decode()
+    except DrawingError as error:
+        return f"<p>{markup(str(error))}</p>"
+    svg = re.sub(r"<title>[^<]*</title>|<!--.*?-->", "", svg[svg.index("<svg") :], flags=re.DOTALL)
+    # Only inside tags: a user's text may look like an attribute too.
+    svg = re.sub(r"<[^>]*>", lambda tag: _themed(tag[0]), svg)
+    left_out = diagram.left_out_text(graph, diagram.shown_boxes(graph, boxes))
+    return f'{svg}<p class="lm-faint">{left_out}</p>'
+
+
+def _themed(tag: str) -> str:
+    tag = tag.replace(f'"{diagram.INK}"', '"currentColor"').replace(f'"{diagram.FAINT_INK}"', '"#858c96"')
+    return tag.replace("<svg ", '<svg role="img" aria-label="referrer diagram" style="max-width:100%;height:auto" ')
+
+
+def zoomed(html: str, factor: float) -> str:
+    """Scale what `diagram_html` gave. At 1 it fits the column; beyond that it scrolls."""
+    if width := re.search(r'<svg [^>]*width="(\d+)pt"', html):
+        html = html.replace("max-width:100%", f"width:min({int(width[1]) * factor * 1.1:.0f}px,{factor:.0%})", 1)
+    return f'<div class="lm-diagram" style="max-height:720px">{html}</div>'
+
+
+def _diagram_image(graph: Graph) -> str:
+    try:
+        svg = draw(diagram.bare_dot(graph, background="white"), "svg")
+    except DrawingError as error:
+        return f"<p>{markup(str(error))}</p>"
+    left_out = diagram.left_out_text(graph, diagram.shown_boxes(graph, diagram.USUAL_BOXES))
+    return f'{_image(svg, "referrer diagram")}<p class="lm-faint">{left_out}</p>'
+
+
+def types_html(changes: Sequence[TypeChange]) -> str:
+    rows = "".join(
+        f"<tr><td>{markup(one.name)}</td><td>{one.count_per_run:+,g}</td><td>{spell_bytes(one.bytes_per_run)}</td></tr>"
+        for one in changes
+    )
+    return f"<table><tr><th>Type</th><th>Objects per run</th><th>Bytes per run</th></tr>{rows}</table>"
+
+
+def _finding_section(finding: Finding, report: Report | None, as_images: bool, is_drawn: bool = True) -> str:
+    picture = '<p class="lm-faint">Export this finding to see its diagram.</p>'
+    if is_drawn:
+        picture = _diagram_image(finding._graph) if as_images else diagram_html(finding._graph)
+    columns = f'<div>{finding_html(finding, report, as_images)}</div><div class="lm-diagram">{picture}</div>'
+    return f'<div class="lm-finding lm-columns">{columns}</div>'
+
+
+def _body(report: Report, as_images: bool) -> str:
+    parts = [overview_html(report, as_images)]
+    parts += (_finding_section(one, report, as_images, n < _MOST_DIAGRAMS) for n, one in enumerate(report.findings))
+    if report._types and report.verdict != "clean":
+        parts.append(f"<details><summary>Growth by type</summary>{types_html(report._types)}</details>")
+    return "".join(parts) + notes_html(report)
+
+
+def report_html(report: Report) -> str:
+    """For a notebook's output."""
+    return stylesheet() + framed(headline_html(report) + _body(report, as_images=True))
+
+
+def folded_html(report: Report) -> str:
+    """The copy that stays in a saved notebook. It is closed, since the panel above it says the same."""
+    summary = f"Saved copy: {wording.verdict_label(report)}, {markup(wording.headline(report))}"
+    details = f'<summary class="lm-faint">{summary}</summary>{headline_html(report)}{_body(report, as_images=True)}'
+    return stylesheet() + framed(f"<details>{details}</details>")
+
+
+def document(subject: Report | Finding) -> str:
+    """One file that fetches nothing."""
+    if isinstance(subject, Report):
+        versions = ", ".join(f"{name} {version}" for name, version in subject._versions.items())
+        title = wording.verdict_label(subject)
+        body = f'{headline_html(subject)}{_body(subject, as_images=False)}<p class="lm-faint">{markup(versions)}</p>'
+    else:
+        title, body = subject.summary, _finding_section(subject, None, as_images=False)
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
+        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
+        f"<title>leakmagic: {markup(title)}</title>{stylesheet()}</head>"
+        f'<body style="max-width:1100px;margin:24px auto;padding:0 16px">{framed(body)}</body></html>\n'
+    )

@@ -1,0 +1,97 @@
+"""A notebook cell as the code under test: compiled once, then executed as IPython would."""
+
+import ast
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from types import CodeType, FrameType
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
+
+from leakmagic.heap.route import Root, Tier
+from leakmagic.render.wording import THIS_CELL
+from leakmagic.run.mute import muted
+from leakmagic.run.subject import Subject
+
+
+def split_lines(text: str) -> list[str]:
+    """As Python's parser does: `splitlines` would also break at a form feed."""
+    return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
+
+
+class Cell:
+    def __init__(self, shell: InteractiveShell, options: str, body: str) -> None:
+        """Raises SyntaxError, with the cell's own line number."""
+        self._shell = shell
+        lines = [f"%%leakcheck {options}".strip(), *split_lines(body)]
+        # IPython drops leading blank lines. We put them back, after a line for the magic.
+        blank = next((index for index, line in enumerate(lines[1:]) if line.strip()), 0)
+        source = f"# {lines[0]}\n" + "\n" * blank + shell.transform_cell("\n".join(lines[1 + blank :]) + "\n")
+        # IPython joins a magic's continuation lines. The editor's lines then no longer match the numbers.
+        self._lines = tuple(lines if len(split_lines(source)) == len(lines) else [lines[0], *split_lines(source)[1:]])
+        self._filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
+        self.tree = shell.transform_ast(shell.compile.ast_parse(source, filename=self._filename))
+        if not self.tree.body:
+            raise UsageError("the cell is empty: put the code to check below the %%leakcheck line")
+        self._source = source
+        self._has_run = False
+        self.compile()
+
+    def compile(self) -> None:
+        """The last expression is compiled apart, to show its value."""
+        *statements, last = self.tree.body
+        shows_value = isinstance(last, ast.Expr) and not self._ends_with_semicolon(last)
+        parts = [(ast.Module(statements if shows_value else self.tree.body, []), "exec")]
+        if shows_value:
+            parts.append((ast.Expression(last.value), "eval"))  # type: ignore[arg-type]
+        with self._shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
+            self.codes: list[CodeType] = [self._shell.compile(tree, self._filename, mode) for tree, mode in parts]
+
+    def _ends_with_semicolon(self, statement: ast.stmt) -> bool:
+        lines = split_lines(self._source)
+        line = lines[min(statement.end_lineno or 1, len(lines)) - 1]
+        return line.encode()[statement.end_col_offset :].lstrip().startswith(b";")
+
+    @property
+    def awaits(self) -> bool:
+        return any(code.co_flags & inspect.CO_COROUTINE for code in self.codes)
+
+    def is_top(self, frame: FrameType) -> bool:
+        return frame.f_code is self.codes[0] or frame.f_code is self.codes[-1]
+
+    def subject(self) -> Subject:
+        shell = self._shell
+        roots = [Root("", shell.user_ns, Tier.USER), Root("", shell.user_global_ns, Tier.USER)]
+        roots.append(Root("get_ipython()", shell, Tier.SHELL))
+        return Subject("cell", roots, self.is_top, self._lines, self._filename, self._name_of)
+
+    def _name_of(self, filename: str) -> str | None:
+        if filename == self._filename:
+            return THIS_CELL
+        number = getattr(self._shell.compile, "_filename_map", {}).get(filename)
+        return None if number is None else f"In[{number}]"
+
+    @contextmanager
+    def _as_one_execution(self, is_first: bool) -> Iterator[None]:
+        """Inline matplotlib, for one, shows and closes its figures in these events."""
+        with nullcontext() if is_first else muted(self._shell):
+            if not is_first:
+                self._shell.events.trigger("pre_execute")
+            try:
+                yield
+            finally:
+                self._shell.events.trigger("post_execute")
+
+    async def run(self) -> None:
+        """It suspends only if the cell does."""
+        is_first, self._has_run = not self._has_run, True
+        with self._as_one_execution(is_first):
+            for code in self.codes:
+                value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+                if code.co_flags & inspect.CO_COROUTINE:
+                    value = await value
+            if is_first and value is not None:
+                display(value)

@@ -1,0 +1,39 @@
+"""Makes a cell's error look as it would without the magic."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from types import CodeType
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from leakmagic.run.mute import overridden
+
+
+def show_from_cell(shell: InteractiveShell, error: BaseException, codes: Sequence[CodeType]) -> None:
+    """Call before raising `error` on. IPython will then leave out the frames above those of `codes`."""
+    original, address = shell.showtraceback, id(error)
+    cleanup = ExitStack()
+
+    def show(*args: Any, **kwargs: Any) -> None:
+        cls, value, traceback = sys.exc_info()
+        if value is None or id(value) != address:
+            original(*args, **kwargs)
+            return
+        while traceback is not None and not any(traceback.tb_frame.f_code is code for code in codes):
+            traceback = traceback.tb_next
+        if traceback is not None:
+            value.__traceback__ = traceback
+            original((cls, value, traceback), tb_offset=0, running_compiled_code=True)
+        elif isinstance(value, SyntaxError):
+            shell.showsyntaxerror()
+        else:
+            original(*args, **{**kwargs, "exception_only": isinstance(value, KeyboardInterrupt)})
+
+    def restore(_: object) -> None:
+        cleanup.close()
+
+    cleanup.enter_context(overridden(shell, "showtraceback", show))
+    shell.events.register("post_run_cell", restore)
+    cleanup.callback(shell.events.unregister, "post_run_cell", restore)
