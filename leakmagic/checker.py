@@ -101,7 +101,7 @@ class Checker:
         self._cleanup.callback(collector.close)
         collector.start()
         self._recorder = Recorder(collector.census, self._subject.roots)
-        self._inquiry = Inquiry(self._subject, self._recorder, own_state=self)
+        self._inquiry = Inquiry(self._subject, self._recorder)
         self._schedule = Schedule(self._fixed_runs)
         self.outcome.record = self._recorder.record
         yield from self._measure(collector)
@@ -148,7 +148,7 @@ class Checker:
 
     def _sample(self, native: int) -> None:
         with reading() as reader:
-            self._recorder.sample(reader, self._run, native, own_state=self)
+            self._recorder.sample(reader, self._run, native)
         self.outcome.assessment = self._assess()
 
     def _assess(self) -> Assessment:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
 
 from leakmagic.diff.growth import Growth, Place
 from leakmagic.explain import clues
@@ -19,9 +18,8 @@ from leakmagic.heap import pytorch
 from leakmagic.heap.reader import Family, reading
 from leakmagic.heap.route import Route
 from leakmagic.measure import process
-from leakmagic.measure.census import tracked_objects
 from leakmagic.measure.recorder import GARBAGE, ORPHANS, Recorder
-from leakmagic.measure.scale import Scale, Weight
+from leakmagic.measure.scale import Scale
 from leakmagic.report import Finding
 from leakmagic.run.subject import Subject
 
@@ -41,8 +39,8 @@ class _Suspect:
 
 
 class Inquiry:
-    def __init__(self, subject: Subject, recorder: Recorder, own_state: object) -> None:
-        self._subject, self._recorder, self._own_state = subject, recorder, own_state
+    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+        self._subject, self._recorder = subject, recorder
         self._suspects: list[_Suspect] = []
         self._garbage: tuple[int, Exhibit] | None = None
         self._run_starts: list[int] = []
@@ -107,12 +105,9 @@ class Inquiry:
 
     def findings(self, warmups: int) -> list[Finding]:
         with reading() as reader:
-            has_orphans = any(suspect.growth.place is Place.ORPHANS for suspect in self._suspects)
-            tracked: list[Any] = tracked_objects() if has_orphans else []
             scale = self._recorder.weigh_holders(reader, 0)[0]
-            if has_orphans:
-                scale.weigh(self._recorder.orphans_among(tracked, scale, self._own_state), ORPHANS, Weight())
-            del tracked
+            if any(suspect.growth.place is Place.ORPHANS for suspect in self._suspects):
+                self._recorder.weigh_orphans(scale)
             causes = [self._cause(scale, suspect) for suspect in self._join(scale)]
         self._suspects = []
         findings = [finding_of(cause, self._subject, warmups) for cause in causes]

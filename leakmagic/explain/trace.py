@@ -8,8 +8,8 @@ from types import FrameType
 from typing import Any, Protocol
 
 from leakmagic.explain.source import Site, Spot, is_library
+from leakmagic.heap.reader import OUR_FOLDER
 
-_PACKAGE = __file__.rpartition("explain")[0]
 # What we may spend at each level of detail, before we go to the next.
 _SECONDS_PER_LEVEL = 2.0
 _EVERY_FRAME, _USERS_FRAMES, _TOP_FRAME, _NO_FRAME = range(4)
@@ -70,7 +70,7 @@ class Tracer:
         return _EVERY_FRAME if is_library(frame.f_code.co_filename) else _USERS_FRAMES
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        if frame.f_code.co_filename.startswith(_PACKAGE):
+        if frame.f_code.co_filename.startswith(OUR_FOLDER):
             return None
         level = self._level_of(frame)
         if level == _TOP_FRAME and not self._values:
@@ -142,7 +142,7 @@ class Tracer:
         calls: list[Spot] = []
         frame: FrameType | None = innermost
         while frame is not None and not self._is_top(frame):
-            if not frame.f_code.co_filename.startswith(_PACKAGE):
+            if not frame.f_code.co_filename.startswith(OUR_FOLDER):
                 calls.append(Spot(frame.f_code, (line if frame is innermost else frame.f_lineno) or 0))
             frame = frame.f_back
         if frame is None:  # a task that ran while the cell awaited: the event loop's frames are not its callers

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import metadata
 
-from leakmagic.diff.growth import Assessment, Growth, Place
+from leakmagic.diff.growth import Assessment, Growth
 from leakmagic.diff.series import charted_series, type_changes
 from leakmagic.diff.trend import Trend
 from leakmagic.explain.findings import bytes_by_device

@@ -9,6 +9,7 @@ import enum
 import functools
 import gc
 import io
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from leakmagic.heap import pytorch
-from leakmagic.heap.classes import attributes, class_name, is_a, members, mro
+from leakmagic.heap.classes import attributes, class_module, class_name, is_a, members, mro
 
 
 class Family(enum.Enum):
@@ -45,6 +46,7 @@ class Family(enum.Enum):
     WEAKREF = enum.auto()
 
 
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A container resizes in jumps, so it is charged this much for each entry: a slot at a typical load.
 _SLOT_BYTES = {Family.LIST: 8, Family.TUPLE: 8, Family.DEQUE: 8, Family.DICT: 48, Family.SET: 32}
 _LRU_CACHE: Any = functools._lru_cache_wrapper
@@ -97,6 +99,7 @@ class Kind:
     length: Callable[[Any], int] | None
     sizeof: Callable[[Any], int]
     header: int
+    is_ours: bool
 
 
 def array_field(values: object, name: str) -> Any:
@@ -141,7 +144,8 @@ class Reader:
         base, family, length = next((self._bases[id(b)] for b in lineage if id(b) in self._bases), unknown)
         in_c = (m for b in lineage if type(m := members(b).get("__sizeof__")) is MethodDescriptorType)
         tracked = members(type)["__flags__"].__get__(cls) & _HAS_GC
-        return Kind(class_name(cls), family, base, length, next(in_c, object.__sizeof__), _GC_HEADER if tracked else 0)
+        sizeof, is_ours = next(in_c, object.__sizeof__), class_module(cls).startswith("leakmagic.")
+        return Kind(class_name(cls), family, base, length, sizeof, _GC_HEADER if tracked else 0, is_ours)
 
     def length(self, obj: object) -> int:
         """Entries for a container, characters for a string, `Torch.extent` for a tensor; else 0."""

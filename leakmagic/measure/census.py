@@ -14,6 +14,7 @@ from leakmagic.heap.reader import Family, Reader
 Integers = NDArray[np.int64]
 Objects = NDArray[np.object_]
 CHUNK = 1 << 16
+OLDEST = 2
 _RETIRED = 0
 _LEAF_CLASSES = frozenset(map(id, (str, bytes, int, float, bool, type(None))))
 
@@ -30,9 +31,9 @@ def youngest_addresses() -> list[int]:
     return list(map(id, _tracked(0)))
 
 
-def tracked_objects() -> list[Any]:
+def tracked_objects(generation: int | None = None) -> list[Any]:
     """The collector's objects that are not frozen, less the tuples: finished ones are found as referents."""
-    objects, again = tee(_tracked(None))
+    objects, again = tee(_tracked(generation))
     return list(compress(objects, map(is_not, map(type, again), repeat(tuple))))
 
 

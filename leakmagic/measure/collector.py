@@ -8,13 +8,12 @@ from typing import Any
 import psutil
 
 from leakmagic.heap.reader import Reader
-from leakmagic.measure.census import Census, youngest_addresses
+from leakmagic.measure.census import OLDEST, Census, youngest_addresses
 
 # CPython 3.12 keeps a few hundred objects of its own frozen. A program that freezes has thousands.
 _FROZEN_BY_CPYTHON = 1000
 # Garbage is set aside, to be weighed, only while the process has grown by less than this in the run.
 _HOLD_LIMIT = 256 << 20
-_FULL = 2
 
 
 class Collector:
@@ -120,5 +119,5 @@ class Collector:
         is_automatic = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
         if not is_automatic:
             self._release()  # the cell wants its memory back now
-        if generation == _FULL:
+        if generation == OLDEST:
             self.thaw()

@@ -11,7 +11,7 @@ from leakmagic.heap.reader import Reader
 from leakmagic.heap.route import Root, module_roots
 from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
-from leakmagic.measure.census import Census, tracked_objects
+from leakmagic.measure.census import OLDEST, Census, tracked_objects
 from leakmagic.measure.holders import Holder, Sample, weigh_holder
 from leakmagic.measure.scale import OURS, Scale, Tally, Weight
 from leakmagic.measure.survey import find_holders
@@ -79,30 +79,28 @@ class Recorder:
         scale.weigh(garbage, GARBAGE, weight, within=set(map(id, garbage)))
         return scale, Sample(run, weight.by_device, weight.objects, weight.nodes)
 
-    def orphans_among(self, tracked: list[Any], scale: Scale, own_state: object) -> list[Any]:
-        """Call once the holders are weighed."""
-        new = [tracked[index] for index in np.flatnonzero(self._census.find_objects(tracked) < 0).tolist()]
+    def weigh_orphans(self, scale: Scale) -> Weight:
+        """Call after a full collection, once the holders are weighed."""
+        survivors = tracked_objects(OLDEST)  # which leaves out what we have made since that collection
+        new = [survivors[index] for index in np.flatnonzero(self._census.find_objects(survivors) < 0).tolist()]
         unclaimed = {id(obj): obj for obj in new if id(obj) not in scale.owners}
-        for relay in new:
-            if type(relay) is Relay:
-                unclaimed.pop(id(relay), None)
-                unclaimed.pop(id(relay.children), None)
-        ours = [own_state]
+        ours = [obj for obj in unclaimed.values() if scale.is_ours(obj)]
         while ours:
             obj = ours.pop()
             unclaimed.pop(id(obj), None)
-            if scale.reserve(obj, OURS):
-                children = gc.get_referents(obj)
-                ours += [child for child in children if id(child) in unclaimed or type(child) is tuple]
-        return [obj for obj in unclaimed.values() if not scale.is_bare_wrapper(obj)]
+            if type(obj) is Relay:
+                unclaimed.pop(id(obj.children), None)
+            elif scale.reserve(obj, OURS):
+                ours += [child for child in gc.get_referents(obj) if id(child) in unclaimed or type(child) is tuple]
+        weight = Weight()
+        scale.weigh([obj for obj in unclaimed.values() if not scale.is_bare_wrapper(obj)], ORPHANS, weight)
+        return weight
 
-    def sample(self, reader: Reader, run: int, native: int, own_state: object) -> None:
+    def sample(self, reader: Reader, run: int, native: int) -> None:
         """Record the heap after a run. A second sample of the same run replaces the first."""
         record = self.record
-        tracked = tracked_objects()  # before we make any objects of our own
         scale, samples = self.weigh_holders(reader, run)
-        weight = Weight()
-        scale.weigh(self.orphans_among(tracked, scale, own_state), ORPHANS, weight)
+        weight = self.weigh_orphans(scale)
         if record.runs[-1:] == [run]:
             totals = (record.orphans, record.retained, record.tallies, record.native)
             for series in (*totals, *(holder.samples for holder in record.holders)):

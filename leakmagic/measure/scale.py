@@ -6,15 +6,15 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import FrameType, GeneratorType
 from typing import Any
 
 from leakmagic.heap import pytorch
-from leakmagic.heap.reader import Family, Reader, array_field
+from leakmagic.heap.reader import OUR_FOLDER, Family, Reader, array_field
 from leakmagic.heap.unwind import METADATA_KEY
 from leakmagic.measure.census import Census
 
 OURS = -1
-_PACKAGE = __name__.partition(".")[0] + "."
 # Nodes numbered before the census may still be new, made by another thread. We follow this many.
 _EARLY_NODES = 10_000
 _SHARED_BUFFER = 1024
@@ -107,7 +107,7 @@ class Scale:
         while stack:
             obj = stack.pop()
             family = self.reader.family(obj)
-            if self._is_ours(obj, family):
+            if self.is_ours(obj):
                 self.owners[id(obj)] = OURS
                 continue
             self._charge(obj, family, owner, weight)
@@ -134,12 +134,14 @@ class Scale:
                 return self._early_nodes <= _EARLY_NODES
         return True
 
-    def _is_ours(self, obj: Any, family: Family) -> bool:
-        """A traceback leads to the frames that ran the cell, and a node to its relay."""
-        if family is Family.FRAME:
-            name = dict.get(obj.f_globals, "__name__")
-            return type(name) is str and name.startswith(_PACKAGE)
-        return type(obj) is dict and len(obj) == 1 and METADATA_KEY in obj
+    def is_ours(self, obj: Any) -> bool:
+        """The check's own state. A traceback leads to the frames that ran the cell, and a node to its relay."""
+        cls = type(obj)
+        if cls is dict:
+            return len(obj) == 1 and next(iter(obj), None) is METADATA_KEY
+        if cls is FrameType or cls is GeneratorType:
+            return bool((obj.f_code if cls is FrameType else obj.gi_code).co_filename.startswith(OUR_FOLDER))
+        return self.reader.kind(obj).is_ours
 
     def _charge(self, obj: Any, family: Family, owner: int, weight: Weight) -> None:
         size = self.reader.size(obj)
