@@ -1,9 +1,10 @@
 """One check, from the warm-up to the report. Whoever drives it executes the code once for each item of `runs`."""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from types import TracebackType
+from typing import TypeVar
 
 from leakmagic.diff.growth import CYCLE_BYTES, Assessment, Place, assess
 from leakmagic.diff.trend import Trend
@@ -11,7 +12,7 @@ from leakmagic.explain.inquiry import Inquiry
 from leakmagic.explain.verdict import Outcome, build_report, deciding_growths
 from leakmagic.heap import pytorch
 from leakmagic.heap.classes import class_name
-from leakmagic.heap.reader import reading
+from leakmagic.heap.reader import Reader, reading
 from leakmagic.measure import process
 from leakmagic.measure.collector import Collector
 from leakmagic.measure.headroom import Headroom
@@ -23,6 +24,7 @@ from leakmagic.run.subject import Subject
 # A check changes the collector's settings, which the whole process shares.
 _ONE_AT_A_TIME = threading.Lock()
 _RUNS_TO_SPARE = 8
+T = TypeVar("T")
 
 
 class CheckInProgressError(RuntimeError):
@@ -96,8 +98,8 @@ class Checker:
             yield from self._execute()
 
         self.stage = "measuring"
-        with reading() as reader:
-            collector = self._collector = Collector(reader)
+        process.native_bytes()  # its first call makes objects, which must not look new
+        collector = self._collector = Collector()
         self._cleanup.callback(collector.close)
         collector.start()
         self._recorder = Recorder(collector.census, self._subject.roots)
@@ -127,32 +129,38 @@ class Checker:
                 yield from self._execute()
 
     def _sampled_run(self, collector: Collector) -> Iterator[None]:
+        record = self._recorder.record
         collector.collect()
         collector.hold_garbage()
         yield from self._execute()
         self._recorder.count_resources(self._run)
-        self._inspect_garbage(collector)
-        collector.collect()
-        self._sample(process.native_bytes() + self._native_offset)
-
-    def _inspect_garbage(self, collector: Collector) -> None:
         garbage = collector.take_garbage()
-        is_short_of_memory = self._headroom.shortage(_RUNS_TO_SPARE) is not None
-        with reading() as reader:
-            if self._schedule.takes_survey(self._run, self.outcome.assessment, is_short_of_memory):
-                self._recorder.survey(reader)
-            scale, sample = self._recorder.weigh_garbage(reader, garbage, self._run)
-            self._recorder.record.garbage.append(sample)
-            if sample.total >= CYCLE_BYTES:
-                self._inquiry.examine_garbage(scale, sample.total)
+        if record.surveys:  # until we know the holders, we cannot tell what it shares with them
+            self._look(self._weigh_garbage, garbage)
+        del garbage
+        collector.collect()
+        self._look(self._sample, process.native_bytes() + self._native_offset)
+        if self._schedule.takes_survey(self._run, self.outcome.assessment, self._headroom.shortage(_RUNS_TO_SPARE)):
+            self._look(self._recorder.survey, self._run)
+            self._look(self._sample, record.native[-1])
 
-    def _sample(self, native: int) -> None:
+    def _look(self, action: Callable[[Reader, T], None], argument: T) -> None:
+        """What we add to the native heap is not the cell's. What goes meanwhile may be, freed by another thread."""
+        before = process.native_bytes()
         with reading() as reader:
-            self._recorder.sample(reader, self._run, native)
-        self.outcome.assessment = self._assess()
+            action(reader, argument)
+        del reader
+        self._native_offset -= max(0, process.native_bytes() - before)
 
-    def _assess(self) -> Assessment:
-        return assess(self._recorder.record, process.native_is_exact(), self._distributed)
+    def _sample(self, reader: Reader, native: int) -> None:
+        self._recorder.sample(reader, self._run, native)
+        self.outcome.assessment = assess(self._recorder.record, process.native_is_exact(), self._distributed)
+
+    def _weigh_garbage(self, reader: Reader, garbage: list[object]) -> None:
+        scale, sample = self._recorder.weigh_garbage(reader, garbage, self._run)
+        self._recorder.record.garbage.append(sample)
+        if sample.total >= CYCLE_BYTES:
+            self._inquiry.examine_garbage(scale, sample.total)
 
     def _confirm(self, collector: Collector) -> bool:
         """Look again once old garbage, which freezing kept, is gone. True if that changed the picture."""
@@ -169,7 +177,7 @@ class Checker:
         if native and freed_bytes > (native.points[-1][1] - native.points[0][1]) / 2:
             record.native_since = self._run
             self._schedule.insist_on(self._run + CONFIRMING_RUNS)
-        self._sample(record.native[-1])
+        self._look(self._sample, record.native[-1])
         return True
 
     def _explain(self, collector: Collector) -> Iterator[None]:

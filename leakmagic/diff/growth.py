@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from leakmagic.diff.trend import NATIVE_DRIFT, Points, Trend, native_trend, period, slope, trend
+from leakmagic.diff.trend import ENOUGH_POINTS, NATIVE_DRIFT, Points, Trend, highs, native_trend, period, slope, trend
 from leakmagic.measure.holders import Holder, Sample
 from leakmagic.measure.recorder import Record
 
@@ -13,6 +13,7 @@ CYCLE_BYTES = 32_000
 # Unexplained native growth counts once it adds up to this, by malloc's counter or by the resident set.
 _NATIVE_TOTAL = {True: 64_000, False: 32_000_000}
 _NATIVE_LEAST = 100
+_KERNEL_STEP = 8_000
 # The flight recorder keeps the last 2,000 collectives.
 _DISTRIBUTED_DRIFT = 4_000
 # The sizes of Python objects and autograd nodes are partly estimates.
@@ -41,6 +42,8 @@ class Growth:
     period: int = 1
     holder: Holder | None = None
     resource: str = ""
+    kinds: frozenset[str] = frozenset()
+    """Of orphans: the classes and functions that multiply."""
     limit: int | None = None
     """The entries at which it must stop, if we could read that."""
 
@@ -75,19 +78,22 @@ class Assessment:
 
 
 def assess(record: Record, native_is_exact: bool, distributed: bool) -> Assessment:
-    if not record.orphans:
+    if not record.surveys:
         return Assessment([], None)
     growths = [_holder_growth(holder, record) for holder in record.holders if not holder.is_plumbing]
-    growths.append(_orphan_growth(record.orphans))
+    growths.append(_orphan_growth(record))
     growths += [_resource_growth(name, points) for name, points in record.resources.items()]
     growths += _garbage(record.garbage)
 
-    native, sensitivity = _native_growth(record, native_is_exact, distributed)
+    # Until a holder is found, what it gains in strings or arrays looks like native growth.
+    found_at = [growth.points[0][0] for growth in growths if growth.holder and growth.bytes_per_run > _NATIVE_LEAST]
+    since = max(record.surveys[0], record.native_since, *found_at)
+    native, sensitivity = _native_growth(record, since, native_is_exact, distributed)
     return Assessment([growth for growth in (*growths, native) if growth.trend is not Trend.STEADY], sensitivity)
 
 
-def _native_growth(record: Record, is_exact: bool, distributed: bool) -> tuple[Growth, float | None]:
-    rows = [row for row in zip(record.runs, record.native, record.retained, strict=True) if row[0] >= record.native_since]
+def _native_growth(record: Record, since: int, is_exact: bool, distributed: bool) -> tuple[Growth, float | None]:
+    rows = [row for row in zip(record.runs, record.native, record.retained, strict=True) if row[0] >= since]
     floor = max(_NATIVE_TOTAL[is_exact] / max(1, rows[-1][0] - rows[0][0]), _NATIVE_LEAST)
     floor += _DISTRIBUTED_DRIFT if distributed else 0
     explained = slope([(run, kept) for run, _, kept in rows])
@@ -151,15 +157,23 @@ def _fills_its_slots(samples: Sequence[Sample], record: Record) -> bool:
     return record.native[-1] - record.native[-len(samples)] > max(gained / 2, NATIVE_DRIFT * len(samples))
 
 
-def _orphan_growth(samples: Sequence[Sample]) -> Growth:
-    """Other threads' objects come and go here too, so it takes a steady climb in both count and bytes."""
-    counts, sizes = _series(samples, lambda sample: sample.objects), _series(samples, lambda sample: sample.total)
-    found = Trend.STEADY
-    if counts[-1][1] > counts[0][1] and sizes[-1][1] > sizes[0][1]:
-        found = trend(counts)
-        if found is not Trend.GROWING or slope(counts) <= 0 or slope(sizes) <= 0:
-            found = Trend.STEADY if found.is_settled else Trend.STIRRED
-    return _measured(Place.ORPHANS, found, samples, counts, period=period(counts))
+def _orphan_growth(record: Record) -> Growth:
+    """Other threads' objects come and go here too, so it takes a steady climb of one kind of object."""
+    start = record.runs.index(record.surveys[-1])
+    samples, by_kind = record.orphans[start:], record.orphan_counts[start:]
+    counts = _series(samples, lambda sample: sample.objects)
+    risen = [kind for kind, count in by_kind[-1].items() if count > by_kind[0][kind]]
+    kinds = {kind: [(one.run, row[kind]) for one, row in zip(samples, by_kind, strict=True)] for kind in risen}
+    trends = {kind: trend(points) for kind, points in kinds.items()}
+    growing = {kind: period(kinds[kind]) for kind in risen if trends[kind] is Trend.GROWING and slope(kinds[kind]) > 0}
+    is_proven = len(samples) >= ENOUGH_POINTS or trend(counts) is Trend.GROWING
+    if growing and is_proven and slope(_series(samples, lambda sample: sample.total)) > 0:
+        return _measured(Place.ORPHANS, Trend.GROWING, samples, counts, period=min(growing.values()), kinds=frozenset(growing))
+    # The kernel leaves a few small objects now and then. One such step is not worth more runs.
+    is_notable = samples[-1].total - samples[0].total > _KERNEL_STEP
+    stirred = [kind for kind in risen if not trends[kind].is_settled and (is_notable or len(highs(kinds[kind])) > 1)]
+    is_steady = len(samples) > 1 and not stirred
+    return _measured(Place.ORPHANS, Trend.STEADY if is_steady else Trend.STIRRED, samples, counts)
 
 
 def _resource_growth(name: str, points: Points) -> Growth:

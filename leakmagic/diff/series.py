@@ -13,10 +13,10 @@ _LISTED_TYPES = 200
 
 def charted_series(record: Record, assessment: Assessment, warmups: int) -> Iterator[Series]:
     """Bytes and objects are those made since the warm-up that are still alive."""
-    tallies = record.tallies
-    if not tallies:
+    if not record.surveys:
         return
-    executions = tuple(warmups + run for run in record.runs)
+    start = record.runs.index(record.surveys[0])  # before that, we saw only a part of them
+    tallies, executions = record.tallies[start:], tuple(warmups + run for run in record.runs[start:])
 
     def series(name: str, group: str, values: Iterable[int]) -> Series:
         return Series(name, group, executions, tuple(values))  # type: ignore[arg-type]
@@ -24,15 +24,16 @@ def charted_series(record: Record, assessment: Assessment, warmups: int) -> Iter
     yield series("Python objects", "bytes", (t.sizes.total() - t.tensor_data.total() for t in tallies))
     for device in sorted({device for tally in tallies for device in tally.tensor_data}):
         yield series(f"tensors on {device}", "bytes", (tally.tensor_data[device] for tally in tallies))
-    rest = [native - kept for native, kept in zip(record.native, record.retained, strict=True)]
+    rest = [native - kept for native, kept in zip(record.native, record.retained, strict=True)][start:]
     yield series("other native", "bytes", (max(0, value - rest[0]) for value in rest))
     if assessment.cycle:
-        yield series("garbage", "bytes", (sample.total for sample in record.garbage[: len(tallies)]))
+        runs, sizes = zip(*assessment.cycle.points, strict=True)
+        yield Series("garbage of each run", "bytes", tuple(warmups + run for run in runs), sizes)
 
     for name, counts in (("autograd nodes", [t.nodes for t in tallies]), ("closures", [t.closures for t in tallies])):
         if counts[-1] > counts[0]:
             yield series(name, "objects", counts)
-    for change in [change for change in type_changes(record) if change.name != "function"][:_CHARTED_TYPES]:
+    for change in type_changes(record)[:_CHARTED_TYPES]:
         yield series(change.name, "objects", (tally.counts[change.name] for tally in tallies))
     for growth in assessment.growths:
         if growth.place is Place.RESOURCE:
@@ -43,8 +44,8 @@ def charted_series(record: Record, assessment: Assessment, warmups: int) -> Iter
 def type_changes(record: Record) -> list[TypeChange]:
     """The classes whose instances grow in number or size, the largest growth first."""
     changes = []
-    for name in record.tallies[-1].counts if record.tallies else ():
-        rows = list(zip(record.runs, record.tallies, strict=True))
+    rows = [row for row in zip(record.runs, record.tallies, strict=True) if record.surveys and row[0] >= record.surveys[0]]
+    for name in rows[-1][1].counts if rows else ():
         count = slope([(run, tally.counts[name]) for run, tally in rows])
         size = slope([(run, tally.sizes[name]) for run, tally in rows])
         if count > 0 or size > 0:

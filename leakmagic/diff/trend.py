@@ -38,7 +38,7 @@ def slope(points: Points) -> float:
 
 def period(points: Points) -> int:
     """The most runs that passed from one new high to the next."""
-    runs = [points[0][0], *_highs(points)]
+    runs = [points[0][0], *highs(points)]
     return max((late - early for early, late in pairwise(runs)), default=1)
 
 
@@ -46,21 +46,21 @@ def trend(points: Points, could_be_chance: bool = True) -> Trend:
     """For exact counts. Values that each run makes afresh can rise by chance; an old list's length cannot."""
     if len(points) < 2:
         return Trend.STIRRED
-    highs = _highs(points)
+    peaks = highs(points)
     rise = max(value for _, value in points) - points[0][1]
     fall = _deepest_fall(points)
     if fall > rise / 4:
         return _unsteady_trend(points, fall)
-    if not highs:
+    if not peaks:
         return Trend.STEADY
-    if points[-1][0] - highs[-1] > 2 * period(points) + 1:
-        return Trend.LEVELLED if len(highs) >= 3 else Trend.STEADY
-    if len(highs) < min(3, max(2, len(points) - 1)):
+    if points[-1][0] - peaks[-1] > 2 * period(points) + 1:
+        return Trend.LEVELLED if len(peaks) >= 3 else Trend.STEADY
+    if len(peaks) < min(3, max(2, len(points) - 1)):
         return Trend.STIRRED
     if could_be_chance and len(points) < ENOUGH_POINTS:
         return Trend.GROWING if _is_even(points, 0.75) else Trend.DOUBTFUL
     rates = _rates_by_third(points)
-    is_slowing = len(highs) >= ENOUGH_POINTS and rates[-1] < _SLOWING * rates[-2]
+    is_slowing = len(peaks) >= ENOUGH_POINTS and rates[-1] < _SLOWING * rates[-2]
     return Trend.DOUBTFUL if is_slowing else Trend.GROWING
 
 
@@ -109,7 +109,7 @@ def _is_even(points: Points, share: float) -> bool:
     return min(rates) >= share * max(rates)
 
 
-def _highs(points: Points) -> list[int]:
+def highs(points: Points) -> list[int]:
     """The runs that set a new high."""
     runs, highest = [], points[0][1]
     for run, value in points:

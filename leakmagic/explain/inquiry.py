@@ -25,6 +25,8 @@ from leakmagic.run.subject import Subject
 
 # Each one slows the traced run. Any more are counted, and left unexplained.
 MOST_SUSPECTS = 24
+# Above this many bytes, the quicker reading of the native heap is exact enough.
+_CACHE_NOISE = 20_000
 _IN_PYTHON = (Place.HOLDER, Place.ORPHANS, Place.GARBAGE)
 
 
@@ -60,7 +62,7 @@ class Inquiry:
     def examine_garbage(self, scale: Scale, size: int) -> None:
         """Garbage must be described before it is freed."""
         if self._garbage is None or size > 2 * self._garbage[0]:
-            self._garbage = size, exhibit_unnamed(scale, self._subject, GARBAGE, is_garbage=True)
+            self._garbage = size, exhibit_unnamed(scale, self._subject, GARBAGE)
 
     def tracers(self, growths: Sequence[Growth]) -> Iterator[Tracer]:
         """One for each run to trace. Counters are traced apart, since tracing in depth would move them."""
@@ -82,7 +84,8 @@ class Inquiry:
                     suspect.route, suspect.manner = locate(scale, self._recorder.record.holders, growth)
                     suspect.probe = holder_probe(scale, suspect.route)
                 elif growth.place is Place.NATIVE:
-                    suspect.manner, suspect.probe = "native", CounterProbe(process.native_bytes, growth.bytes_per_run)
+                    read = process.native_bytes if growth.bytes_per_run < _CACHE_NOISE else process.rough_native_bytes
+                    suspect.manner, suspect.probe = "native", CounterProbe(read, growth.bytes_per_run)
                 elif growth.place is Place.RESOURCE:
                     suspect.manner = "resource"
                     suspect.probe = CounterProbe(process.RESOURCES[growth.resource], max(1, growth.count))
@@ -120,7 +123,7 @@ class Inquiry:
             if site and exhibit.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
                 site = clues.skip_registrars(site)
         elif growth.place is Place.ORPHANS:
-            exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, is_garbage=False)
+            exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, growth.kinds)
         elif growth.place is Place.GARBAGE and self._garbage:
             exhibit = self._garbage[1]
         else:

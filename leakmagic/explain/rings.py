@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -25,6 +25,7 @@ from leakmagic.report import Box, ChainRow
 from leakmagic.run.subject import Subject
 
 _MOST_OF_IT = 0.7
+_FEWEST = 3
 
 
 @dataclass
@@ -33,13 +34,17 @@ class _Clump:
 
     examples: list[list[Any]] = field(default_factory=list)
     weights: list[int] = field(default_factory=list)
+    kinds: Counter[str] = field(default_factory=Counter)
+    """The classes of all that they reach."""
 
 
-def exhibit_unnamed(scale: Scale, subject: Subject, owner: int, is_garbage: bool) -> Exhibit:
-    """Of the heaviest kind of object among those that `scale` has credited to `owner`."""
+def exhibit_unnamed(scale: Scale, subject: Subject, owner: int, kinds: frozenset[str] | None = None) -> Exhibit:
+    """Of the heaviest sort of object among those that `scale` has credited to `owner`, and that have one of `kinds`."""
     clumps = _clumps(scale, [obj for obj in scale.kept if scale.owners[id(obj)] == owner and id(obj) in scale.sizes])
-    # A leak leaves one each run. What is alone may just be another thread's work in progress.
-    clumps = [clump for clump in clumps if len(clump.examples) > 1 or is_garbage] or clumps
+    if kinds is not None:
+        # A leak leaves one each run, or one long chain. The rest is other threads' work in progress.
+        clumps = [clump for clump in clumps if any(count >= _FEWEST for kind, count in clump.kinds.items() if kind in kinds)]
+        clumps = [clump for clump in clumps if len(clump.examples) > 1] or clumps
     if not clumps:
         return Exhibit("unknown")
     clump = max(clumps, key=lambda clump: sum(clump.weights))
@@ -79,6 +84,7 @@ def _clumps(scale: Scale, objects: list[Any]) -> list[_Clump]:
             reached += fresh
         clump = clumps[frozenset(short_name(reader, objects[position]) for position in source)]
         clump.examples.append([objects[position] for position in source])
+        clump.kinds.update(reader.sort_of(objects[position]) for position in reached)
         clump.weights.append(sum(scale.sizes[id(objects[position])] for position in reached))
     return list(clumps.values())
 

@@ -132,6 +132,11 @@ class Reader:
     def family(self, obj: object) -> Family:
         return self.kind(obj).family
 
+    def sort_of(self, obj: Any) -> str:
+        """Its class's name. Functions are told apart by their own names."""
+        kind = self.kind(obj)
+        return f"function {obj.__code__.co_name}" if kind.family is Family.FUNCTION else kind.name
+
     def select(self, objects: list[Any], *families: Family) -> list[Any]:
         """The objects of these families, with no Python call per object."""
         examples = dict(zip(map(id, map(type, objects)), objects, strict=True))

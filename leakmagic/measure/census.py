@@ -7,6 +7,7 @@ from operator import is_, is_not, not_
 from typing import Any
 
 import numpy as np
+import numpy.ma  # np.unique would import it in mid-census, and leave objects that look new
 from numpy.typing import NDArray
 
 from leakmagic.heap.reader import Family, Reader

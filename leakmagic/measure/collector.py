@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from leakmagic.heap.reader import Reader
+from leakmagic.heap.reader import reading
 from leakmagic.measure.census import OLDEST, Census, youngest_addresses
 
 # CPython 3.12 keeps a few hundred objects of its own frozen. A program that freezes has thousands.
@@ -22,10 +22,11 @@ class Collector:
     Automatic collection stays on. During a run we only ask it to set its garbage aside.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self) -> None:
         gc.collect()
         may_freeze = gc.get_freeze_count() < _FROZEN_BY_CPYTHON
-        self.census = Census(reader, others_are_frozen=not may_freeze)
+        with reading() as reader:
+            self.census = Census(reader, others_are_frozen=not may_freeze)
         self.interrupted = False
         self._process = psutil.Process()
         self._may_freeze = may_freeze

@@ -2,38 +2,56 @@
 
 import ctypes
 import os
-from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import psutil
 
+_MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+# glibc's per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each.
+_CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(9)]
+
 
 class _Mallinfo2(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    ]
+    _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split()]
 
 
 @cache
-def _mallinfo2() -> Callable[[], _Mallinfo2] | None:
-    """glibc has it from 2.33."""
-    function = getattr(ctypes.PyDLL(None), "mallinfo2", None) if os.name == "posix" else None
-    if function is not None:
-        function.restype = _Mallinfo2
-    return function
+def _glibc() -> Any:
+    """None unless it has mallinfo2, as from 2.33, and is the allocator in use: jemalloc may be preloaded."""
+    library = ctypes.PyDLL(None) if os.name == "posix" else None
+    if library is None or not hasattr(library, "mallinfo2"):
+        return None
+    library.mallinfo2.restype = _Mallinfo2
+    library.malloc.restype, library.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    library.free.restype, library.free.argtypes = None, [ctypes.c_void_p]
+    size = 64 << 20  # never touched, so it costs no memory
+    before, block = _in_use(library), library.malloc(size)
+    is_counted = _in_use(library) - before > size // 2
+    library.free(block)
+    return library if is_counted else None
+
+
+def _in_use(glibc: Any) -> int:
+    info = glibc.mallinfo2()
+    return int(info.uordblks + info.hblkhd)
 
 
 def native_is_exact() -> bool:
-    return _mallinfo2() is not None
+    return _glibc() is not None
+
+
+def rough_native_bytes() -> int:
+    """What malloc has handed out or, where it will not say, the resident set."""
+    return _in_use(glibc) if (glibc := _glibc()) else psutil.Process().memory_info().rss
 
 
 def native_bytes() -> int:
-    """What malloc has handed out or, where it will not say, the resident set."""
-    if read := _mallinfo2():
-        info = read()
-        return int(info.uordblks + info.hblkhd)
-    return psutil.Process().memory_info().rss
+    """Freed chunks that malloc caches count as in use. With the cache full, that error is the same each time."""
+    if glibc := _glibc():
+        for block in list(map(glibc.malloc, _CACHE_FILLERS)):
+            glibc.free(block)
+    return rough_native_bytes()
 
 
 def descriptors() -> int:

@@ -1,6 +1,7 @@
 """Takes the measurements after each run, and keeps nothing but numbers and routes."""
 
 import gc
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,10 +28,13 @@ class Record:
     holders: list[Holder] = field(default_factory=list)
     orphans: list[Sample] = field(default_factory=list)
     """New objects that are alive, though no holder that we know of reaches them."""
+    orphan_counts: list[Counter[str]] = field(default_factory=list)
+    """The same by class, and functions by name."""
+    surveys: list[int] = field(default_factory=list)
     garbage: list[Sample] = field(default_factory=list)
     """What each run left for the cyclic collector."""
     retained: list[int] = field(default_factory=list)
-    """Host bytes of all the holders and the orphans together."""
+    """Host bytes of the holders and the orphans, less the steps by which surveys found more."""
     tallies: list[Tally] = field(default_factory=list)
     """Of all that is retained, the kernel's own plumbing apart."""
     native: list[int] = field(default_factory=list)
@@ -50,10 +54,12 @@ class Recorder:
         self._census = census
         self._roots = list(roots)
         self._modules: dict[str, Root] = {}
+        self._discovered = 0
         self.count_resources(0)
 
-    def survey(self, reader: Reader) -> None:
+    def survey(self, reader: Reader, run: int) -> None:
         """Look for holders. Those already known keep their samples and their precedence."""
+        self.record.surveys.append(run)
         for root in module_roots():
             self._modules.setdefault(root.name, root)
         known = {holder.route for holder in self.record.holders}
@@ -100,15 +106,18 @@ class Recorder:
         """Record the heap after a run. A second sample of the same run replaces the first."""
         record = self.record
         scale, samples = self.weigh_holders(reader, run)
-        weight = self.weigh_orphans(scale)
+        orphans = self.weigh_orphans(scale)
+        retained = orphans.by_device["cpu"] + sum(sample.by_device["cpu"] for sample in samples)
         if record.runs[-1:] == [run]:
-            totals = (record.orphans, record.retained, record.tallies, record.native)
+            self._discovered = retained - record.retained[-1]
+            totals = (record.orphans, record.orphan_counts, record.retained, record.tallies, record.native)
             for series in (*totals, *(holder.samples for holder in record.holders)):
                 del series[-1:]
         for holder, sample in zip(record.holders, samples, strict=True):
             holder.samples.append(sample)
-        record.orphans.append(Sample(run, weight.by_device, weight.objects, weight.nodes))
-        record.retained.append(weight.by_device["cpu"] + sum(sample.by_device["cpu"] for sample in samples))
+        record.orphans.append(Sample(run, orphans.by_device, orphans.objects, orphans.nodes))
+        record.orphan_counts.append(scale.tallies[ORPHANS].counts)
+        record.retained.append(retained - self._discovered)
         record.native.append(native)
         record.tallies.append(Tally())
         for owner, tally in scale.tallies.items():

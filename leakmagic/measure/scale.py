@@ -38,7 +38,7 @@ class Tally:
 
     counts: Counter[str] = field(default_factory=Counter)
     sizes: Counter[str] = field(default_factory=Counter)
-    """Both by class name. A tensor's size includes its storage's."""
+    """Both by `Reader.sort_of`. A tensor's size includes its storage's."""
     tensor_data: Counter[str] = field(default_factory=Counter)
     """Bytes of storage, by device."""
     nodes: int = 0
@@ -164,7 +164,7 @@ class Scale:
         elif family is Family.STORAGE:
             size += self._charge_storage(obj, owner, weight)
         self.sizes[id(obj)] = size
-        name = self.reader.kind(obj).name
+        name = self.reader.sort_of(obj)
         tally.counts[name] += 1
         tally.sizes[name] += size
 

@@ -16,7 +16,7 @@ from leakmagic.heap.route import Root, Route, Tier
 from leakmagic.measure.census import CHUNK, Census, Integers, addresses, by_class, lengths, object_array
 
 DEEPEST_HOLDER = 500
-_PLUMBING = ("ipykernel.", "jupyter_client.", "IPython.core.history", "prompt_toolkit.", "_pytest.", "leakmagic.")
+_PLUMBING = ("ipykernel.", "jupyter_client.", "IPython.core.history", "prompt_toolkit.", "_pytest.")
 _USERS_WIDGETS = "ipykernel.comm"
 _FIXED_SIZE = frozenset(map(id, (int, float, bool, complex, type(None))))
 _NO_PARENT = -1
@@ -115,6 +115,8 @@ class _Survey:
         new = []
         for index in np.flatnonzero(found < 0).tolist():
             child, parent = children[index], int(parents[index])
+            if self._reader.kind(child).is_ours:
+                continue
             if parent < len(self._census) or parent in self._roots:
                 self._entrances.append((parent, child))
             if id(type(child)) not in _FIXED_SIZE and (position := self._visit_new(child, parent)) is not None:
@@ -131,7 +133,9 @@ class _Survey:
         expand = np.ones(len(old), bool)
         for group in by_class(classes):
             example = objects[group[0]]
-            if not into_plumbing and _is_plumbing(type(example)):
+            if self._reader.kind(example).is_ours:
+                expand[group] = False
+            elif not into_plumbing and _is_plumbing(type(example)):
                 self._plumbing += old[group].tolist()
                 expand[group] = False
             elif id(type(example)) in _FIXED_SIZE or type(example) is str:

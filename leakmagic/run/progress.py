@@ -2,7 +2,7 @@
 
 import sys
 import time
-from typing import Any
+import uuid
 
 from IPython.display import display
 
@@ -14,7 +14,7 @@ class Progress:
         self._in_notebook = in_notebook
         self._started = time.monotonic()
         self._next = _QUIET_SECONDS
-        self._handle: Any = None
+        self._display_id = uuid.uuid4().hex
         self._width = 0
 
     def update(self, stage: str, execution: int, of: int | None) -> None:
@@ -31,8 +31,6 @@ class Progress:
     def _show(self, text: str) -> None:
         if not self._in_notebook:
             print(f"\r{text:{self._width}}\r", end="", file=sys.stderr, flush=True)
-        elif self._handle:
-            self._handle.update({"text/plain": text}, raw=True)
         else:
-            self._handle = display({"text/plain": text}, raw=True, display_id=True)
+            display({"text/plain": text}, raw=True, display_id=self._display_id, update=bool(self._width))
         self._width = len(text)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from leakmagic.diff.growth import Assessment, Place
 from leakmagic.diff.trend import ENOUGH_POINTS, Trend
+from leakmagic.measure.headroom import Shortage
 
 DEFAULT_WARMUP = 2
 FEWEST_RUNS = 3
@@ -57,7 +58,7 @@ class Schedule:
     def wants_measuring(self, run: int, assessment: Assessment, traces: int) -> bool:
         """After `run` runs, given that it would take `traces` more to find the lines of what grows so far."""
         if self.fixed_runs:
-            return self.remaining(run) > min(traces, max(1, self.fixed_runs // 3))
+            return not self._surveyed or self.remaining(run) > min(traces, max(1, self.fixed_runs // 3))
         if run < self._fewest:
             return self.remaining(run) > traces
         if any(growth.place is Place.NATIVE for growth in assessment.having(Trend.GROWING)):
@@ -67,11 +68,11 @@ class Schedule:
         is_undecided = bool(assessment.having(Trend.DOUBTFUL)) and run < self._surveyed + ENOUGH_POINTS - 1
         return self._elapsed < PATIENCE_SECONDS or is_undecided
 
-    def takes_survey(self, run: int, assessment: Assessment, is_short_of_memory: bool) -> bool:
+    def takes_survey(self, run: int, assessment: Assessment, shortage: Shortage | None) -> bool:
         """A survey costs as much as a few collections. A late one sees what is stored only now and then."""
         if not self._surveyed:
             usual = max(1, min(3, self.fixed_runs - 4)) if self.fixed_runs else 3
-            is_due = run >= usual or is_short_of_memory or (not self.fixed_runs and self._elapsed > _SLOW_SECONDS)
+            is_due = run >= usual or shortage is not None or (not self.fixed_runs and self._elapsed > _SLOW_SECONDS)
         elif self.fixed_runs and self.fixed_runs >= 10 and run == self.fixed_runs // 2:
             is_due = True
         else:
