@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from leakmagic.diff.growth import CYCLE_BYTES, Assessment, Place, assess
-from leakmagic.diff.trend import Trend
+from leakmagic.diff.trend import Trend, slope
 from leakmagic.explain.inquiry import Inquiry
 from leakmagic.explain.verdict import Outcome, build_report, deciding_growths
 from leakmagic.heap import pytorch
@@ -174,7 +174,9 @@ class Checker:
             return False
         self._native_offset += freed_bytes
         native = next((growth for growth in before.having(Trend.GROWING) if growth.place is Place.NATIVE), None)
-        if native and freed_bytes > (native.points[-1][1] - native.points[0][1]) / 2:
+        # Old garbage can pass for native growth only if new objects kept taking its place.
+        is_replacing = slope(list(zip(record.runs, record.retained, strict=True))) > 0
+        if native and is_replacing and freed_bytes > (native.points[-1][1] - native.points[0][1]) / 2:
             record.native_since = self._run
             self._schedule.insist_on(self._run + CONFIRMING_RUNS)
         self._look(self._sample, record.native[-1])

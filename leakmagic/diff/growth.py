@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from leakmagic.diff.trend import ENOUGH_POINTS, NATIVE_DRIFT, Points, Trend, highs, native_trend, period, slope, trend
+from leakmagic.heap.route import Tier
 from leakmagic.measure.holders import Holder, Sample
 from leakmagic.measure.recorder import Record
 
@@ -70,11 +71,9 @@ class Assessment:
     def is_settled(self) -> bool:
         return not self.having(Trend.GROWING, Trend.STIRRED, Trend.DOUBTFUL)
 
-    @property
-    def has_unexplained(self) -> bool:
+    def unexplained(self, *trends: Trend) -> set[Place]:
         """Growth that a holder which we have not found yet might account for."""
-        unsettled = self.having(Trend.GROWING, Trend.STIRRED, Trend.DOUBTFUL)
-        return any(growth.place in (Place.ORPHANS, Place.NATIVE) for growth in unsettled)
+        return {growth.place for growth in self.having(*trends)} & {Place.ORPHANS, Place.NATIVE}
 
 
 def assess(record: Record, native_is_exact: bool, distributed: bool) -> Assessment:
@@ -141,7 +140,13 @@ def _holder_growth(holder: Holder, record: Record) -> Growth:
         filled = _series(samples, lambda sample: sample.new_entries)
         limit = samples[-1].length or None
         return _measured(Place.HOLDER, Trend.LEVELLED, samples, filled, holder=holder, limit=limit)
-    for found in (Trend.GROWING, Trend.DOUBTFUL, Trend.STIRRED, Trend.LEVELLED):
+    sizes = [sample.total for sample in samples]
+    is_notable = max(sizes) - min(sizes) > _KERNEL_STEP
+    trends = [Trend.GROWING, Trend.DOUBTFUL]
+    # Libraries fill small caches once. One such step is not worth more runs.
+    if is_notable or holder.route.root.tier is Tier.USER or len(samples) < 3 or len(highs(lengths)) > 1:
+        trends.append(Trend.STIRRED)
+    for found in trends + [Trend.LEVELLED] * is_notable:
         if by_length is found:
             return _measured(Place.HOLDER, found, samples, lengths, holder=holder, period=period(lengths))
         if by_entry is found:
@@ -159,7 +164,7 @@ def _fills_its_slots(samples: Sequence[Sample], record: Record) -> bool:
 
 def _orphan_growth(record: Record) -> Growth:
     """Other threads' objects come and go here too, so it takes a steady climb of one kind of object."""
-    start = record.runs.index(record.surveys[-1])
+    start = record.runs.index(record.orphans_since)
     samples, by_kind = record.orphans[start:], record.orphan_counts[start:]
     counts = _series(samples, lambda sample: sample.objects)
     risen = [kind for kind, count in by_kind[-1].items() if count > by_kind[0][kind]]

@@ -19,6 +19,8 @@ class Case:
     is_garbage: bool
     has_nodes: bool
     """Whether autograd nodes are among what grows."""
+    count: float
+    """Entries per run."""
     resources: tuple[str, ...]
     """Those that grow with it."""
 
@@ -173,6 +175,12 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "cycle",
+        lambda case: case.is_by("ring") and case.exhibit.is_in_library,
+        _RING_SUMMARY,
+        "the cycle is a library's own: reuse one {stored} if you can, or call gc.collect() after dropping a large one",
+    ),
+    Rule(
+        "cycle",
         lambda case: case.is_by("ring"),
         _RING_SUMMARY,
         "make one of these references a weakref, or set it to None when you are done",
@@ -298,7 +306,7 @@ _WITH_A_NAME = [
     ),
     Rule(
         "closure",
-        lambda case: case.keeps(Family.FUNCTION) or case.stores("functools.partial"),
+        lambda case: case.keeps(Family.FUNCTION) or case.exhibit.stored == "partial",
         "{holder} keeps a function each run",
         "remove it from {holder} after use, or make it only when it is needed",
     ),
@@ -347,7 +355,7 @@ _WITH_A_NAME = [
     Rule(
         "tensor",
         lambda case: case.goes_through(Family.TENSOR) and not case.exhibit.is_in_library,
-        "{holder} keeps a tensor each run",
+        "{holder} keeps {a_stored} each run",
         "empty or reset {holder} when you have used it, or keep a running result instead",
     ),
     Rule(
@@ -400,7 +408,7 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
     return {
         "holder": exhibit.holder,
         "stored": stored,
-        "a_stored": ("an " if stored[0].lower() in "aeiou" else "a ") + stored,
+        "a_stored": _some(case.count if case.is_by("entries") else 1, stored),
         "function": exhibit.function,
         "captured": exhibit.captured,
         "variable": variable[1] if variable else "tensor",
@@ -410,3 +418,9 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
         "fate": ", until the collector runs" if case.is_garbage else ", which the collector cannot free",
         "operator": f" in {exhibit.operator}" if exhibit.operator else "",
     }
+
+
+def _some(count: float, name: str) -> str:
+    if count >= 1.5:
+        return f"{count:,.0f} {name} objects"
+    return ("an " if name[0].lower() in "aeio" else "a ") + name

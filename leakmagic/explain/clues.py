@@ -1,6 +1,7 @@
 """Finds the line that made a reference which cannot be watched, among the lines that a traced run executed."""
 
 import dis
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from types import CodeType
 
 from leakmagic.explain.source import Site, Spot, is_library
 from leakmagic.explain.trace import Visit
+
+_STORING_CALL = re.compile("append|add|extend|insert|insort|push|put|update|set|write|register|backward")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Clue:
     argument: str | CodeType
     beside: str = ""
     """Another operation that the same line has."""
+    then: str = ""
+    """The operation that comes next."""
     within: CodeType | None = None
     library_files: tuple[str, ...] = ()
     """A name proves little in a library, so only these of its files count."""
@@ -46,7 +51,9 @@ def _arguments(instruction: dis.Instruction) -> Iterator[object]:
 
 
 def _fits(clue: Clue, line: list[dis.Instruction]) -> bool:
-    named = (one for one in line if one.opname.startswith(clue.operation))
+    following = [*(one.opname for one in line[1:]), ""]
+    pairs = zip(line, following, strict=False)
+    named = (one for one, then in pairs if one.opname.startswith(clue.operation) and then.startswith(clue.then))
     has_argument = any(
         type(argument) is type(clue.argument) and argument == clue.argument
         for one in named
@@ -91,3 +98,13 @@ def _only_passes_on(spot: Spot) -> bool:
     loads = [name for one in line if one.opname.startswith("LOAD_FAST") for name in _arguments(one)]
     makes = any(one.opname in ("MAKE_FUNCTION", "LOAD_GLOBAL", "LOAD_DEREF") for one in line)
     return len(loads) > 1 and not makes and all(name in parameters for name in loads)
+
+
+def can_store(spot: Spot) -> bool:
+    """If not, another thread or a finalizer made the change while this line ran."""
+    return any(
+        one.opname.startswith(("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"))
+        or (one.opname.startswith("LOAD_") and type(one.argval) is str and _STORING_CALL.search(one.argval))
+        or one.argrepr in ("+=", "|=")
+        for one in _instructions(spot.code)[spot.line]
+    )

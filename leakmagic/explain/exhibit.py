@@ -62,8 +62,8 @@ class Exhibit:
             if branch.step and branch.parent and branch.step.via is Via.CLOSURE and not self.captured:
                 self.function, self.captured = short_name(reader, branch.parent.obj), branch.step.key
         if reader.torch and Family.NODE in self.families:
-            nodes = [branch.obj for branch in line if reader.family(branch.obj) is Family.NODE]
-            self.largest_node = reader.torch.node_number(nodes[-1])
+            numbers = map(reader.torch.node_number, reader.select([branch.obj for branch in line[::-1]], Family.NODE))
+            self.largest_node = next((number for number in numbers if number is not None), None)
         views = [branch for branch in line if reader.family(branch.obj) in (Family.TENSOR, Family.ARRAY)]
         if views:
             own = _element_bytes(reader, views[0].obj)

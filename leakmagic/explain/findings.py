@@ -37,13 +37,14 @@ def finding_of(cause: Cause, subject: Subject, warmups: int) -> Finding:
     exhibit, growth = cause.exhibit, cause.growths[0]
     in_cell, deeper = cell_line(subject, cause.site), source_line(subject, deeper_spot(cause.site))
     resources = [one for one in cause.growths if one.place is Place.RESOURCE]
-    case = Case(exhibit, growth.place is Place.GARBAGE, growth.nodes > 0, tuple(one.resource for one in resources))
+    names = tuple(one.resource for one in resources)
+    case = Case(exhibit, growth.place is Place.GARBAGE, growth.nodes > 0, growth.count, names)
     kind, summary, advice = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
     if growth.trend is Trend.LEVELLED and growth.place is not Place.GARBAGE:
         summary, advice = _bounded(exhibit, growth)
 
     remarks = list(exhibit.remarks)
-    if others := [other for other in cause.other_holders if other != exhibit.holder]:
+    if others := [other for other in cause.other_holders if other.partition(" → ")[0] != exhibit.holder]:
         more = f" and {len(others) - _MOST_OTHERS} more" if len(others) > _MOST_OTHERS else ""
         remarks.append(f"growing with it: {', '.join(others[:_MOST_OTHERS])}{more}")
     by_device = bytes_by_device(cause.growths)

@@ -123,7 +123,7 @@ def exhibit_holder(scale: Scale, subject: Subject, route: Route, manner: Manner,
         description = f"{sketch.describe(target).title}, {rate}"
         (text, obj, box), *_ = sketch.stops(line[:1])
         source = sketch.add_line([(f"{text}\n{rate}", obj, box)], source, grows=True)
-        exhibit.remarks += _mixture(reader, siblings)
+        exhibit.remarks += _mixture(reader, target, siblings)
     else:
         description += ", holds its last value" if manner == "chain" else ", larger each run"
         sketch.mark_growing("holds its last value" if manner == "chain" else "larger each run")
@@ -148,8 +148,8 @@ def _telling_steps(reader: Reader, line: list[Branch]) -> list[Step]:
     return steps
 
 
-def _mixture(reader: Reader, entries: list[Any]) -> list[str]:
+def _mixture(reader: Reader, container: object, entries: list[Any]) -> list[str]:
     counts = Counter(reader.kind(entry).name for entry in entries)
-    if len(counts) < 2:
+    if len(counts) < 2 or reader.family(container) is Family.LRU_CACHE:
         return []
     return ["its new entries: " + ", ".join(f"{count:,} {name}" for name, count in counts.most_common(4))]

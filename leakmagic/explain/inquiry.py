@@ -12,7 +12,7 @@ from leakmagic.explain.findings import Cause, finding_of
 from leakmagic.explain.holders import exhibit_holder, locate
 from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe, NodeProbe, holder_probe
 from leakmagic.explain.rings import exhibit_unnamed
-from leakmagic.explain.source import Site
+from leakmagic.explain.source import Site, deeper_spot, is_library
 from leakmagic.explain.trace import Tracer, Visit
 from leakmagic.heap import pytorch
 from leakmagic.heap.reader import Family, reading
@@ -22,6 +22,7 @@ from leakmagic.measure.recorder import GARBAGE, ORPHANS, Recorder
 from leakmagic.measure.scale import Scale
 from leakmagic.report import Finding
 from leakmagic.run.subject import Subject
+from leakmagic.units import spell_bytes
 
 # Each one slows the traced run. Any more are counted, and left unexplained.
 MOST_SUSPECTS = 24
@@ -122,12 +123,16 @@ class Inquiry:
             exhibit = exhibit_holder(scale, self._subject, suspect.route, suspect.manner, growth)
             if site and exhibit.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
                 site = clues.skip_registrars(site)
+            if (spot := deeper_spot(site)) and is_library(spot.code.co_filename) and not clues.can_store(spot):
+                site = Site(site.top) if site else None
         elif growth.place is Place.ORPHANS:
             exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, growth.kinds)
         elif growth.place is Place.GARBAGE and self._garbage:
             exhibit = self._garbage[1]
         else:
             exhibit = Exhibit(suspect.manner)
+            if growth.place is Place.NATIVE and isinstance(suspect.probe, CounterProbe):
+                exhibit.remarks += (f"line {n} takes {spell_bytes(size)} of it" for n, size in suspect.probe.other_lines())
         if suspect.probe is None:
             site = clues.blame(exhibit.clues, self._visits) or self._maker_of(exhibit.newest_node)
         others = [one.route.spell() for one in suspect.joined if one.route]
@@ -155,7 +160,8 @@ class Inquiry:
                 if reaches(scale.weakly_met, first, second) and not reaches(scale.weakly_met, second, first):
                     first, second = second, first
                 shares = reaches(scale.met, first, second) or reaches(scale.met, second, first)
-                is_one = reaches(scale.weakly_met, second, first) or (same_line and (shares or _are_nested(first, second)))
+                is_related = shares or _are_nested(first, second) or _share_their_store(first, second)
+                is_one = reaches(scale.weakly_met, second, first) or (same_line and is_related)
             else:
                 is_one = same_line and first.growth.place is not Place.RESOURCE and second.growth.place is Place.RESOURCE
             if is_one and leader[second] is second and leader[first] is not second:
@@ -170,3 +176,9 @@ def _are_nested(first: _Suspect, second: _Suspect) -> bool:
     if not (first.route and second.route) or first.route.root is not second.route.root:
         return False
     return all(one == other for one, other in zip(first.route.steps, second.route.steps, strict=False))
+
+
+def _share_their_store(first: _Suspect, second: _Suspect) -> bool:
+    """One statement that fills the same attribute of several objects."""
+    same_name = first.route and second.route and first.route.steps[-1:] == second.route.steps[-1:]
+    return bool(same_name) and deeper_spot(first.site) == deeper_spot(second.site)

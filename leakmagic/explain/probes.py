@@ -1,10 +1,12 @@
 """What a traced run watches, and which line each of them then blames."""
 
+import gc
 from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 from leakmagic.explain.source import Site, Spot
@@ -15,6 +17,9 @@ from leakmagic.heap.route import Route
 from leakmagic.measure.scale import Scale
 
 _MOST_ENTRIES = 100_000
+# A line is a suspect if it takes this much of a run's growth.
+_SHARE = 0.3
+_COLLECTIONS = 4
 
 
 class ContainerProbe:
@@ -72,18 +77,34 @@ class BindingProbe:
         on_the_way = (Route(route.root, route.steps[:end]).resolve(reader) for end in range(len(route.steps) + 1))
         self._meets_tensors = any(reader.select(objects, Family.TENSOR) for objects in on_the_way)
 
-    def read(self) -> tuple[int, int] | None:
-        reader = self._reader
-        with reader.torch.undispatched() if reader.torch and self._meets_tensors else nullcontext():
-            objects = self._anchors
-            for step in self._steps:
-                objects = [child for obj in objects for child in follow(reader, obj, step) if child is not None]
-            return sum(map(id, objects)), sum(map(reader.length, objects))
+    def _targets(self) -> list[Any]:
+        objects = self._anchors
+        for step in self._steps:
+            objects = [child for obj in objects for child in follow(self._reader, obj, step) if child is not None]
+        return objects
+
+    def read(self) -> tuple[int, int]:
+        torch = self._reader.torch
+        with torch.undispatched() if torch and self._meets_tensors else nullcontext():
+            objects = self._targets()
+            # A tensor's wrapper is made when we ask for it, often where the last one was.
+            tensors = self._reader.select(objects, Family.TENSOR) if self._meets_tensors else []
+            identities = map(torch.identity, tensors) if torch and tensors else map(id, objects)
+            return sum(identities), sum(map(self._reader.length, objects))
 
     def note(self, site: Site, before: tuple[int, int], after: tuple[int, int]) -> None:
         gain = max(0, after[1] - before[1])
         if after[0] and (self._best is None or gain > self._best[0]):
-            self._best = gain, site
+            self._best = gain, self._to_the_raise(site, before[0])
+
+    def _to_the_raise(self, site: Site, earlier: int) -> Site:
+        """An exception gets its traceback where it is caught. The new entries lead to where it was raised."""
+        entry = None if self._meets_tensors else next(iter(self._targets()), None)
+        spots = []
+        while type(entry) is TracebackType and id(entry) != earlier:
+            spots.append(Spot(entry.tb_frame.f_code, entry.tb_lineno))
+            entry = entry.tb_next
+        return Site(site.top, (*site.calls, *spots[1:]))
 
     def blame(self) -> Site | None:
         return self._best[1] if self._best else None
@@ -100,21 +121,40 @@ class CounterProbe:
     """Watches a counter of the process, such as the native heap, on each line of the cell."""
 
     def __init__(self, read: Callable[[], int], per_run: float) -> None:
-        self.read = read
-        self._per_run = per_run
+        self._read, self._per_run = read, per_run
+        self._last: int | None = None
+        self._collections = 0
         self._net: Counter[Site] = Counter()
+
+    def read(self) -> int:
+        """What a line replaces may be freed only by the collector, and would otherwise count against it."""
+        value = self._read()
+        if self._last is not None and value - self._last >= _SHARE * self._per_run and self._collections < _COLLECTIONS:
+            self._collections += 1
+            gc.collect()
+            value = self._read()
+        self._last = value
+        return value
 
     def note(self, site: Site, before: int, after: int) -> None:
         self._net[site] += after - before
 
     def blame(self) -> Site | None:
         """A line may take much that a later one gives back, so the largest change proves nothing."""
-        rises = {site: net for site, net in self._net.items() if net >= 0.3 * self._per_run}
+        rises = {site: net for site, net in self._net.items() if net >= _SHARE * self._per_run}
         if len(rises) > 1 and sum(rises.values()) > 1.5 * self._per_run:
             rises = {site: net for site, net in rises.items() if abs(net - self._per_run) <= 0.25 * self._per_run}
             if len(rises) > 1:
                 return None
-        return max(rises, key=rises.__getitem__, default=None)
+        # Of lines that take about as much, the later ones may only be adding to what the first one lost.
+        return next((site for site, net in rises.items() if net >= 0.75 * max(rises.values())), None)
+
+    def other_lines(self) -> list[tuple[int, int]]:
+        """Numbers and shares of the lines that, with the blamed one, add up to the growth."""
+        blamed, rises = self.blame(), {site: net for site, net in self._net.items() if net >= _SHARE * self._per_run}
+        if blamed is None or sum(rises.values()) > 1.5 * self._per_run:
+            return []
+        return [(site.top.line, net) for site, net in rises.items() if site.top and site != blamed]
 
 
 class NodeProbe:

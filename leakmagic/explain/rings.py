@@ -20,12 +20,14 @@ from leakmagic.heap.links import Step, Via
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import join_path, spell_step
 from leakmagic.measure.census import youngest_addresses
+from leakmagic.measure.recorder import GARBAGE
 from leakmagic.measure.scale import Scale
 from leakmagic.report import Box, ChainRow
 from leakmagic.run.subject import Subject
 
 _MOST_OF_IT = 0.7
 _FEWEST = 3
+_LIBRARY_OBJECT = 3
 
 
 @dataclass
@@ -49,14 +51,21 @@ def exhibit_unnamed(scale: Scale, subject: Subject, owner: int, kinds: frozenset
         return Exhibit("unknown")
     clump = max(clumps, key=lambda clump: sum(clump.weights))
     component = clump.examples[clump.weights.index(max(clump.weights))]
-    if ring := _shortest_ring(scale.reader, component):
+    # The collector would have freed a ring that it can see, so something outside holds such a one.
+    may_be_ring = owner == GARBAGE or scale.reader.select(component, Family.NODE, Family.TENSOR, Family.ARRAY)
+    if may_be_ring and (ring := _shortest_ring(scale.reader, component)):
         exhibit = _exhibit_ring(scale, subject, ring)
     else:
-        exhibit = _exhibit_loose(scale, subject, component[0])
+        exhibit = _exhibit_loose(scale, subject, _held_from_outside(component))
     share = sum(clump.weights) / sum(sum(other.weights) for other in clumps)
     if share < _MOST_OF_IT:
         exhibit.remarks.append(f"objects like this are {share:.0%} of the memory; the rest is in others with no name")
     return exhibit
+
+
+def _held_from_outside(component: list[Any]) -> Any:
+    explained = Counter(map(id, gc.get_referents(*component)))
+    return max(component, key=lambda obj: sys.getrefcount(obj) - explained[id(obj)])
 
 
 def _clumps(scale: Scale, objects: list[Any]) -> list[_Clump]:
@@ -101,7 +110,7 @@ def _familiarity(reader: Reader, obj: Any) -> int:
         return 0
     if family is Family.TENSOR:
         return 4
-    return 6 if class_module(type(obj)) in ("builtins", "collections", "numpy") or family is Family.NODE else 3
+    return 6 if class_module(type(obj)) in ("builtins", "collections", "numpy") or family is Family.NODE else _LIBRARY_OBJECT
 
 
 def _shortest_ring(reader: Reader, component: list[Any]) -> list[tuple[Any, Step]]:
@@ -140,6 +149,7 @@ def _exhibit_ring(scale: Scale, subject: Subject, ring: list[tuple[Any, Step]]) 
     exhibit.note_contents(reader, on_ring)
     exhibit.steps, exhibit.pinned = tuple(steps), None
     exhibit.stored_classes = class_names(objects)
+    exhibit.is_in_library = _familiarity(reader, objects[0]) == _LIBRARY_OBJECT
     if steps[-1].via is Via.CLOSURE and not exhibit.captured:
         exhibit.function, exhibit.captured = short_name(reader, objects[-1]), steps[-1].key
     exhibit.clues = [clue for obj, step in ring for clue in _clues(reader, obj, step)]
@@ -178,7 +188,7 @@ def _clues(reader: Reader, obj: Any, step: Step) -> Iterator[Clue]:
     elif step.via is Via.LOCAL:
         yield Clue("STORE_", step.key, within=obj.f_code)
     elif step.via is Via.KEY and type(step.key) is str:
-        yield Clue("LOAD_CONST", step.key, beside="STORE_SUBSCR")
+        yield Clue("LOAD_CONST", step.key, then="STORE_SUBSCR")
     elif step.via is Via.ATTRIBUTE and (family is not Family.TENSOR or step.key in attributes(obj)):
         files = [attributes(sys.modules.get(class_module(cls))).get("__file__") for cls in mro(type(obj))]
         yield Clue("STORE_ATTR", step.key, library_files=tuple(name for name in files if type(name) is str))

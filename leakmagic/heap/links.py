@@ -27,7 +27,7 @@ class Via(enum.Enum):
     SAVED = enum.auto()  # by an autograd node, for backward
     EACH = enum.auto()  # every entry of a container
     MEMBER = enum.auto()  # a set's member or a dict's key, by address
-    UNNAMED = enum.auto()  # a reference that C code keeps; the step has its class and rank among those
+    UNNAMED = enum.auto()  # a reference that C code keeps; the step has its class, and its rank among those or address
 
 
 class Step(NamedTuple):
@@ -54,6 +54,10 @@ def follow(reader: Reader, obj: Any, step: Step) -> list[Any]:
     family = reader.family(obj)
     if step.via is Via.EACH:
         return reader.entries(obj) if reader.is_container(obj) else []
+    if step.via is Via.UNNAMED:
+        name, place = step.key
+        alike = [child for child in gc.get_referents(obj) if class_name(type(child)) == name]
+        return [child for rank, child in enumerate(alike) if place in (rank, id(child))][:1]
     try:
         if step.via is Via.KEY:
             return [dict.__getitem__(obj, step.key)] if family is Family.DICT and dict.__contains__(obj, step.key) else []

@@ -25,6 +25,7 @@ _SPARSE_PARTS = {
     "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
     "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
+_UNNUMBERED = 2**63
 _RAW_SAVED = "_raw_saved_"
 # How torch refuses: a feature that this release lacks, or a tensor or node that has no such part.
 _REFUSALS = (AttributeError, RuntimeError, TypeError)
@@ -122,6 +123,10 @@ class Torch:
         except _REFUSALS:
             return "cpu", 0, 0
 
+    def identity(self, tensor: object) -> int:
+        """The address of the C++ tensor."""
+        return int(self._read(tensor, "_cdata") or id(tensor))
+
     def storage_bytes(self, tensor: object) -> int:
         return sum(self.storage_facts(storage)[2] for storage in self.storages(tensor))
 
@@ -212,8 +217,9 @@ class Torch:
 
     @staticmethod
     def node_number(node: Any) -> int | None:
-        """Nodes that one thread makes are numbered in order."""
-        return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else None
+        """Nodes that one thread makes are numbered in order. A leaf's accumulator has no number."""
+        number = int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else _UNNUMBERED
+        return number if number < _UNNUMBERED else None
 
     def next_node_number(self) -> int:
         read = getattr(self._core._autograd, "_get_sequence_nr", None)

@@ -22,24 +22,27 @@ class Collector:
     Automatic collection stays on. During a run we only ask it to set its garbage aside.
     """
 
+    census: Census
+
     def __init__(self) -> None:
-        gc.collect()
-        may_freeze = gc.get_freeze_count() < _FROZEN_BY_CPYTHON
-        with reading() as reader:
-            self.census = Census(reader, others_are_frozen=not may_freeze)
         self.interrupted = False
         self._process = psutil.Process()
-        self._may_freeze = may_freeze
         self._canary: list[object] | None = None
         self._holding_from: int | None = None
         self._hold_until_rss = 0
         self._is_ours = False
 
     def start(self) -> None:
-        gc.callbacks.append(self._on_collection)
-        if self._may_freeze:
-            gc.freeze()
-            self._canary = [object()]
+        """Take the census. Whatever happens, call `close` afterwards."""
+        gc.collect()
+        may_freeze = gc.get_freeze_count() < _FROZEN_BY_CPYTHON
+        with reading() as reader:
+            gc.callbacks.append(self._on_collection)
+            self.census = Census(reader, others_are_frozen=not may_freeze)
+            del reader
+            if may_freeze:
+                gc.freeze()
+                self._canary = [object()]
 
     def close(self) -> None:
         with suppress(ValueError):
@@ -114,7 +117,8 @@ class Collector:
         return holds and self._process.memory_info().rss > self._hold_until_rss
 
     def _before_collection(self, generation: int) -> None:
-        self.census.retire(youngest_addresses())
+        if hasattr(self, "census"):  # another thread may collect while we take it
+            self.census.retire(youngest_addresses())
         if self._is_ours:
             return
         is_automatic = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0

@@ -9,7 +9,8 @@ import psutil
 
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 # glibc's per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each.
-_CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(9)]
+_CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(7)]
+_OVERSIZED = [size + 64 for size in _CACHE_FILLERS]
 
 
 class _Mallinfo2(ctypes.Structure):
@@ -24,6 +25,7 @@ def _glibc() -> Any:
         return None
     library.mallinfo2.restype = _Mallinfo2
     library.malloc.restype, library.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    library.realloc.restype, library.realloc.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_size_t]
     library.free.restype, library.free.argtypes = None, [ctypes.c_void_p]
     size = 64 << 20  # never touched, so it costs no memory
     before, block = _in_use(library), library.malloc(size)
@@ -49,7 +51,8 @@ def rough_native_bytes() -> int:
 def native_bytes() -> int:
     """Freed chunks that malloc caches count as in use. With the cache full, that error is the same each time."""
     if glibc := _glibc():
-        for block in list(map(glibc.malloc, _CACHE_FILLERS)):
+        # malloc may round a request up into the next bin. Shrinking a larger block is exact.
+        for block in list(map(glibc.realloc, map(glibc.malloc, _OVERSIZED), _CACHE_FILLERS)):
             glibc.free(block)
     return rough_native_bytes()
 

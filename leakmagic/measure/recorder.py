@@ -30,6 +30,8 @@ class Record:
     """New objects that are alive, though no holder that we know of reaches them."""
     orphan_counts: list[Counter[str]] = field(default_factory=list)
     """The same by class, and functions by name."""
+    orphans_since: int = 0
+    """The last survey that found holders for many of them."""
     surveys: list[int] = field(default_factory=list)
     garbage: list[Sample] = field(default_factory=list)
     """What each run left for the cyclic collector."""
@@ -109,6 +111,8 @@ class Recorder:
         orphans = self.weigh_orphans(scale)
         retained = orphans.by_device["cpu"] + sum(sample.by_device["cpu"] for sample in samples)
         if record.runs[-1:] == [run]:
+            if not record.orphans_since or _explains_rise(record, scale.tallies[ORPHANS].counts):
+                record.orphans_since = run
             self._discovered = retained - record.retained[-1]
             totals = (record.orphans, record.orphan_counts, record.retained, record.tallies, record.native)
             for series in (*totals, *(holder.samples for holder in record.holders)):
@@ -127,3 +131,10 @@ class Recorder:
     def count_resources(self, run: int) -> None:
         for name, count in process.RESOURCES.items():
             self.record.resources.setdefault(name, []).append((run, count()))
+
+
+def _explains_rise(record: Record, counts: Counter[str]) -> bool:
+    """Whether a second look at the last run takes away much of the rise in some kind of orphan."""
+    first, last = record.orphan_counts[record.runs.index(record.orphans_since)], record.orphan_counts[-1]
+    gone = {kind: count - counts[kind] for kind, count in last.items() if count > first[kind]}
+    return any(count >= 2 and count > (last[kind] - first[kind]) / 4 for kind, count in gone.items())

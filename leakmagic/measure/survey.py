@@ -199,6 +199,8 @@ class _Survey:
             ancestor = self._at(ancestor)[1]
         # Another thread may have dropped the reference since the walk. That route then leads nowhere.
         ancestor, step = best or (parent, Step(Via.MEMBER, id(child)))
+        if step.via is Via.UNNAMED and self._census.length_of(child) is not None:
+            step = Step(Via.UNNAMED, (step.key[0], id(child)))  # ranks shift, as in a cache
         return self._route(ancestor).then(step)
 
     def _steps_from(self, position: int) -> dict[int, Step]:

@@ -44,6 +44,7 @@ class Schedule:
         self._fewest = USUAL_RUNS
         self._surveyed = 0
         self._sampled = 0
+        self._searched_for: set[Place] = set()
 
     @property
     def _elapsed(self) -> float:
@@ -76,8 +77,10 @@ class Schedule:
         elif self.fixed_runs and self.fixed_runs >= 10 and run == self.fixed_runs // 2:
             is_due = True
         else:
-            is_due = run in _LATER_SURVEYS and assessment.has_unexplained and self.remaining(run) >= 3
+            trends = (Trend.GROWING, Trend.DOUBTFUL, Trend.STIRRED) if run in _LATER_SURVEYS else (Trend.GROWING,)
+            is_due = bool(assessment.unexplained(*trends) - self._searched_for) and self.remaining(run) >= 3
         if is_due:
+            self._searched_for |= assessment.unexplained(Trend.GROWING)
             self._surveyed = run
             self.insist_on(run + 2)
         return is_due
