@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TypeVar
 
-from leakmagic.diff.growth import CYCLE_BYTES, Assessment, Place, assess
+from leakmagic.diff.growth import CYCLE_BYTES, Place, assess
 from leakmagic.diff.trend import Trend, slope
 from leakmagic.explain.inquiry import Inquiry
 from leakmagic.explain.verdict import Outcome, build_report, deciding_growths
@@ -55,7 +55,9 @@ class Checker:
         with self._cleanup:
             self.runs.close()
         if isinstance(error, KeyboardInterrupt):
-            self.outcome.cut_short = f"interrupted at run {self.outcome.executions}; let it finish, or ask for fewer runs"
+            self.outcome.cut_short = (
+                f"interrupted at run {self.outcome.executions}; let it finish, or ask for fewer runs"
+            )
         elif error is not None:
             name, run = class_name(type(error)), self.outcome.executions
             hint = "it must be able to run repeatedly" if run > 1 else "fix that and check again"

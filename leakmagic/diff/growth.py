@@ -14,6 +14,8 @@ CYCLE_BYTES = 32_000
 # Unexplained native growth counts once it adds up to this, by malloc's counter or by the resident set.
 _NATIVE_TOTAL = {True: 64_000, False: 32_000_000}
 _NATIVE_LEAST = 100
+# One traced run cannot place less native growth than this on a line.
+_LINE_NOISE = 20_000
 _KERNEL_STEP = 8_000
 # The flight recorder keeps the last 2,000 collectives.
 _DISTRIBUTED_DRIFT = 4_000
@@ -41,6 +43,7 @@ class Growth:
     """Entries, objects or resources per run."""
     nodes: float = 0.0
     period: int = 1
+    """The runs that it takes to be sure of seeing it grow."""
     holder: Holder | None = None
     resource: str = ""
     kinds: frozenset[str] = frozenset()
@@ -103,7 +106,8 @@ def _native_growth(record: Record, since: int, is_exact: bool, distributed: bool
         found = native_trend(points, max(floor, _ESTIMATE_ERROR * abs(explained)))
     rate = slope(_while_rising(points) if found is Trend.LEVELLED else points[len(points) // 3 :])
     sensitivity = min(floor, NATIVE_DRIFT) if found.is_settled and is_exact else floor
-    return Growth(Place.NATIVE, found, points, {"cpu": rate}), sensitivity if len(rows) >= 3 else None
+    growth = Growth(Place.NATIVE, found, points, {"cpu": rate}, period=1 if rate >= _LINE_NOISE else 5)
+    return growth, sensitivity if len(rows) >= 3 else None
 
 
 def _series(samples: Sequence[Sample], value: Callable[[Sample], int]) -> list[tuple[int, int]]:
@@ -134,7 +138,7 @@ def _holder_growth(holder: Holder, record: Record) -> Growth:
     largest = _series(samples, lambda sample: sample.largest_entry)
     by_length, by_entry = trend(lengths, could_be_chance=not was_there), trend(largest)
 
-    if holder.limit is not None and lengths[-1][1] > lengths[0][1] and by_entry is not Trend.GROWING:
+    if holder.limit is not None and len(highs(lengths)) > 1 and by_entry is not Trend.GROWING:
         return _measured(Place.HOLDER, Trend.LEVELLED, samples, lengths, holder=holder, limit=holder.limit)
     if by_length is Trend.STEADY and by_entry is not Trend.GROWING and _fills_its_slots(samples, record):
         filled = _series(samples, lambda sample: sample.new_entries)
@@ -173,7 +177,9 @@ def _orphan_growth(record: Record) -> Growth:
     growing = {kind: period(kinds[kind]) for kind in risen if trends[kind] is Trend.GROWING and slope(kinds[kind]) > 0}
     is_proven = len(samples) >= ENOUGH_POINTS or trend(counts) is Trend.GROWING
     if growing and is_proven and slope(_series(samples, lambda sample: sample.total)) > 0:
-        return _measured(Place.ORPHANS, Trend.GROWING, samples, counts, period=min(growing.values()), kinds=frozenset(growing))
+        return _measured(
+            Place.ORPHANS, Trend.GROWING, samples, counts, period=min(growing.values()), kinds=frozenset(growing)
+        )
     # The kernel leaves a few small objects now and then. One such step is not worth more runs.
     is_notable = samples[-1].total - samples[0].total > _KERNEL_STEP
     stirred = [kind for kind in risen if not trends[kind].is_settled and (is_notable or len(highs(kinds[kind])) > 1)]

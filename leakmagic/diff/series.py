@@ -44,7 +44,9 @@ def charted_series(record: Record, assessment: Assessment, warmups: int) -> Iter
 def type_changes(record: Record) -> list[TypeChange]:
     """The classes whose instances grow in number or size, the largest growth first."""
     changes = []
-    rows = [row for row in zip(record.runs, record.tallies, strict=True) if record.surveys and row[0] >= record.surveys[0]]
+    rows = [
+        row for row in zip(record.runs, record.tallies, strict=True) if record.surveys and row[0] >= record.surveys[0]
+    ]
     for name in rows[-1][1].counts if rows else ():
         count = slope([(run, tally.counts[name]) for run, tally in rows])
         size = slope([(run, tally.sizes[name]) for run, tally in rows])

@@ -1,5 +1,6 @@
-"""The kind of a finding, its summary and its fix. The first rule that applies wins, so add a rule above any that is wider.
+"""The kind of a finding, its summary and its fix.
 
+The first rule that applies wins, so add a rule above any that is wider.
 `Exhibit` lists what a rule can test. Texts are templates over the fields of `_words`.
 """
 
@@ -214,8 +215,10 @@ _WITH_A_NAME = [
     ),
     Rule(
         "resource",
-        lambda case: case.stores("matplotlib.figure.Figure", "matplotlib.backend_bases.FigureManagerBase")
-        and case.exhibit.is_in_library,
+        lambda case: (
+            case.stores("matplotlib.figure.Figure", "matplotlib.backend_bases.FigureManagerBase")
+            and case.exhibit.is_in_library
+        ),
         "pyplot keeps each run's figure open",
         "call plt.close(fig) when you are done with it",
     ),

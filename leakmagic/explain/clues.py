@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 
-from leakmagic.explain.source import Site, Spot, is_library
+from leakmagic.explain.source import Site, Spot
 from leakmagic.explain.trace import Visit
+from leakmagic.heap.origin import is_library
 
 _STORING_CALL = re.compile("append|add|extend|insert|insort|push|put|update|set|write|register|backward")
 
@@ -73,7 +74,9 @@ def blame(clues: Sequence[Clue], visits: Iterable[Visit]) -> Site | None:
         code = rows[0][0].code
         if possible := [clue for clue in clues if clue.could_be_in(code)]:
             lines = _instructions(code)
-            fits = {(spot, visit.last, clue) for spot, visit in rows for clue in possible if _fits(clue, lines[spot.line])}
+            fits = {
+                (spot, visit.last, clue) for spot, visit in rows for clue in possible if _fits(clue, lines[spot.line])
+            }
             # A function that makes several of the references is surer than one that shares a name with one.
             support = len({clue for _, _, clue in fits})
             found += [((not is_library(code.co_filename), support, last), spot) for spot, last, _ in fits]

@@ -64,7 +64,9 @@ def finding_of(cause: Cause, subject: Subject, warmups: int) -> Finding:
         _built_by=None if cause.site and built == users_spot(cause.site) else source_line(subject, built),
         _remarks=tuple(remarks),
         _chain=tuple(exhibit.chain),
-        _graph=exhibit.graph if exhibit.graph.boxes else _line_graph(exhibit, in_cell, deeper, taken or spell_bytes(size)),
+        _graph=exhibit.graph
+        if exhibit.graph.boxes
+        else _line_graph(exhibit, in_cell, deeper, taken or spell_bytes(size)),
         _series=tuple(_series(one, exhibit.holder, warmups) for one in (growth, *resources[growth in resources :])),
     )
 

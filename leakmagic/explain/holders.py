@@ -80,7 +80,9 @@ def _example(scale: Scale, container: Any) -> tuple[Step, Any, list[Any]] | None
     if not candidates:
         return None
     weights = [_weighed(reader, scale.census, [one])[1] if scale.is_new(one) else 0 for one in candidates]
-    entry = next(one for one, weight in reversed(list(zip(candidates, weights, strict=True))) if weight >= 0.9 * max(weights))
+    entry = next(
+        one for one, weight in reversed(list(zip(candidates, weights, strict=True))) if weight >= 0.9 * max(weights)
+    )
     step = Step(Via.MEMBER)
     if reader.family(container) in (Family.LIST, Family.TUPLE, Family.DEQUE, Family.ARRAY):
         step = next((Step(Via.INDEX, -back) for back, one in enumerate(reversed(entries), 1) if one is entry), step)

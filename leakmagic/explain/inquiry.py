@@ -10,11 +10,12 @@ from leakmagic.explain import clues
 from leakmagic.explain.exhibit import Exhibit, Manner
 from leakmagic.explain.findings import Cause, finding_of
 from leakmagic.explain.holders import exhibit_holder, locate
-from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe, NodeProbe, holder_probe
+from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe, NodeProbe, holder_probe, native_probe
 from leakmagic.explain.rings import exhibit_unnamed
-from leakmagic.explain.source import Site, deeper_spot, is_library
+from leakmagic.explain.source import Site, deeper_spot
 from leakmagic.explain.trace import Tracer, Visit
 from leakmagic.heap import pytorch
+from leakmagic.heap.origin import is_library
 from leakmagic.heap.reader import Family, reading
 from leakmagic.heap.route import Route
 from leakmagic.measure import process
@@ -26,8 +27,6 @@ from leakmagic.units import spell_bytes
 
 # Each one slows the traced run. Any more are counted, and left unexplained.
 MOST_SUSPECTS = 24
-# Above this many bytes, the quicker reading of the native heap is exact enough.
-_CACHE_NOISE = 20_000
 _IN_PYTHON = (Place.HOLDER, Place.ORPHANS, Place.GARBAGE)
 
 
@@ -85,8 +84,7 @@ class Inquiry:
                     suspect.route, suspect.manner = locate(scale, self._recorder.record.holders, growth)
                     suspect.probe = holder_probe(scale, suspect.route)
                 elif growth.place is Place.NATIVE:
-                    read = process.native_bytes if growth.bytes_per_run < _CACHE_NOISE else process.rough_native_bytes
-                    suspect.manner, suspect.probe = "native", CounterProbe(read, growth.bytes_per_run)
+                    suspect.manner, suspect.probe = "native", native_probe(growth)
                 elif growth.place is Place.RESOURCE:
                     suspect.manner = "resource"
                     suspect.probe = CounterProbe(process.RESOURCES[growth.resource], max(1, growth.count))
@@ -132,7 +130,9 @@ class Inquiry:
         else:
             exhibit = Exhibit(suspect.manner)
             if growth.place is Place.NATIVE and isinstance(suspect.probe, CounterProbe):
-                exhibit.remarks += (f"line {n} takes {spell_bytes(size)} of it" for n, size in suspect.probe.other_lines())
+                exhibit.remarks += (
+                    f"line {n} takes {spell_bytes(size)} of it" for n, size in suspect.probe.other_lines()
+                )
         if suspect.probe is None:
             site = clues.blame(exhibit.clues, self._visits) or self._maker_of(exhibit.newest_node)
         others = [one.route.spell() for one in suspect.joined if one.route]
@@ -163,7 +163,9 @@ class Inquiry:
                 is_related = shares or _are_nested(first, second) or _share_their_store(first, second)
                 is_one = reaches(scale.weakly_met, second, first) or (same_line and is_related)
             else:
-                is_one = same_line and first.growth.place is not Place.RESOURCE and second.growth.place is Place.RESOURCE
+                is_one = (
+                    same_line and first.growth.place is not Place.RESOURCE and second.growth.place is Place.RESOURCE
+                )
             if is_one and leader[second] is second and leader[first] is not second:
                 leader = {one: leader[first] if top is second else top for one, top in leader.items()}
         for suspect, top in leader.items():

@@ -6,14 +6,17 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from statistics import median
 from types import TracebackType
 from typing import Any
 
+from leakmagic.diff.growth import Growth
 from leakmagic.explain.source import Site, Spot
 from leakmagic.heap.links import follow
 from leakmagic.heap.pytorch import Torch
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route
+from leakmagic.measure import process
 from leakmagic.measure.scale import Scale
 
 _MOST_ENTRIES = 100_000
@@ -120,41 +123,51 @@ def holder_probe(scale: Scale, route: Route) -> ContainerProbe | BindingProbe:
 class CounterProbe:
     """Watches a counter of the process, such as the native heap, on each line of the cell."""
 
-    def __init__(self, read: Callable[[], int], per_run: float) -> None:
-        self._read, self._per_run = read, per_run
+    def __init__(self, read: Callable[[], int], per_run: float, runs: int = 1, collections: int = 0) -> None:
+        """It takes the median of `runs` traced runs. In each it may collect so many times."""
+        self._read, self._per_run, self._runs, self._collections = read, per_run, runs, collections
         self._last: int | None = None
-        self._collections = 0
-        self._net: Counter[Site] = Counter()
+        self._nets: list[Counter[Site]] = [Counter()]
+        self._rises: dict[Site, float] = {}
 
     def read(self) -> int:
         """What a line replaces may be freed only by the collector, and would otherwise count against it."""
         value = self._read()
-        if self._last is not None and value - self._last >= _SHARE * self._per_run and self._collections < _COLLECTIONS:
-            self._collections += 1
+        if self._last is not None and value - self._last >= _SHARE * self._per_run and self._collections:
+            self._collections -= 1
             gc.collect()
             value = self._read()
         self._last = value
         return value
 
     def note(self, site: Site, before: int, after: int) -> None:
-        self._net[site] += after - before
+        self._nets[-1][site] += after - before
 
     def blame(self) -> Site | None:
-        """A line may take much that a later one gives back, so the largest change proves nothing."""
-        rises = {site: net for site, net in self._net.items() if net >= _SHARE * self._per_run}
+        """Call after each run. A later line may give back what one takes, so the largest need not leak."""
+        nets, self._nets = self._nets, [*self._nets, Counter()]
+        if len(nets) < self._runs:
+            return None
+        typical = {site: median(net[site] for net in nets[-self._runs :]) for net in nets for site in net}
+        rises = {site: net for site, net in typical.items() if net >= _SHARE * self._per_run}
         if len(rises) > 1 and sum(rises.values()) > 1.5 * self._per_run:
             rises = {site: net for site, net in rises.items() if abs(net - self._per_run) <= 0.25 * self._per_run}
             if len(rises) > 1:
                 return None
         # Of lines that take about as much, the later ones may only be adding to what the first one lost.
-        return next((site for site, net in rises.items() if net >= 0.75 * max(rises.values())), None)
+        blamed = next((site for site, net in rises.items() if net >= 0.75 * max(rises.values())), None)
+        self._rises = {site: net for site, net in rises.items() if site != blamed}
+        return blamed
 
-    def other_lines(self) -> list[tuple[int, int]]:
+    def other_lines(self) -> list[tuple[int, float]]:
         """Numbers and shares of the lines that, with the blamed one, add up to the growth."""
-        blamed, rises = self.blame(), {site: net for site, net in self._net.items() if net >= _SHARE * self._per_run}
-        if blamed is None or sum(rises.values()) > 1.5 * self._per_run:
-            return []
-        return [(site.top.line, net) for site, net in rises.items() if site.top and site != blamed]
+        return [(site.top.line, net) for site, net in self._rises.items() if site.top]
+
+
+def native_probe(growth: Growth) -> CounterProbe:
+    if growth.period > 1:
+        return CounterProbe(process.native_bytes, growth.bytes_per_run, runs=growth.period)
+    return CounterProbe(process.rough_native_bytes, growth.bytes_per_run, collections=_COLLECTIONS)
 
 
 class NodeProbe:

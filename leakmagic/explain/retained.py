@@ -49,7 +49,10 @@ class Branch:
 def named_edges(reader: Reader, obj: Any) -> Iterator[Link]:
     """`links`, and those of the autograd graph."""
     for name, child in reader.graph_edges(obj):
-        yield Step(Via.SAVED, name.removeprefix("saved_")) if name.startswith("saved_") else Step(Via.ATTRIBUTE, name), child
+        yield (
+            Step(Via.SAVED, name.removeprefix("saved_")) if name.startswith("saved_") else Step(Via.ATTRIBUTE, name),
+            child,
+        )
     yield from links(reader, obj)
 
 

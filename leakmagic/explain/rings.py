@@ -5,6 +5,7 @@ import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
@@ -14,9 +15,9 @@ from leakmagic.explain.exhibit import Exhibit, class_names
 from leakmagic.explain.labels import one_line, short_name
 from leakmagic.explain.retained import Branch, dismantle, grow, named_edges, spine
 from leakmagic.explain.sketch import Sketch, label
-from leakmagic.explain.source import is_library, is_users_class
 from leakmagic.heap.classes import attributes, class_module, class_name, members, mro
 from leakmagic.heap.links import Step, Via
+from leakmagic.heap.origin import is_library, is_users_class
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import join_path, spell_step
 from leakmagic.measure.census import youngest_addresses
@@ -45,7 +46,9 @@ def exhibit_unnamed(scale: Scale, subject: Subject, owner: int, kinds: frozenset
     clumps = _clumps(scale, [obj for obj in scale.kept if scale.owners[id(obj)] == owner and id(obj) in scale.sizes])
     if kinds is not None:
         # A leak leaves one each run, or one long chain. The rest is other threads' work in progress.
-        clumps = [clump for clump in clumps if any(count >= _FEWEST for kind, count in clump.kinds.items() if kind in kinds)]
+        clumps = [
+            clump for clump in clumps if any(count >= _FEWEST for kind, count in clump.kinds.items() if kind in kinds)
+        ]
         clumps = [clump for clump in clumps if len(clump.examples) > 1] or clumps
     if not clumps:
         return Exhibit("unknown")
@@ -76,7 +79,9 @@ def _clumps(scale: Scale, objects: list[Any]) -> list[_Clump]:
         for obj in objects
     ]
     component = components(edges)
-    held = {component[child] for parent, row in enumerate(edges) for child in row if component[child] != component[parent]}
+    held = {
+        component[child] for parent, row in enumerate(edges) for child in row if component[child] != component[parent]
+    }
     sources: dict[int, list[int]] = defaultdict(list)
     for position, number in enumerate(component):
         if number not in held:
@@ -110,7 +115,11 @@ def _familiarity(reader: Reader, obj: Any) -> int:
         return 0
     if family is Family.TENSOR:
         return 4
-    return 6 if class_module(type(obj)) in ("builtins", "collections", "numpy") or family is Family.NODE else _LIBRARY_OBJECT
+    return (
+        6
+        if class_module(type(obj)) in ("builtins", "collections", "numpy") or family is Family.NODE
+        else _LIBRARY_OBJECT
+    )
 
 
 def _shortest_ring(reader: Reader, component: list[Any]) -> list[tuple[Any, Step]]:
@@ -143,8 +152,10 @@ def _exhibit_ring(scale: Scale, subject: Subject, ring: list[tuple[Any, Step]]) 
     # The ring as the first branches of a tree, so that what hangs from it can be drawn around it.
     tree = grow(scale, objects[0])
     line = spine(reader, tree)
-    on_ring = [Branch(obj, step, scale.sizes.get(id(obj), 0)) for obj, step in zip(objects, [None, *steps], strict=False)]
-    for parent, branch in zip(on_ring, on_ring[1:], strict=False):
+    on_ring = [
+        Branch(obj, step, scale.sizes.get(id(obj), 0)) for obj, step in zip(objects, [None, *steps], strict=False)
+    ]
+    for parent, branch in pairwise(on_ring):
         branch.parent, branch.nodes = parent, tree.nodes
     exhibit.note_contents(reader, on_ring)
     exhibit.steps, exhibit.pinned = tuple(steps), None
@@ -177,7 +188,11 @@ def _spell_in_ring(reader: Reader, obj: Any, step: Step) -> str:
     if reader.family(obj) is not Family.NODE:
         return spell_step(step)
     is_input = step.via is Via.ATTRIBUTE and step.key.startswith("next_functions")
-    packed = " (by saved_tensors_hooks)" if step.via is Via.SAVED and reader.torch and reader.torch.has_pack_hook(obj) else ""
+    packed = (
+        " (by saved_tensors_hooks)"
+        if step.via is Via.SAVED and reader.torch and reader.torch.has_pack_hook(obj)
+        else ""
+    )
     return f" → {reader.kind(obj).name}" + ("" if is_input else spell_step(step)) + packed
 
 
@@ -252,7 +267,12 @@ def _loose_clues(reader: Reader, line: Sequence[Branch], is_hook: bool) -> list[
     first = line[0].obj
     if not is_hook:
         return [Clue("LOAD_CONST", first.__code__)] if type(first) is FunctionType else _constructor_clues(first)
-    clues = [clue for branch in line[1:] if branch.parent and branch.step for clue in _clues(reader, branch.parent.obj, branch.step)]
+    clues = [
+        clue
+        for branch in line[1:]
+        if branch.parent and branch.step
+        for clue in _clues(reader, branch.parent.obj, branch.step)
+    ]
     function = first.__func__ if reader.family(first) is Family.METHOD else first
     if type(function) is FunctionType and not is_library(function.__code__.co_filename):
         clues.append(Clue("LOAD_", function.__code__.co_name, beside="CALL"))

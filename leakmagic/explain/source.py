@@ -1,21 +1,14 @@
 """Places in source code, and whose code they are."""
 
 import linecache
-import re
-import sys
-import sysconfig
-from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
 
-from leakmagic.heap.classes import attributes, class_module
+from leakmagic.heap.origin import is_library, within_library
 from leakmagic.report import CellLine, SourceLine
 from leakmagic.run.subject import Subject
 
 _LONGEST_LINE = 300
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
-_GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<decorator-gen")
 
 
 class Spot(NamedTuple):
@@ -32,21 +25,9 @@ class Site(NamedTuple):
     """The frames below it, the innermost last."""
 
 
-@lru_cache(maxsize=4096)
-def is_library(filename: str) -> bool:
-    return filename.startswith((_STANDARD_LIBRARY, *_GENERATED)) or _INSTALLED.match(filename) is not None
-
-
-def is_users_class(cls: type) -> bool:
-    module = class_module(cls)
-    filename = attributes(sys.modules.get(module)).get("__file__")
-    return module == "__main__" or (type(filename) is str and not is_library(filename))
-
-
 def file_name(subject: Subject, code: CodeType) -> str:
     """A cell's name, a library file's path within its package, or any other file's whole path."""
-    name = subject.cell_name(code.co_filename) or _INSTALLED.sub("", code.co_filename)
-    return name.removeprefix(_STANDARD_LIBRARY).lstrip("/\\") if name.startswith(_STANDARD_LIBRARY) else name
+    return subject.cell_name(code.co_filename) or within_library(code.co_filename)
 
 
 def _text(subject: Subject, spot: Spot) -> str:

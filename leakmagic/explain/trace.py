@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
-from leakmagic.explain.source import Site, Spot, is_library
+from leakmagic.explain.source import Site, Spot
+from leakmagic.heap.origin import is_library
 from leakmagic.heap.reader import OUR_FOLDER
 
 # What we may spend at each level of detail, before we go to the next.

@@ -75,7 +75,11 @@ def build_report(outcome: Outcome) -> Report:
 def _reason(outcome: Outcome, verdict: Verdict) -> str:
     if outcome.cut_short:
         return outcome.cut_short
-    if outcome.shortage and verdict != "leak" and (len(outcome.record.runs) < FEWEST_RUNS or not outcome.assessment.is_settled):
+    if (
+        outcome.shortage
+        and verdict != "leak"
+        and (len(outcome.record.runs) < FEWEST_RUNS or not outcome.assessment.is_settled)
+    ):
         return "memory ran short before there were enough runs; try a smaller batch, or free some memory first"
     if verdict == "inconclusive":
         runs = 4 * (outcome.executions - outcome.warmups)
@@ -97,11 +101,13 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
     if len(growths) > MOST_SUSPECTS:
         yield f"{len(growths) - MOST_SUSPECTS} smaller holders grow too. They are in the total, but not listed."
     if verdict != "cycle" and assessment.cycle:
-        yield f"Each run also leaves {spell_bytes(assessment.cycle.bytes_per_run)} that only the cyclic collector frees."
+        garbage = spell_bytes(assessment.cycle.bytes_per_run)
+        yield f"Each run also leaves {garbage} that only the cyclic collector frees."
     if verdict in ("clean", "bounded", "cycle"):
-        sensitivity = assessment.native_sensitivity
-        native = f"native growth from {spell_bytes(sensitivity)} per run" if sensitivity else "native growth was not measured"
-        yield f"This check would have seen one Python object or tensor kept per run, {'and' if sensitivity else 'but'} {native}."
+        native = "but native growth was not measured"
+        if assessment.native_sensitivity:
+            native = f"and native growth from {spell_bytes(assessment.native_sensitivity)} per run"
+        yield f"This check would have seen one Python object or tensor kept per run, {native}."
         if not process.native_is_exact():
             yield "On this platform, native memory is measured by the resident set, which is coarse."
 

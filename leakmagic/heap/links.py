@@ -60,7 +60,9 @@ def follow(reader: Reader, obj: Any, step: Step) -> list[Any]:
         return [child for rank, child in enumerate(alike) if place in (rank, id(child))][:1]
     try:
         if step.via is Via.KEY:
-            return [dict.__getitem__(obj, step.key)] if family is Family.DICT and dict.__contains__(obj, step.key) else []
+            return (
+                [dict.__getitem__(obj, step.key)] if family is Family.DICT and dict.__contains__(obj, step.key) else []
+            )
         if step.via is Via.INDEX and family in (Family.LIST, Family.TUPLE, Family.DEQUE):
             return [reader.kind(obj).base.__getitem__(obj, step.key)]
         if step.via is Via.ATTRIBUTE and step.key in (own := attributes(obj)):

@@ -210,7 +210,7 @@ class Torch:
         """Whether `saved_tensors_hooks` chose what the node saves."""
         for name, member in self._node_api(node).items():
             with suppress(*_REFUSALS):
-                raw = member.__get__(node) if name.startswith(_RAW_SAVED) else ()
+                raw: Any = member.__get__(node) if name.startswith(_RAW_SAVED) else ()
                 if any(item.unpack_hook is not None for item in (raw if type(raw) is tuple else [raw])):
                     return True
         return False

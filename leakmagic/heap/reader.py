@@ -76,7 +76,7 @@ _BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
     (str, Family.BUFFER, str.__len__),
     (bytes, Family.BUFFER, bytes.__len__),
     (bytearray, Family.BUFFER, bytearray.__len__),
-    (array.array, Family.BUFFER, lambda items: array.array.__len__(items) * array.array.itemsize.__get__(items)),  # type: ignore[attr-defined]
+    (array.array, Family.BUFFER, lambda items: array.array.__len__(items) * array.array.itemsize.__get__(items)),
     (io.BytesIO, Family.BUFFER, _measurer(io.BytesIO.tell)),
     (io.StringIO, Family.BUFFER, _measurer(io.StringIO.tell)),
     (np.ndarray, Family.ARRAY, _ARRAY["size"].__get__),

@@ -114,6 +114,7 @@ class Recorder:
             if not record.orphans_since or _explains_rise(record, scale.tallies[ORPHANS].counts):
                 record.orphans_since = run
             self._discovered = retained - record.retained[-1]
+            totals: tuple[list[Any], ...]
             totals = (record.orphans, record.orphan_counts, record.retained, record.tallies, record.native)
             for series in (*totals, *(holder.samples for holder in record.holders)):
                 del series[-1:]

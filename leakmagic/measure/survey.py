@@ -11,6 +11,7 @@ import numpy as np
 
 from leakmagic.heap.classes import attributes, class_module, mro
 from leakmagic.heap.links import ENTRY_VIAS, Step, Via, links
+from leakmagic.heap.origin import is_users_class
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Root, Route, Tier
 from leakmagic.measure.census import CHUNK, Census, Integers, addresses, by_class, lengths, object_array
@@ -46,6 +47,7 @@ class _Survey:
         self._roots: dict[int, Root] = {}
         self._starts: dict[Tier, list[int]] = defaultdict(list)
         self._plumbing: list[int] = []
+        self._library_classes: list[int] | None = None
         self._grown: list[int] = []
         self._entrances: list[tuple[int, Any]] = []  # an old object's position, and a new object that it holds
         self._links: dict[int, dict[int, Step]] = {}
@@ -60,7 +62,8 @@ class _Survey:
         self._starts[root.tier].append(position)
         # Every function points at its module's dict. That must not be a short cut into the library.
         if self._reader.family(root.obj) is Family.MODULE:
-            if (table := self._visit_one(attributes(root.obj), position)) is not None:
+            table = self._visit_one(attributes(root.obj), position)
+            if table is not None and root.name.partition(".")[0] != "leakmagic":
                 self._starts[root.tier].append(table)
         elif self._reader.length(root.obj) > (self._census.length_of(root.obj) or 0):
             self._grown.append(position)
@@ -89,8 +92,12 @@ class _Survey:
     def walk(self) -> None:
         # New objects come last: a route through them may not lead the same way after the next run.
         postponed: list[int] = []
-        for tier in (Tier.USER, Tier.LIBRARY, Tier.SHELL):
-            self._spread(self._starts[tier], postponed)
+        self._library_classes = []
+        self._spread(self._starts[Tier.USER], postponed)
+        # Any object leads to its class, and so into the depths of a library, which has shorter names for them.
+        classes, self._library_classes = self._library_classes, None
+        for starts in (self._starts[Tier.LIBRARY], classes, self._starts[Tier.SHELL]):
+            self._spread(starts, postponed)
         self._spread(postponed, None)
         for position in self._plumbing:
             self._roots[position] = Root("kernel", self._at(position)[0], Tier.PLUMBING)
@@ -138,6 +145,10 @@ class _Survey:
             elif not into_plumbing and _is_plumbing(type(example)):
                 self._plumbing += old[group].tolist()
                 expand[group] = False
+            elif self._library_classes is not None and self._reader.family(example) is Family.CLASS:
+                foreign = [index for index in group.tolist() if not is_users_class(objects[index])]
+                self._library_classes += old[foreign].tolist()
+                expand[foreign] = False
             elif id(type(example)) in _FIXED_SIZE or type(example) is str:
                 expand[group] = False
         return old[expand].tolist(), new
@@ -229,7 +240,7 @@ def _fold_siblings(routes: Iterator[Route]) -> list[Route]:
     for route in routes:
         steps = tuple(Step(Via.EACH) if step.via in ENTRY_VIAS else step for step in route.steps[1:])
         families[Route(route.root, route.steps[:1] + steps)][route] = None
-    folded = []
+    folded: list[Route] = []
     for siblings in families.values():
         if len(siblings) < _SIBLINGS:
             folded += siblings

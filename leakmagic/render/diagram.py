@@ -24,7 +24,10 @@ _LOOKS = {
     "container": ("container", {"shape": "folder", "style": "filled", "fillcolor": "#eef0f3", "color": "#69707b"}),
     "tensor": ("tensor or array", {"shape": "box3d", "style": "filled", "fillcolor": "#d9ebff", "color": "#2f6fb5"}),
     "node": ("autograd node", {"shape": "box", "style": "filled,rounded", "fillcolor": "#ece0fb", "color": "#7b4fb8"}),
-    "closure": ("closure or frame", {"shape": "component", "style": "filled", "fillcolor": "#d8f3e0", "color": "#2a8048"}),
+    "closure": (
+        "closure or frame",
+        {"shape": "component", "style": "filled", "fillcolor": "#d8f3e0", "color": "#2a8048"},
+    ),
     "object": ("object", {"shape": "box", "style": "filled", "fillcolor": "#fafafa", "color": "#69707b"}),
     "native": ("outside Python", {"shape": "cylinder", "style": "filled", "fillcolor": "#ffe0d6", "color": "#b5482a"}),
     "repeat": ("repeats", {"shape": "box", "style": "filled,dashed", "fillcolor": "#f6f6f6", "color": "#69707b"}),
@@ -76,7 +79,9 @@ def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> No
 
 
 def _caption(finding: Finding, number: str, report: Report | None, shown: int) -> str:
-    rows = _rows(f"{number}{finding.summary}", 13, INK, bold=True) + _rows(wording.finding_amount(finding, report), 11, INK)
+    rows = _rows(f"{number}{finding.summary}", 13, INK, bold=True) + _rows(
+        wording.finding_amount(finding, report), 11, INK
+    )
     for introduction, code in list(wording.blamed_lines(finding))[:2]:
         rows += _rows(introduction, 10, FAINT_INK) + _rows(code, 11, INK, font=_CODE_FONT)
     if left_out := left_out_text(finding._graph, shown):
@@ -101,7 +106,8 @@ def _legend(kinds: set[str]) -> str:
     ]
     rows = ["".join(cells[start : start + 4]) for start in range(0, len(cells), 4)]
     key = f'<TD COLSPAN="4">{_rows("an arrow means “holds”; a thick one is the cause", 9, FAINT_INK)[0]}</TD>'
-    return f'<<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2">{"".join(f"<TR>{row}</TR>" for row in (*rows, key))}</TABLE>>'
+    body = "".join(f"<TR>{row}</TR>" for row in (*rows, key))
+    return f'<<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2">{body}</TABLE>>'
 
 
 def _canvas(background: str) -> graphviz.Digraph:
@@ -128,7 +134,9 @@ def captioned_dot(findings: Sequence[Finding], report: Report | None = None, box
     title = []
     if report:
         colour = STRESS if report.verdict == "leak" and not wording.is_minor(report) else INK
-        title = _rows(wording.verdict_label(report), 16, colour, bold=True) + _rows(wording.headline(report), 12, INK, wrap=72)
+        title = _rows(wording.verdict_label(report), 16, colour, bold=True) + _rows(
+            wording.headline(report), 12, INK, wrap=72
+        )
     if not drawn:
         canvas.node("verdict", _label(title), shape="box", style="rounded", color=FAINT_INK, margin="0.25")
         return str(canvas.source)

@@ -77,7 +77,9 @@ def _source_html(finding: Finding, source: Sequence[str]) -> Iterator[str]:
 def finding_html(finding: Finding, report: Report | None, as_images: bool) -> str:
     """All but the diagram."""
     amount = markup(wording.finding_amount(finding, report))
-    parts = [f'<p><span class="lm-title">{markup(finding.summary)}</span> &nbsp;<span class="lm-faint">{amount}</span></p>']
+    parts = [
+        f'<p><span class="lm-title">{markup(finding.summary)}</span> &nbsp;<span class="lm-faint">{amount}</span></p>'
+    ]
     parts += _source_html(finding, report._source if report else ())
     parts.append(f'<p class="lm-fix"><b>Fix:</b> {markup(finding.advice)}</p>')
     if finding._chain:

@@ -51,7 +51,7 @@ class Panel:
 
     @property
     def _finding(self) -> Finding:
-        return self._report.findings[self._choice.value]
+        return self._report.findings[int(self._choice.value)]
 
     def _finding_widgets(self) -> list[Any]:
         findings = self._report.findings
@@ -93,7 +93,9 @@ class Panel:
         dot = diagram.captioned_dot([self._finding], self._report, self._boxes.value)
         try:
             urls = {name: page.data_url(media_type, draw(dot, name.lower())) for name, media_type in _FORMATS.items()}
-            links = " or ".join(f'<a download="leak.{name.lower()}" href="{url}">{name}</a>' for name, url in urls.items())
+            links = " or ".join(
+                f'<a download="leak.{name.lower()}" href="{url}">{name}</a>' for name, url in urls.items()
+            )
             self._links.value = page.framed(f"<p>Download as {links}</p>")
         except DrawingError as error:
             self._links.value = page.framed(wording.markup(str(error)))

@@ -20,7 +20,9 @@ def report_text(report: Report) -> str:
 
 
 def chain_lines(finding: Finding) -> Iterator[str]:
-    references = [("  " * (depth - 1) + "└ " if depth else "") + row.reference for depth, row in enumerate(finding._chain)]
+    references = [
+        ("  " * (depth - 1) + "└ " if depth else "") + row.reference for depth, row in enumerate(finding._chain)
+    ]
     width = max((len(text) for text in references if len(text) <= _WIDEST_REFERENCE), default=0)
     marker = "closes the ring" if finding._graph.is_ring else "grows here"
     for reference, row in zip(references, finding._chain, strict=True):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import CodeType, FrameType
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -15,6 +16,8 @@ from leakmagic.heap.route import Root, Tier
 from leakmagic.render.wording import THIS_CELL
 from leakmagic.run.mute import muted
 from leakmagic.run.subject import Subject
+
+_WARNINGS = "__warningregistry__"
 
 
 def split_lines(text: str) -> list[str]:
@@ -44,9 +47,9 @@ class Cell:
         """The last expression is compiled apart, to show its value."""
         *statements, last = self.tree.body
         shows_value = isinstance(last, ast.Expr) and not self._ends_with_semicolon(last)
-        parts = [(ast.Module(statements if shows_value else self.tree.body, []), "exec")]
+        parts: list[tuple[Any, str]] = [(ast.Module(statements if shows_value else self.tree.body, []), "exec")]
         if shows_value:
-            parts.append((ast.Expression(last.value), "eval"))  # type: ignore[arg-type]
+            parts.append((ast.Expression(last.value), "eval"))  # type: ignore[attr-defined]
         with self._shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
             self.codes: list[CodeType] = [self._shell.compile(tree, self._filename, mode) for tree, mode in parts]
 
@@ -79,7 +82,11 @@ class Cell:
         """Inline matplotlib, for one, shows and closes its figures in these events."""
         with nullcontext() if is_first else muted(self._shell):
             if not is_first:
+                # IPython forgets past warnings here, to show them again. That would hide a leak in a loop.
+                registry = self._shell.user_global_ns.get(_WARNINGS)
                 self._shell.events.trigger("pre_execute")
+                if registry is not None:
+                    self._shell.user_global_ns[_WARNINGS] = registry
             try:
                 yield
             finally:

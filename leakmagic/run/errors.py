@@ -17,7 +17,7 @@ def show_from_cell(shell: InteractiveShell, error: BaseException, codes: Sequenc
     cleanup = ExitStack()
 
     def show(*args: Any, **kwargs: Any) -> None:
-        cls, value, traceback = sys.exc_info()
+        _, value, traceback = sys.exc_info()
         if value is None or id(value) != address:
             original(*args, **kwargs)
             return
@@ -25,7 +25,7 @@ def show_from_cell(shell: InteractiveShell, error: BaseException, codes: Sequenc
             traceback = traceback.tb_next
         if traceback is not None:
             value.__traceback__ = traceback
-            original((cls, value, traceback), tb_offset=0, running_compiled_code=True)
+            original((type(value), value, traceback), tb_offset=0, running_compiled_code=True)
         elif isinstance(value, SyntaxError):
             shell.showsyntaxerror()
         else:
