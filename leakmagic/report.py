@@ -73,6 +73,8 @@ class Graph:
     arrows: tuple[Arrow, ...] = ()
     essential: int = 0
     """How many boxes it takes to show the path, or the ring."""
+    telling: int = 0
+    """How many it takes to show all that weighs much."""
     omitted: int = 0
     """Retained objects that no box stands for."""
     is_ring: bool = False

@@ -41,7 +41,8 @@ def describe(reader: Reader, subject: Subject, obj: Any, size: int = 0) -> Box:
     name, family = short_name(reader, obj), reader.family(obj)
     sized = (spell_bytes(size),) if size >= NOTABLE_BYTES else ()
     if family is Family.TENSOR and reader.torch:
-        return Box("tensor", name, (reader.torch.spell(obj), *sized))
+        data = min(size, reader.torch.storage_bytes(obj))
+        return Box("tensor", name, (reader.torch.spell(obj), *[spell_bytes(data)] * (data >= NOTABLE_BYTES)))
     if family is Family.ARRAY:
         return Box("tensor", name, (f"{array_field(obj, 'dtype').name}{list(array_field(obj, 'shape'))}", *sized))
     if family is Family.NODE:

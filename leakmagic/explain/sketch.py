@@ -19,6 +19,7 @@ from leakmagic.units import plural, spell_bytes
 _MOST_BOXES = 120
 _LONGEST_LINE = 9
 _LOOKALIKES = 3
+_TELLING_SHARE = 0.02
 
 
 def label(step: Step | None) -> str:
@@ -31,7 +32,7 @@ class Sketch:
         self._boxes: list[Box] = []
         self._arrows: list[Arrow] = []
         self._drawn: dict[int, int] = {}  # each drawn object's address, and its box
-        self._essential = 0
+        self._essential = self._telling = 0
         self._omitted = 0
 
     def describe(self, obj: Any, size: int = 0) -> Box:
@@ -71,11 +72,15 @@ class Sketch:
         """Hang the rest of a tree from those of its branches that are drawn, the heaviest first."""
         pending: list[tuple[int, int, list[Branch], int]] = []
         order = count()
+        one_period = root.weight - sum(c.weight for branch in root.visible() for c in branch.children if c.repeats)
+        self._telling = len(self._boxes)
         opened, self._omitted = [root], root.objects - 1
         while opened or (pending and len(self._boxes) < _MOST_BOXES):
             if not opened:
-                *_, group, source = heapq.heappop(pending)
+                negated_weight, _, group, source = heapq.heappop(pending)
                 opened = self._add_group(group, source)
+                if -negated_weight >= _TELLING_SHARE * one_period:
+                    self._telling = len(self._boxes)
                 continue
             branch = opened.pop()
             for group in self._groups(branch):
@@ -117,7 +122,9 @@ class Sketch:
         return [first]
 
     def graph(self, is_ring: bool = False) -> Graph:
-        return Graph(tuple(self._boxes), tuple(self._arrows), self._essential, max(0, self._omitted), is_ring)
+        return Graph(
+            tuple(self._boxes), tuple(self._arrows), self._essential, self._telling, max(0, self._omitted), is_ring
+        )
 
     def rows(self, branches: Sequence[Branch]) -> list[ChainRow]:
         """A graph takes one row, however many of its nodes are on the way."""

@@ -114,9 +114,8 @@ class Recorder:
             if not record.orphans_since or _explains_rise(record, scale.tallies[ORPHANS].counts):
                 record.orphans_since = run
             self._discovered = retained - record.retained[-1]
-            totals: tuple[list[Any], ...]
-            totals = (record.orphans, record.orphan_counts, record.retained, record.tallies, record.native)
-            for series in (*totals, *(holder.samples for holder in record.holders)):
+            totals: list[list[Any]] = [record.orphans, record.orphan_counts, record.retained, record.tallies]
+            for series in [*totals, record.native, *(holder.samples for holder in record.holders)]:
                 del series[-1:]
         for holder, sample in zip(record.holders, samples, strict=True):
             holder.samples.append(sample)

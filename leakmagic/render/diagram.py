@@ -13,6 +13,7 @@ USUAL_BOXES = 40
 # What is drawn straight on the background has these colours, which a page swaps for its theme's.
 INK, FAINT_INK, STRESS = "#1f2329", "#69707a", "#d1342b"
 _BOX_INK, _BOX_FAINT_INK = "#1f2328", "#4a5058"
+_FIX_INK = "#1d7039"
 _FONT, _CODE_FONT = "Helvetica", "Courier"
 _FEWEST_BOXES = 8
 _MOST_FINDINGS = 24
@@ -82,10 +83,10 @@ def _caption(finding: Finding, number: str, report: Report | None, shown: int) -
     rows = _rows(f"{number}{finding.summary}", 13, INK, bold=True) + _rows(
         wording.finding_amount(finding, report), 11, INK
     )
-    for introduction, code in list(wording.blamed_lines(finding))[:2]:
+    for introduction, code in list(wording.blamed_lines(finding))[: 2 if finding.source_line else 1]:
         rows += _rows(introduction, 10, FAINT_INK) + _rows(code, 11, INK, font=_CODE_FONT)
-    if left_out := left_out_text(finding._graph, shown):
-        rows += _rows(left_out, 10, FAINT_INK)
+    rows += _rows(f"Fix: {finding.advice}", 11, _FIX_INK, wrap=68)
+    rows += _rows(left_out_text(finding._graph, shown), 10, FAINT_INK)
     return _label(rows, "LEFT")
 
 
@@ -94,7 +95,9 @@ def left_out_text(graph: Graph, shown: int) -> str:
     return f"not drawn: {plural(count, 'smaller object')}" if count else ""
 
 
-def shown_boxes(graph: Graph, wanted: int) -> int:
+def shown_boxes(graph: Graph, wanted: int | None = None, most: int = USUAL_BOXES) -> int:
+    if wanted is None:
+        wanted = min(graph.telling, most)
     return min(len(graph.boxes), max(graph.essential, wanted))
 
 
@@ -119,7 +122,7 @@ def _canvas(background: str) -> graphviz.Digraph:
     )
 
 
-def bare_dot(graph: Graph, boxes: int = USUAL_BOXES, background: str = "transparent") -> str:
+def bare_dot(graph: Graph, boxes: int | None = None, background: str = "transparent") -> str:
     """For a page, which has its own captions."""
     canvas, count = _canvas(background), shown_boxes(graph, boxes)
     _draw(canvas, graph, "box", count)
@@ -127,7 +130,7 @@ def bare_dot(graph: Graph, boxes: int = USUAL_BOXES, background: str = "transpar
     return str(canvas.source)
 
 
-def captioned_dot(findings: Sequence[Finding], report: Report | None = None, boxes: int = USUAL_BOXES) -> str:
+def captioned_dot(findings: Sequence[Finding], report: Report | None = None, boxes: int | None = None) -> str:
     """A picture that explains itself. The findings share the boxes."""
     canvas, kinds = _canvas("white"), set[str]()
     drawn = findings[:_MOST_FINDINGS]
@@ -143,7 +146,7 @@ def captioned_dot(findings: Sequence[Finding], report: Report | None = None, box
     with canvas.subgraph(name="cluster_all") as page:
         page.attr(label=_label(title) if title else "", peripheries="0")
         for index, finding in enumerate(drawn):
-            count = shown_boxes(finding._graph, max(boxes // len(drawn), min(boxes, _FEWEST_BOXES)))
+            count = shown_boxes(finding._graph, boxes, max(USUAL_BOXES // len(drawn), _FEWEST_BOXES))
             kinds |= {box.kind for box in finding._graph.boxes[:count]}
             with page.subgraph(name=f"cluster_{index}") as frame:
                 caption = _caption(finding, f"{index + 1}. " if len(drawn) > 1 else "", report, count)

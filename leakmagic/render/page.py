@@ -91,7 +91,7 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
     return "".join(parts)
 
 
-def diagram_html(graph: Graph, boxes: int = diagram.USUAL_BOXES) -> str:
+def diagram_html(graph: Graph, boxes: int | None = None) -> str:
     """Inline, so that it follows the theme."""
     try:
         svg = draw(diagram.bare_dot(graph, boxes), "svg").decode()
@@ -121,7 +121,7 @@ def _diagram_image(graph: Graph) -> str:
         svg = draw(diagram.bare_dot(graph, background="white"), "svg")
     except DrawingError as error:
         return f"<p>{markup(str(error))}</p>"
-    left_out = diagram.left_out_text(graph, diagram.shown_boxes(graph, diagram.USUAL_BOXES))
+    left_out = diagram.left_out_text(graph, diagram.shown_boxes(graph))
     return f'{_image(svg, "referrer diagram")}<p class="lm-faint">{left_out}</p>'
 
 

@@ -63,7 +63,7 @@ class Panel:
         )
         self._details = _html(flex="1 1 440px", min_width="0")
         self._picture = _html()
-        self._boxes = _slider("Boxes", diagram.USUAL_BOXES, 4, 120, 4)
+        self._boxes = _slider("Boxes", 1, 1, 1, 1)
         self._zoom = _slider("Zoom %", 100, 50, 300, 25)
         self._save = widgets.Button(description="Save image", icon="download", layout={"width": "auto"})
         self._links = _html()
@@ -78,6 +78,12 @@ class Panel:
 
     def _show_finding(self, _: object = None) -> None:
         self._details.value = page.framed(page.finding_html(self._finding, self._report, as_images=False))
+        graph = self._finding._graph
+        self._boxes.unobserve(self._draw, "value")
+        with self._boxes.hold_trait_notifications():
+            self._boxes.min, self._boxes.max = graph.essential, max(graph.essential, len(graph.boxes))
+            self._boxes.value = diagram.shown_boxes(graph)
+        self._boxes.observe(self._draw, "value")
         self._draw()
 
     def _draw(self, _: object = None) -> None:

@@ -49,7 +49,7 @@ class Cell:
         shows_value = isinstance(last, ast.Expr) and not self._ends_with_semicolon(last)
         parts: list[tuple[Any, str]] = [(ast.Module(statements if shows_value else self.tree.body, []), "exec")]
         if shows_value:
-            parts.append((ast.Expression(last.value), "eval"))  # type: ignore[attr-defined]
+            parts.append((ast.Expression(last.value), "eval"))
         with self._shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
             self.codes: list[CodeType] = [self._shell.compile(tree, self._filename, mode) for tree, mode in parts]
 

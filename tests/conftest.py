@@ -1,0 +1,43 @@
+import contextlib
+import gc
+import sys
+import textwrap
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from support import Kernel
+from traitlets.config import Config
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    with contextlib.closing(Kernel(tmp_path)) as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """A real shell in this process, with the extension loaded."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the shell replaces it
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.run_line_magic("colors", "nocolor")
+    shell.run_line_magic("load_ext", "leakmagic")
+    yield shell
+    shell.run_line_magic("unload_ext", "leakmagic")
+    shell.reset(new_session=False)
+    InteractiveShell.clear_instance()
+    gc.collect()
+
+
+@pytest.fixture
+def check(shell):
+    """Runs a set-up cell, then a cell under the magic, and gives the report."""
+
+    def check(setup, cell, options="-n 12"):
+        shell.run_cell(textwrap.dedent(setup)).raise_error()
+        shell.run_cell(f"%%leakcheck -q -o report {options}\n{textwrap.dedent(cell).strip()}").raise_error()
+        return shell.user_ns.pop("report")
+
+    return check

@@ -1,0 +1,106 @@
+import functools
+import pickle
+
+import pytest
+from support import run_script
+
+import leakmagic
+
+MODULE_CACHE = {}
+
+
+def test_closure_variable_is_named_and_the_line_is_the_files():
+    kept = []
+
+    def step():
+        kept.append(bytes(10_000))
+
+    report = leakmagic.check(step, runs=8)
+
+    (finding,) = report.findings
+    assert (report.verdict, report.executions, finding.path) == ("leak", 10, "kept[-1]")
+    assert (finding.cell_line.line, finding.cell_line.code) == (
+        step.__code__.co_firstlineno + 1,
+        "kept.append(bytes(10_000))",
+    )
+    assert report.bytes_by_device == {"cpu": report.bytes_per_run}
+    assert report.bytes_per_run == pytest.approx(10_000, rel=0.01)
+
+
+class Trainer:
+    def __init__(self):
+        self.log = []
+
+    def step(self):
+        self.log.append(bytes(1000))
+
+    __call__ = step
+
+
+def remember():
+    MODULE_CACHE[len(MODULE_CACHE)] = bytes(1000)
+
+
+@pytest.mark.parametrize(
+    ("make_step", "path"),
+    [
+        (lambda: Trainer().step, "self.log[-1]"),
+        (Trainer, "step.log[-1]"),
+        (lambda: functools.partial(Trainer.step, Trainer()), "step.args[0].log[-1]"),
+        (lambda: remember, "MODULE_CACHE[…]"),
+    ],
+)
+def test_any_callable_is_a_step(make_step, path):
+    assert leakmagic.check(make_step(), runs=6).findings[0].path == path
+
+
+def test_assert_no_leaks_fails_with_the_text_report():
+    trainer = Trainer()
+
+    with pytest.raises(AssertionError, match=r"(?s)LEAK .*self\.log") as failure:
+        leakmagic.assert_no_leaks(trainer.step, runs=5)
+
+    assert type(failure.value) is leakmagic.LeakError
+    assert leakmagic.assert_no_leaks(lambda: Trainer().step(), runs=5) is None
+
+
+def test_the_steps_own_error_passes_through():
+    with pytest.raises(ZeroDivisionError):
+        leakmagic.check(lambda: 1 / 0)
+
+    assert leakmagic.check(lambda: None, runs=3).verdict == "clean"
+
+
+async def coroutine_step():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("step", "arguments", "error", "cause"),
+    [
+        (None, {}, TypeError, "not step()"),
+        (coroutine_step, {}, TypeError, "async"),
+        (remember, {"runs": 2}, ValueError, "at least 3"),
+        (remember, {"runs": 5.0}, TypeError, "whole"),
+        (remember, {"warmup": -1}, ValueError, "negative"),
+    ],
+)
+def test_bad_arguments(step, arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        leakmagic.check(step, **arguments)
+
+
+def test_report_can_be_pickled():
+    report = leakmagic.check(Trainer().step, runs=5)
+
+    assert pickle.loads(pickle.dumps(report)) == report
+
+
+def test_import_and_check_load_neither_torch_nor_ipython(tmp_path):
+    source = """
+        import sys, leakmagic
+        kept = []
+        print(leakmagic.check(lambda: kept.append([])).verdict, {"torch", "IPython", "ipywidgets"} & set(sys.modules))
+    """
+
+    assert run_script(tmp_path, source) == "leak set()\n"

@@ -1,0 +1,60 @@
+"""Situations with a measured answer, each in a fresh kernel. cases/README.md explains the files."""
+
+import contextlib
+import re
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import tomli
+from support import Kernel
+
+import leakmagic
+
+CASES = {path.stem: tomli.loads(path.read_text("utf-8")) for path in sorted(Path(__file__).parent.glob("cases/*.toml"))}
+# The store happens in another thread, which is not traced, so only the cell's line is found.
+WITHOUT_DEEPER_LINE = {"py_asyncio_race_loser_never_cancelled": 2}
+pytestmark = pytest.mark.cases
+
+
+def report_on(case, folder):
+    if missing := [name for name in case["needs"] if not (find_spec(name) or shutil.which(name))]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    with contextlib.closing(Kernel(folder)) as kernel:
+        kernel.ok(case["setup"])
+        result = kernel.run(f"%%leakcheck {case.get('options', '')} -q --export report.json\n{case['cell']}")
+    assert result.error == case.get("raises"), result.traceback
+    return leakmagic.load(folder / "report.json")
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["verdict"] in ("leak", "cycle")])
+def test_leak_is_found_and_explained(name, tmp_path):
+    case = CASES[name]
+    report = report_on(case, tmp_path)
+
+    assert report.verdict == case["verdict"], report
+    first = report.findings[0]
+    if case["holder"]:
+        assert any(re.search(rf"(?<!\w){re.escape(holder)}(?!\w)", first.path) for holder in case["holder"]), report
+    if name in WITHOUT_DEEPER_LINE:
+        assert (first.cell_line.line, first.source_line) == (WITHOUT_DEEPER_LINE[name], None), report
+    else:
+        lines = [line.code for line in (first.cell_line, first.source_line) if line]
+        assert any(part in line for part in case["blame"] for line in lines), report
+    assert report.bytes_per_run == pytest.approx(case["bytes_per_run"], rel=0.3, abs=1000), report
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["verdict"] in ("clean", "bounded")])
+def test_healthy_cell_is_not_called_a_leak(name, tmp_path):
+    report = report_on(CASES[name], tmp_path)
+
+    assert report.verdict in ("clean", "bounded", "cycle"), report
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "fixed" in case])
+def test_fixed_twin_is_not_called_a_leak(name, tmp_path):
+    case = CASES[name]
+    report = report_on({**case, "raises": None, **case["fixed"]}, tmp_path)
+
+    assert report.verdict in ("clean", "bounded", *["cycle"] * (case["verdict"] != "cycle")), report

@@ -1,0 +1,67 @@
+"""The package as a new user gets it: outside the checkout, with no torch, in a terminal."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pexpect
+import pytest
+from support import PNG_SIGNATURE, ROOT, TIMEOUT
+
+pytestmark = pytest.mark.install
+
+
+def run(*command, cwd=None):
+    subprocess.run(command, cwd=cwd, check=True, timeout=TIMEOUT)
+
+
+@pytest.fixture
+def project(tmp_path):
+    copy = tmp_path / "project"
+    shutil.copytree(ROOT / "leakmagic", copy / "leakmagic", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.cfg", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def as_wheel(project):
+    run(sys.executable, "-m", "build", "--wheel", cwd=project)
+    return next(project.glob("dist/*.whl"))
+
+
+def as_git_url(project):
+    run("git", "init", "--quiet", cwd=project)
+    run("git", "add", ".", cwd=project)
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-qm", "Copy", cwd=project)
+    return f"git+{project.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, package):
+    scripts, work = tmp_path / "venv" / "bin", tmp_path / "work"
+    work.mkdir()
+    run(sys.executable, "-m", "venv", scripts.parent)
+    run(scripts / "pip", "install", "--quiet", package(project))
+    environment = {**os.environ, "PATH": "", "IPYTHONDIR": str(tmp_path / "ipython")}
+    arguments = ["--simple-prompt", "--colors=nocolor", "--no-banner"]
+    terminal = pexpect.spawn(
+        str(scripts / "ipython"), arguments, cwd=work, env=environment, encoding="utf-8", timeout=120
+    )
+
+    def enter(text):
+        terminal.sendline(text)
+        terminal.expect(r"In \[\d+\]: ")
+        return terminal.before
+
+    terminal.expect(r"In \[1\]: ")
+    assert "No module named 'torch'" in enter("import torch")
+    enter("%load_ext leakmagic")
+    enter("kept = []")
+    shown = enter("%%leakcheck --export leak.png --export leak.html\n!echo $((6 * 7))nd\nkept.append(bytes(50_000))\n")
+    terminal.close(force=True)
+
+    assert "LEAK  50" in shown
+    assert "stored by line 3:  kept.append(bytes(50_000))" in shown
+    assert shown.count("42nd") == 1
+    assert (work / "leak.png").read_bytes().startswith(PNG_SIGNATURE)

@@ -1,0 +1,44 @@
+"""The notebooks run, and give the verdicts that their tags promise."""
+
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+from support import PNG_SIGNATURE, ROOT, TIMEOUT, needs_torch
+
+
+@needs_torch
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+
+    NotebookClient(notebook, timeout=TIMEOUT).execute(cwd=str(tmp_path))
+
+    checks = [cell for cell in notebook.cells if cell.source.startswith("%%leakcheck")]
+    assert checks
+    for cell in checks:
+        text = next(out.data["text/plain"] for out in cell.outputs if "text/html" in out.get("data", {}))
+        assert f"expect-{text.removeprefix('MINOR ').split()[0].lower()}" in cell.metadata.tags, text
+
+
+@needs_torch
+def test_demo_finds_both_leaks_and_writes_its_files(tmp_path):
+    command = [sys.executable, ROOT / "scripts" / "demo.py", tmp_path]
+
+    printed = subprocess.run(command, check=True, capture_output=True, text=True, timeout=TIMEOUT).stdout
+
+    assert "1. history keeps an autograd graph" in printed
+    assert "2. probes keeps a closure" in printed
+    assert (tmp_path / "referrers.png").read_bytes().startswith(PNG_SIGNATURE)
+    assert "history" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_fail_flag_fails_a_notebook():
+    sources = ["%load_ext leakmagic\nkept = []", "%%leakcheck --fail -n 5\nkept.append([])"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
+
+    with pytest.raises(CellExecutionError, match="LeakError"):
+        NotebookClient(notebook, timeout=TIMEOUT).execute()
