@@ -2,14 +2,16 @@
 
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import TracebackType
 from typing import TypeVar
 
-from leakmagic.diff.growth import CYCLE_BYTES, Place, assess
+from leakmagic.diff.growth import CYCLE_BYTES, Assessment, Growth, Place, assess
 from leakmagic.diff.trend import Trend, slope
 from leakmagic.explain.inquiry import Inquiry
+from leakmagic.explain.trace import Tracer
 from leakmagic.explain.verdict import Outcome, build_report, deciding_growths
+from leakmagic.explain.watches import WatchProbe
 from leakmagic.heap import pytorch
 from leakmagic.heap.classes import class_name
 from leakmagic.heap.reader import Reader, reading
@@ -18,8 +20,9 @@ from leakmagic.measure.collector import Collector
 from leakmagic.measure.headroom import Headroom
 from leakmagic.measure.recorder import Recorder
 from leakmagic.report import Report
-from leakmagic.run.schedule import CONFIRMING_RUNS, DISTRIBUTED_RUNS, Plan, Schedule
+from leakmagic.run.schedule import CONFIRMING_RUNS, DISTRIBUTED_RUNS, FEWEST_RUNS, USUAL_RUNS, Plan, Schedule
 from leakmagic.run.subject import Subject
+from leakmagic.units import plural
 
 # A check changes the collector's settings, which the whole process shares.
 _ONE_AT_A_TIME = threading.Lock()
@@ -31,9 +34,13 @@ class CheckInProgressError(RuntimeError):
     pass
 
 
+def _to_explain(assessment: Assessment) -> list[Growth]:
+    return deciding_growths(assessment) + assessment.ignored
+
+
 class Checker:
     def __init__(self, subject: Subject, plan: Plan) -> None:
-        self._subject = subject
+        self._subject, self._plan = subject, plan
         torch = pytorch.loaded()
         self._distributed = bool(torch and torch.is_distributed())
         self._fixed_runs = plan.runs or (DISTRIBUTED_RUNS if self._distributed else None)
@@ -41,7 +48,7 @@ class Checker:
         self._cleanup = ExitStack()
         self._collector: Collector | None = None
         self._native_offset = 0
-        self.outcome = Outcome(subject, plan.warmup, self._fixed_runs)
+        self.outcome = Outcome(subject, plan.warmup, plan.ignore, [WatchProbe(*watch) for watch in plan.watches])
         self.stage = "warming up"
         self.runs = self._all_runs()
 
@@ -83,12 +90,28 @@ class Checker:
         self.outcome.shortage = shortage or self.outcome.shortage
         return shortage is None
 
-    def _execute(self) -> Iterator[None]:
+    def note_loop_ended(self) -> None:
+        """What we know stands only if more runs were not going to decide it."""
+        outcome = self.outcome
+        is_explained = bool(outcome.explained) and bool(outcome.assessment.having(Trend.GROWING))
+        is_quiet = outcome.assessment.is_settled and not deciding_growths(outcome.assessment)
+        if len(outcome.record.runs) < FEWEST_RUNS or not (is_explained or is_quiet):
+            outcome.cut_short = (
+                f"the loop ended after {plural(outcome.executions, 'iteration')}, too few to tell; "
+                "make it longer, or choose another with --loop LINE"
+            )
+
+    def _execute(self, tracer: Tracer | None = None) -> Iterator[None]:
+        watches = self.outcome.watches
+        watching = Tracer(self._subject.is_top, watches, top_only=True) if watches and not tracer else None
         self._headroom.before_run()
         self.outcome.executions += 1
         if self._collector:
             self._inquiry.note_run_start()
-        yield
+        with tracer or watching or nullcontext():
+            yield
+        for watch in watches:
+            watch.end_run(watching)
         self._headroom.after_run()
         if self._collector and self._collector.interrupted:
             raise KeyboardInterrupt
@@ -120,12 +143,15 @@ class Checker:
     def _measure(self, collector: Collector) -> Iterator[None]:
         while True:
             assessment = self.outcome.assessment
-            traces = Inquiry.runs_needed(deciding_growths(assessment))
+            traces = Inquiry.runs_needed(_to_explain(assessment))
             if not self._schedule.wants_measuring(self._run, assessment, traces):
                 return
             if not self._has_room(1 + min(traces, 1)):
                 return
-            if self._schedule.takes_sample(self._run + 1) or self._schedule.remaining(self._run + 1) <= traces:
+            is_leaking = self._run >= USUAL_RUNS and assessment.having(Trend.GROWING)
+            if self._plan.may_end_early and not self._fixed_runs and is_leaking and not self.outcome.explained:
+                yield from self._explain(collector)  # now, since the loop may end before we want to stop it
+            elif self._schedule.takes_sample(self._run + 1) or self._schedule.remaining(self._run + 1) <= traces:
                 yield from self._sampled_run(collector)
             else:
                 yield from self._execute()
@@ -141,7 +167,9 @@ class Checker:
             self._look(self._weigh_garbage, garbage)
         del garbage
         collector.collect()
-        self._look(self._sample, process.native_bytes() + self._native_offset)
+        native = process.native_bytes() + self._native_offset
+        self._look(lambda _, run: self._recorder.read_gauges(run), self._run)
+        self._look(self._sample, native)
         if self._schedule.takes_survey(self._run, self.outcome.assessment, self._headroom.shortage(_RUNS_TO_SPARE)):
             self._look(self._recorder.survey, self._run)
             self._look(self._sample, record.native[-1])
@@ -156,7 +184,8 @@ class Checker:
 
     def _sample(self, reader: Reader, native: int) -> None:
         self._recorder.sample(reader, self._run, native)
-        self.outcome.assessment = assess(self._recorder.record, process.native_is_exact(), self._distributed)
+        record, is_exact = self._recorder.record, process.native_is_exact()
+        self.outcome.assessment = assess(record, is_exact, self._distributed, self._plan.ignore)
 
     def _weigh_garbage(self, reader: Reader, garbage: list[object]) -> None:
         scale, sample = self._recorder.weigh_garbage(reader, garbage, self._run)
@@ -175,7 +204,10 @@ class Checker:
         if not freed_objects:
             return False
         self._native_offset += freed_bytes
-        native = next((growth for growth in before.having(Trend.GROWING) if growth.place is Place.NATIVE), None)
+        native = next(
+            (growth for growth in before.having(Trend.GROWING) if growth.place is Place.NATIVE and not growth.gauge),
+            None,
+        )
         # Old garbage can pass for native growth only if new objects kept taking its place.
         is_replacing = slope(list(zip(record.runs, record.retained, strict=True))) > 0
         if native and is_replacing and freed_bytes > (native.points[-1][1] - native.points[0][1]) / 2:
@@ -185,13 +217,12 @@ class Checker:
         return True
 
     def _explain(self, collector: Collector) -> Iterator[None]:
-        growths = deciding_growths(self.outcome.assessment)
+        growths = _to_explain(self.outcome.assessment)
         if not growths:
             return
         for tracer in self._inquiry.tracers(growths):
             if self._schedule.remaining(self._run) <= 0 or not self._has_room():
                 break
-            with tracer:
-                yield from self._execute()
+            yield from self._execute(tracer)
         collector.collect()
-        self.outcome.findings = self._inquiry.findings(self.outcome.warmups)
+        self.outcome.explained = self._inquiry.findings(self.outcome.warmups)

@@ -2,24 +2,32 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from leakmagic.api import raise_if_failed
 from leakmagic.checker import Checker, CheckInProgressError
+from leakmagic.comparison import Comparisons
+from leakmagic.live.holders import largest_holders
+from leakmagic.live.inspector import Inspector
+from leakmagic.live.paths import why_alive
 from leakmagic.options import PARSER, Options, export_target, parse_options, split_words
+from leakmagic.render.files import export
 from leakmagic.render.layout import DrawingError
-from leakmagic.render.page import folded_html
+from leakmagic.render.page import folded_html, inventory_html
 from leakmagic.render.panel import Panels
-from leakmagic.render.text import report_text
-from leakmagic.report import Report
+from leakmagic.render.text import inventory_text, report_text
+from leakmagic.report import Inventory, Report
 from leakmagic.run.awaiting import AwaitTransformer, finish
-from leakmagic.run.cell import Cell
+from leakmagic.run.cell import Cell, cell_names
+from leakmagic.run.drivers import iterate_loop, repeat_cell
 from leakmagic.run.errors import show_from_cell
+from leakmagic.run.loop import chosen_loop
 from leakmagic.run.progress import Progress
 
 
@@ -31,11 +39,12 @@ class LeakMagics(Magics):
         super().__init__(shell)
         self.transformer = AwaitTransformer(shell)
         self.panels = Panels()
-        self._last: Report | None = None
+        self._comparisons = Comparisons()
+        self._last: Report | Inventory | None = None
 
     @cell_magic
     def leakcheck(self, line: str, cell: str) -> None:
-        options, code = parse_options(line), self._compile(line, cell)
+        options, code = parse_options(line, self.shell.user_ns), self._compile(line, cell)
         if code.awaits:
             raise UsageError("a cell with a top-level await needs %%leakcheck as its own first line")
         finish(self._check(code, options))
@@ -44,7 +53,7 @@ class LeakMagics(Magics):
 
     async def leakcheck_awaiting(self, line: str, cell: str) -> None:
         line = self.shell.var_expand(line)
-        options = parse_options(line)
+        options = parse_options(line, self.shell.user_ns)
         await self._check(self._compile(line, cell), options)
 
     @line_magic
@@ -62,6 +71,21 @@ class LeakMagics(Magics):
         if problem := _export(self._last, [target]):
             raise UsageError(problem)
 
+    @line_magic
+    @no_var_expand
+    def leakwhy(self, line: str) -> None:
+        """%leakwhy [EXPR]
+
+        Show every independent path that keeps the value of EXPR alive. Without EXPR, show what holds the
+        kernel's memory now, and the statement that frees each part. It frees nothing itself.
+        %leakexport then saves the diagram.
+        """
+        self._last = inventory = why_alive(self.shell, line.strip()) if line.strip() else largest_holders(self.shell)
+        if self._in_notebook:
+            display({"text/html": inventory_html(inventory), "text/plain": inventory_text(inventory)}, raw=True)
+        else:
+            print(inventory_text(inventory))
+
     @property
     def _in_notebook(self) -> bool:
         return getattr(self.shell, "kernel", None) is not None
@@ -74,55 +98,56 @@ class LeakMagics(Magics):
             raise
 
     async def _check(self, cell: Cell, options: Options) -> None:
+        loop_line = chosen_loop(cell.tree, options.loop_line) if options.plan.may_end_early else None
         checker = Checker(cell.subject(), options.plan)
         try:
-            await self._run(checker, cell, options.quiet)
+            await self._run(checker, cell, loop_line, options.quiet)
         except BaseException as error:
             if isinstance(error, CheckInProgressError) and not checker.outcome.executions:
                 raise UsageError(str(error)) from None
-            if problem := self._deliver(checker.report(), options):
+            if problem := self._deliver(checker, options)[1]:
                 print(problem, file=sys.stderr)
             show_from_cell(self.shell, error, cell.codes)
             raise
-        report = checker.report()
-        if problem := self._deliver(report, options):
+        report, problem = self._deliver(checker, options)
+        if problem:
             raise UsageError(problem)
         if options.fail:
             raise_if_failed(report)
 
-    async def _run(self, checker: Checker, cell: Cell, quiet: bool) -> None:
-        progress = Progress(self._in_notebook)
-        try:
-            with checker:
-                for _ in checker.runs:
-                    if not quiet:
-                        progress.update(checker.stage, checker.outcome.executions, checker.planned_executions)
-                    await cell.run()
-        finally:
-            progress.close()
+    async def _run(self, checker: Checker, cell: Cell, loop_line: int | None, quiet: bool) -> None:
+        def before_run() -> None:
+            if not quiet:
+                progress.update(checker.stage, checker.outcome.executions, checker.planned_executions)
 
-    def _deliver(self, report: Report, options: Options) -> str:
-        """Keep, export and show the report. Returns what went wrong with the exports."""
-        self._last = report
+        with closing(Progress(self._in_notebook)) as progress, checker:
+            if loop_line is None:
+                await repeat_cell(cell, checker, before_run)
+            else:
+                await iterate_loop(cell, loop_line, checker, before_run)
+
+    def _deliver(self, checker: Checker, options: Options) -> tuple[Report, str]:
+        """Keep, export and show the report. Returns it, and what went wrong with the exports."""
+        request = getattr(self.shell, "parent_header", None) or {}
+        cell_id = request.get("metadata", {}).get("cellId")
+        report = self._last = self._comparisons.add(checker.report(), cell_id)
         if options.name:
             self.shell.user_ns[options.name] = report
         problem = _export(report, options.exports)
-        if options.quiet:
-            return problem
-        if options.text or not self._in_notebook:
-            print(report_text(report))
-        else:
-            request = getattr(self.shell, "parent_header", None) or {}
-            display(self.panels.open(report, request.get("metadata", {}).get("cellId")).widget)
+        if self._in_notebook and not options.text and not options.quiet:
+            handles = [one.handles for one in checker.outcome.listed()]
+            display(self.panels.open(report, cell_id, handles, Inspector(cell_names(self.shell)).look).widget)
             display({"text/html": folded_html(report), "text/plain": report_text(report)}, raw=True)
-        return problem
+        elif not options.quiet:
+            print(report_text(report))
+        return report, problem
 
 
-def _export(report: Report, targets: Sequence[Path]) -> str:
+def _export(report: Report | Inventory, targets: Sequence[Path]) -> str:
     problems = []
     for target in targets:
         try:
-            report.export(target)
+            export(report, target)
         except (OSError, DrawingError) as error:
             problems.append(f"{target.name} was not written: {error}. The report is kept: try %leakexport.")
     return "\n".join(problems)

@@ -29,10 +29,10 @@ class SourceLine:
 @dataclass(frozen=True)
 class Series:
     name: str
-    group: Literal["bytes", "objects", "resources"]
+    group: Literal["bytes", "objects", "resources", "watch"]
     executions: tuple[int, ...]
     """Counted from 1, warm-ups included."""
-    values: tuple[int, ...]
+    values: tuple[float, ...]
 
     def __post_init__(self) -> None:
         if not self.values or len(self.values) != len(self.executions):
@@ -94,6 +94,29 @@ class ChainRow:
 
 
 @dataclass(frozen=True)
+class WatchLine:
+    line: int
+    code: str
+    change: float
+    added: int
+    removed: int
+    """Numbers of keys or items."""
+    added_keys: tuple[str, ...] = ()
+    removed_keys: tuple[str, ...] = ()
+    """The first few."""
+
+
+@dataclass(frozen=True)
+class Watch:
+    expression: str
+    values: tuple[float | None, ...]
+    """After each execution; None where it could not be read."""
+    lines: tuple[WatchLine, ...]
+    """Those that changed it, in the last execution that was watched to its end."""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
 class Finding:
     """One cause of growth."""
 
@@ -108,6 +131,8 @@ class Finding:
     """None if it was not found."""
     source_line: SourceLine | None
     """None if it was not found, or if the cell's own line does the storing."""
+    _holder: str = field(default="", repr=False)
+    """The path up to the reference that grows."""
     _resources: str = field(default="", repr=False)
     """Such as "1 descriptor"; what it takes each run besides bytes."""
     _built_by: SourceLine | None = field(default=None, repr=False)
@@ -140,6 +165,10 @@ class Report:
     _reason: str = ""
     """Why it is inconclusive, and what to try."""
     _notes: tuple[str, ...] = ()
+    _changes: tuple[str, ...] = ()
+    """Since the cell's last check."""
+    _ignored: tuple[Finding, ...] = ()
+    _watches: tuple[Watch, ...] = ()
     _series: tuple[Series, ...] = ()
     _types: tuple[TypeChange, ...] = ()
     _source: tuple[str, ...] = ()
@@ -148,7 +177,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values, in the format that `load` reads."""
-        return {"format": FORMAT, **encode(self), "watches": []}
+        return {"format": FORMAT, **encode(self)}
 
     def export(self, path: StrPath) -> None:
         """Write the referrer graph (.svg, .png, .pdf, .dot) or the whole report (.html, .json)."""
@@ -165,6 +194,24 @@ class Report:
         from leakmagic.render.page import report_html
 
         return report_html(self)
+
+
+@dataclass(frozen=True)
+class Holding:
+    path: str
+    detail: str
+    release: str
+    """The statements that let go; empty if a library holds it."""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What %leakwhy found."""
+
+    title: str
+    holdings: tuple[Holding, ...]
+    graph: Graph
+    notes: tuple[str, ...]
 
 
 def load(path: StrPath) -> Report:

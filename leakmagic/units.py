@@ -1,5 +1,7 @@
 """Numbers as the reports spell them."""
 
+from collections.abc import Mapping
+
 
 def spell_bytes(size: float) -> str:
     """Three significant digits, in decimal units."""
@@ -8,6 +10,12 @@ def spell_bytes(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def spell_by_device(sizes: Mapping[str, int]) -> str:
+    """The total, and the part of it on each device other than the host."""
+    parts = [f"{spell_bytes(size)} on {device}" for device, size in sizes.items() if device != "cpu" and size]
+    return spell_bytes(sum(sizes.values())) + (f" ({', '.join(parts)})" if parts else "")
 
 
 def plural(count: float, noun: str) -> str:

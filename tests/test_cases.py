@@ -52,6 +52,15 @@ def test_healthy_cell_is_not_called_a_leak(name, tmp_path):
     assert report.verdict in ("clean", "bounded", "cycle"), report
 
 
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "removes" in case])
+def test_watch_shows_the_key_that_is_released_too_early(name, tmp_path):
+    case = CASES[name]
+
+    for variant, lost in ((case, 1), ({**case, "raises": None, **case["fixed"]}, 0)):
+        rows = report_on(variant, tmp_path).to_dict()["watches"][0]["lines"]
+        assert sum(row["removed"] for row in rows if case["removes"] in row["code"]) == lost
+
+
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "fixed" in case])
 def test_fixed_twin_is_not_called_a_leak(name, tmp_path):
     case = CASES[name]

@@ -59,7 +59,9 @@ def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, p
     assert "No module named 'torch'" in enter("import torch")
     enter("%load_ext leakmagic")
     enter("kept = []")
-    shown = enter("%%leakcheck --export leak.png --export leak.html\n!echo $((6 * 7))nd\nkept.append(bytes(50_000))\n\n")
+    shown = enter(
+        "%%leakcheck --export leak.png --export leak.html\n!echo $((6 * 7))nd\nkept.append(bytes(50_000))\n\n"
+    )
     terminal.close(force=True)
 
     assert "LEAK  50" in shown

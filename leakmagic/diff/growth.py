@@ -5,18 +5,33 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from leakmagic.diff.trend import ENOUGH_POINTS, NATIVE_DRIFT, Points, Trend, highs, native_trend, period, slope, trend
+from leakmagic.diff.ignore import matches
+from leakmagic.diff.trend import (
+    ENOUGH_POINTS,
+    NATIVE_DRIFT,
+    RESIDENT_TOTAL,
+    Points,
+    Trend,
+    highs,
+    native_trend,
+    period,
+    resident_trend,
+    slope,
+    trend,
+)
 from leakmagic.heap.route import Tier
+from leakmagic.measure.gauges import Gauge
 from leakmagic.measure.holders import Holder, Sample
 from leakmagic.measure.recorder import Record
 
 CYCLE_BYTES = 32_000
 # Unexplained native growth counts once it adds up to this, by malloc's counter or by the resident set.
-_NATIVE_TOTAL = {True: 64_000, False: 32_000_000}
+_NATIVE_TOTAL = {True: 64_000, False: RESIDENT_TOTAL}
 _NATIVE_LEAST = 100
 # One traced run cannot place less native growth than this on a line.
 _LINE_NOISE = 20_000
 _KERNEL_STEP = 8_000
+_DEVICE_BLOCK = 512
 # The flight recorder keeps the last 2,000 collectives.
 _DISTRIBUTED_DRIFT = 4_000
 # The sizes of Python objects and autograd nodes are partly estimates.
@@ -46,6 +61,9 @@ class Growth:
     """The runs that it takes to be sure of seeing it grow."""
     holder: Holder | None = None
     resource: str = ""
+    gauge: Gauge | None = None
+    """For native memory that malloc does not count."""
+    opaque: float = 0.0
     kinds: frozenset[str] = frozenset()
     """Of orphans: the classes and functions that multiply."""
     limit: int | None = None
@@ -62,6 +80,12 @@ class Assessment:
     """All that is not plainly steady."""
     native_sensitivity: float | None
     """The least native growth per run that would have shown; None with too few runs."""
+    ignored: list[Growth] = field(default_factory=list)
+
+    def ignoring(self, is_ignored: Callable[[Growth], bool]) -> "Assessment":
+        kept = [growth for growth in self.growths if not is_ignored(growth)]
+        ignored = [growth for growth in self.growths if is_ignored(growth) and growth.trend is Trend.GROWING]
+        return Assessment(kept, self.native_sensitivity, self.ignored + ignored)
 
     def having(self, *trends: Trend) -> list[Growth]:
         return [growth for growth in self.growths if growth.trend in trends and growth.place is not Place.GARBAGE]
@@ -79,7 +103,7 @@ class Assessment:
         return {growth.place for growth in self.having(*trends)} & {Place.ORPHANS, Place.NATIVE}
 
 
-def assess(record: Record, native_is_exact: bool, distributed: bool) -> Assessment:
+def assess(record: Record, native_is_exact: bool, distributed: bool, ignore: Sequence[str] = ()) -> Assessment:
     if not record.surveys:
         return Assessment([], None)
     growths = [_holder_growth(holder, record) for holder in record.holders if not holder.is_plumbing]
@@ -91,7 +115,29 @@ def assess(record: Record, native_is_exact: bool, distributed: bool) -> Assessme
     found_at = [growth.points[0][0] for growth in growths if growth.holder and growth.bytes_per_run > _NATIVE_LEAST]
     since = max(record.surveys[0], record.native_since, *found_at)
     native, sensitivity = _native_growth(record, since, native_is_exact, distributed)
-    return Assessment([growth for growth in (*growths, native) if growth.trend is not Trend.STEADY], sensitivity)
+    growths += [native, *(_gauge_growth(record, gauge, since) for gauge in record.gauges)]
+    assessment = Assessment([growth for growth in growths if growth.trend is not Trend.STEADY], sensitivity)
+    return assessment.ignoring(lambda one: bool(ignore and one.holder and matches(ignore, one.holder.route.spell())))
+
+
+def _gauge_growth(record: Record, gauge: Gauge, since: int) -> Growth:
+    points = [point for point in record.gauges[gauge] if point[0] >= since]
+    if gauge.kind == "device":
+        # The allocator rounds each block up, and may leave an unsplit remainder on it.
+        tensors = {run: tally.tensor_data[gauge.device] for run, tally in zip(record.runs, record.tallies, strict=True)}
+        blocks = slope(
+            [(run, tally.storages[gauge.device]) for run, tally in zip(record.runs, record.tallies, strict=True)]
+        )
+        explained = slope([(run, tensors[run]) for run, _ in points])
+        points = [(run, value - tensors[run]) for run, value in points]
+        floor = _DEVICE_BLOCK * (1 + max(0, blocks)) + _ESTIMATE_ERROR * abs(explained)
+        found = native_trend(points, floor) if len(points) >= 3 else Trend.STEADY
+    else:
+        # What malloc or Python took may become resident too.
+        counted = [list(zip(record.runs, values, strict=True)) for values in (record.native, record.retained)]
+        found = resident_trend(points, 0 if gauge.kind == "child" else 1.5 * sum(abs(slope(one)) for one in counted))
+    period = 3 if gauge.kind == "resident" else 1
+    return Growth(Place.NATIVE, found, points, {gauge.device: slope(points)}, period=period, gauge=gauge)
 
 
 def _native_growth(record: Record, since: int, is_exact: bool, distributed: bool) -> tuple[Growth, float | None]:
@@ -126,7 +172,8 @@ def _measured(place: Place, found: Trend, samples: Sequence[Sample], counts: Poi
     rates = {device: slope([(sample.run, sample.by_device[device]) for sample in samples]) for device in devices}
     by_device = {device: rate for device, rate in rates.items() if rate > 0}
     nodes = slope(_series(samples, lambda sample: sample.nodes))
-    return Growth(place, found, points, by_device, slope(counts), nodes, **facts)  # type: ignore[arg-type]
+    opaque = slope(_series(samples, lambda sample: sample.opaque))
+    return Growth(place, found, points, by_device, slope(counts), nodes, opaque=opaque, **facts)  # type: ignore[arg-type]
 
 
 def _holder_growth(holder: Holder, record: Record) -> Growth:

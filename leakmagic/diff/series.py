@@ -26,6 +26,11 @@ def charted_series(record: Record, assessment: Assessment, warmups: int) -> Iter
         yield series(f"tensors on {device}", "bytes", (tally.tensor_data[device] for tally in tallies))
     rest = [native - kept for native, kept in zip(record.native, record.retained, strict=True)][start:]
     yield series("other native", "bytes", (max(0, value - rest[0]) for value in rest))
+    moving = {growth.gauge for growth in assessment.growths}
+    for gauge, points in record.gauges.items():
+        if gauge.kind == "device" or gauge in moving:
+            values = tuple(value - points[0][1] for _, value in points)
+            yield Series(gauge.name, "bytes", tuple(warmups + run for run, _ in points), values)
     if assessment.cycle:
         runs, sizes = zip(*assessment.cycle.points, strict=True)
         yield Series("garbage of each run", "bytes", tuple(warmups + run for run in runs), sizes)

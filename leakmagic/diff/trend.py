@@ -12,6 +12,8 @@ Points = Sequence[tuple[int, int]]
 ENOUGH_POINTS = 8
 # Healthy libraries drift by up to this in a native counter over their first dozen runs.
 NATIVE_DRIFT = 3_000
+_RESIDENT_DRIFT = 500_000
+RESIDENT_TOTAL = 32_000_000
 # Growth whose rate falls below this share of its earlier rate may be a cache that is nearly full.
 _SLOWING = 0.4
 
@@ -76,15 +78,15 @@ def _unsteady_trend(points: Points, fall: int) -> Trend:
     return Trend.LEVELLED if "+" * 6 in climbs else Trend.STEADY
 
 
-def native_trend(points: Points, floor: float) -> Trend:
+def native_trend(points: Points, floor: float, drift: float = NATIVE_DRIFT) -> Trend:
     """For an allocator's counter, whose growth counts only at `floor` bytes per run or more."""
     if len(points) < 3:
         return Trend.STIRRED
     rates = _rates_by_third(points)
     if rates[-1] < floor:
-        if rates[-1] >= NATIVE_DRIFT or (len(points) < ENOUGH_POINTS and max(rates) >= floor):
+        if rates[-1] >= drift or (len(points) < ENOUGH_POINTS and max(rates) >= floor):
             return Trend.STIRRED
-        return Trend.LEVELLED if slope(points[: len(points) // 2 + 1]) >= max(floor, NATIVE_DRIFT) * 2 else Trend.STEADY
+        return Trend.LEVELLED if slope(points[: len(points) // 2 + 1]) >= max(floor, drift) * 2 else Trend.STEADY
     if min(rates) < floor or points[-1][1] - points[0][1] < 2 * _deepest_fall(points):
         return Trend.STIRRED
     if len(points) < ENOUGH_POINTS:
@@ -92,6 +94,17 @@ def native_trend(points: Points, floor: float) -> Trend:
     if slope(points) < floor:
         return Trend.STIRRED
     return Trend.GROWING if rates[-1] >= _SLOWING * rates[-2] else Trend.DOUBTFUL
+
+
+def resident_trend(points: Points, least: float) -> Trend:
+    """For a resident set, which moves in steps of megabytes on healthy code. Less than `least` a run never counts."""
+    least = max(least, _RESIDENT_DRIFT)
+    if len(points) < 2 or points[-1][1] - points[0][1] < least * (points[-1][0] - points[0][0]):
+        return Trend.STEADY
+    found = native_trend(points, max(least, RESIDENT_TOTAL / (points[-1][0] - points[0][0])), least)
+    if found is Trend.STIRRED and len(points) > 2 and min(_rates_by_third(points)) >= 2 * least:
+        return Trend.DOUBTFUL
+    return Trend.STEADY if found is Trend.LEVELLED else found
 
 
 def _rate(early: tuple[int, int], late: tuple[int, int]) -> float:

@@ -64,6 +64,20 @@ _CREATE_GRAPH = (
 _WITHOUT_A_NAME = [
     Rule(
         "native",
+        lambda case: case.is_by("native") and case.exhibit.gauge == "child",
+        "{place} grows, and not this process",
+        "check the code that it runs; a DataLoader worker also grows as it reads a long Python list, "
+        "so keep the dataset in a numpy array or a tensor",
+    ),
+    Rule(
+        "native",
+        lambda case: case.is_by("native") and case.exhibit.gauge == "device",
+        "the {place} grows, and no tensor that Python can reach accounts for it",
+        "C++ code holds these tensors, such as an extension, a compiled graph or a cache by shape: "
+        "torch.cuda.memory._record_memory_history() shows where they are made",
+    ),
+    Rule(
+        "native",
         lambda case: case.is_by("native"),
         "native memory grows, and no Python object or tensor accounts for it",
         "C or C++ code keeps or loses this memory{operator}: look for a missing free or close call, or a cycle of "
@@ -419,6 +433,7 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
         "pinned": spell_bytes(pinned),
         "copy": ".clone()" if case.goes_through(Family.TENSOR) else ".copy()",
         "fate": ", until the collector runs" if case.is_garbage else ", which the collector cannot free",
+        "place": exhibit.place,
         "operator": f" in {exhibit.operator}" if exhibit.operator else "",
     }
 

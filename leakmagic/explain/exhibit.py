@@ -8,6 +8,7 @@ from leakmagic.explain.clues import Clue
 from leakmagic.explain.labels import NOTABLE_BYTES, short_name
 from leakmagic.explain.retained import Branch
 from leakmagic.heap.classes import class_module, class_name, mro
+from leakmagic.heap.handle import Handle
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.reader import Family, Reader, array_field
 from leakmagic.report import ChainRow, Graph
@@ -28,6 +29,7 @@ class Exhibit:
     chain: Sequence[ChainRow] = ()
     graph: Graph = field(default_factory=Graph)
     remarks: list[str] = field(default_factory=list)
+    handles: Sequence[Handle] = ()
     clues: list[Clue] = field(default_factory=list)
 
     holder_classes: frozenset[str] = frozenset()
@@ -51,6 +53,9 @@ class Exhibit:
     """Numbers of autograd nodes: the one that saves most, and the last made on a ring."""
     has_pack_hook: bool = False
     operator: str = ""
+    gauge: str = ""
+    place: str = ""
+    """The kind and the name of a `Gauge`."""
 
     def note_contents(self, reader: Reader, line: Sequence[Branch]) -> None:
         """`line` leads from what is kept to the memory."""

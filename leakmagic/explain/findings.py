@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from leakmagic.diff.growth import Growth, Place
 from leakmagic.diff.trend import Trend
 from leakmagic.explain.advice import Case, advise
 from leakmagic.explain.exhibit import Exhibit
 from leakmagic.explain.source import Site, cell_line, deeper_spot, source_line, users_spot
+from leakmagic.heap.handle import Handle
 from leakmagic.report import Arrow, Box, CellLine, Finding, Graph, Series, SourceLine
 from leakmagic.run.subject import Subject
 from leakmagic.units import plural, spell_bytes
@@ -24,6 +26,13 @@ class Cause:
     site: Site | None
     built_at: Site | None
     other_holders: Sequence[str]
+
+
+class Explained(NamedTuple):
+    finding: Finding
+    growths: Sequence[Growth]
+    handles: Sequence[Handle]
+    """To the objects on its path."""
 
 
 def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
@@ -60,6 +69,7 @@ def finding_of(cause: Cause, subject: Subject, warmups: int) -> Finding:
         advice=advice,
         cell_line=in_cell,
         source_line=deeper,
+        _holder=exhibit.holder if exhibit.manner in ("entries", "larger", "chain") else "",
         _resources=taken,
         _built_by=None if cause.site and built == users_spot(cause.site) else source_line(subject, built),
         _remarks=tuple(remarks),
@@ -72,7 +82,9 @@ def finding_of(cause: Cause, subject: Subject, warmups: int) -> Finding:
 
 
 def _bounded(exhibit: Exhibit, growth: Growth) -> tuple[str, str]:
-    name = exhibit.holder or (f"the number of {growth.resource}s" if growth.resource else "native memory")
+    name = (
+        exhibit.holder or exhibit.place or (f"the number of {growth.resource}s" if growth.resource else "native memory")
+    )
     if growth.limit is None:
         return f"{name} grew for a while, then stopped or fell back", "nothing, unless that level is too high"
     full = spell_bytes(growth.bytes_per_run / growth.count * growth.limit) if growth.count > 0 else ""
@@ -86,7 +98,12 @@ def _series(growth: Growth, holder: str, warmups: int) -> Series:
         return Series(f"{growth.resource}s", "resources", executions, tuple(value for _, value in growth.points))
     start = growth.points[0][1] if growth.place is Place.NATIVE else 0
     name = {Place.NATIVE: "native", Place.GARBAGE: "garbage"}.get(growth.place, holder or "objects with no name")
-    return Series(name, "bytes", executions, tuple(value - start for _, value in growth.points))
+    return Series(
+        growth.gauge.name if growth.gauge else name,
+        "bytes",
+        executions,
+        tuple(value - start for _, value in growth.points),
+    )
 
 
 def _line_graph(exhibit: Exhibit, in_cell: CellLine | None, deeper: SourceLine | None, amount: str) -> Graph:
@@ -97,7 +114,7 @@ def _line_graph(exhibit: Exhibit, in_cell: CellLine | None, deeper: SourceLine |
     if exhibit.operator:
         boxes.append(Box("node", exhibit.operator))
     title = {"native": "native memory", "resource": "the operating system"}.get(exhibit.manner, "holder not found")
-    boxes.append(Box("native", exhibit.holder or title, (f"{amount} per run",)))
+    boxes.append(Box("native", exhibit.place or title, (f"{amount} per run",)))
     last = len(boxes) - 1
     arrows = [Arrow(end - 1, end, "never freed" if end == last else "calls", end == last) for end in range(1, last + 1)]
     return Graph(tuple(boxes), tuple(arrows), len(boxes))

@@ -7,7 +7,8 @@ from leakmagic.diff.growth import Growth
 from leakmagic.explain.exhibit import Exhibit, Manner, class_names
 from leakmagic.explain.labels import entry_noun, one_line
 from leakmagic.explain.retained import Branch, dismantle, grow, spine
-from leakmagic.explain.sketch import Sketch
+from leakmagic.explain.sketch import Sketch, label
+from leakmagic.heap.handle import handles_along
 from leakmagic.heap.links import Step, Via, links
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route, Tier, join_path, spell_step
@@ -104,7 +105,7 @@ def exhibit_holder(scale: Scale, subject: Subject, route: Route, manner: Manner,
     objects = [max(found, key=reader.length) for found in on_the_way]
     exhibit.holder_classes = class_names(objects)
 
-    sketch = Sketch(reader, subject)
+    sketch = Sketch(reader, subject.cell_name)
     target = objects[-1]
     example = _example(scale, target) if manner == "entries" and reader.is_container(target) else None
     step, kept, siblings = example or (None, target, [])
@@ -135,6 +136,8 @@ def exhibit_holder(scale: Scale, subject: Subject, route: Route, manner: Manner,
     sketch.add_tree(tree)
     exhibit.graph = sketch.graph()
     exhibit.chain = [ChainRow(route.spell(), description, grows=True), *sketch.rows(line if example else line[1:])]
+    below = [(label(branch.step), branch.obj) for branch in (line if example else line[1:])]
+    exhibit.handles = handles_along([*((text, obj) for text, obj, _ in stops), *below], route.root.obj)
     dismantle(tree)
     return exhibit
 

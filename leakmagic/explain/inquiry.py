@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from leakmagic.diff.growth import Growth, Place
+from leakmagic.diff.trend import Trend
 from leakmagic.explain import clues
 from leakmagic.explain.exhibit import Exhibit, Manner
-from leakmagic.explain.findings import Cause, finding_of
+from leakmagic.explain.findings import Cause, Explained, finding_of
 from leakmagic.explain.holders import exhibit_holder, locate
+from leakmagic.explain.operators import OperatorTracer
 from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe, NodeProbe, holder_probe, native_probe
 from leakmagic.explain.rings import exhibit_unnamed
 from leakmagic.explain.source import Site, deeper_spot
@@ -17,11 +19,10 @@ from leakmagic.explain.trace import Tracer, Visit
 from leakmagic.heap import pytorch
 from leakmagic.heap.origin import is_library
 from leakmagic.heap.reader import Family, reading
-from leakmagic.heap.route import Route
+from leakmagic.heap.route import Route, Tier
 from leakmagic.measure import process
 from leakmagic.measure.recorder import GARBAGE, ORPHANS, Recorder
 from leakmagic.measure.scale import Scale
-from leakmagic.report import Finding
 from leakmagic.run.subject import Subject
 from leakmagic.units import spell_bytes
 
@@ -37,6 +38,7 @@ class _Suspect:
     route: Route | None = None
     probe: ContainerProbe | BindingProbe | CounterProbe | None = None
     site: Site | None = None
+    operator: str = ""
     joined: list["_Suspect"] = field(default_factory=list)
 
 
@@ -53,7 +55,7 @@ class Inquiry:
     def runs_needed(growths: Sequence[Growth]) -> int:
         in_python = [growth.period for growth in growths if growth.place in _IN_PYTHON]
         in_counters = [growth.period for growth in growths if growth.place not in _IN_PYTHON]
-        return max(in_python, default=0) + max(in_counters, default=0)
+        return max(in_python, default=0) + max(in_counters, default=0) + any(map(_may_be_an_operators, growths))
 
     def note_run_start(self) -> None:
         if torch := pytorch.loaded():
@@ -74,6 +76,12 @@ class Inquiry:
             for run in range(max((one.growth.period for one in suspects), default=0)):
                 if probed := [one for one in suspects if one.site is None and run < one.growth.period]:
                     yield from self._trace(probed, in_python)
+        for suspect in self._suspects:
+            torch, site = pytorch.loaded(), suspect.site
+            if _may_be_an_operators(suspect.growth) and torch and site and site.top:
+                tracer = OperatorTracer(self._subject.is_top, torch, site.top.line)
+                yield tracer
+                suspect.operator, suspect.site = tracer.blame(suspect.growth.bytes_per_run) or ("", site)
 
     def _set_probes(self) -> None:
         with reading() as reader:
@@ -84,7 +92,7 @@ class Inquiry:
                     suspect.route, suspect.manner = locate(scale, self._recorder.record.holders, growth)
                     suspect.probe = holder_probe(scale, suspect.route)
                 elif growth.place is Place.NATIVE:
-                    suspect.manner, suspect.probe = "native", native_probe(growth)
+                    suspect.manner, suspect.probe = "native", native_probe(growth, self._recorder.gauges)
                 elif growth.place is Place.RESOURCE:
                     suspect.manner = "resource"
                     suspect.probe = CounterProbe(process.RESOURCES[growth.resource], max(1, growth.count))
@@ -105,15 +113,15 @@ class Inquiry:
         for suspect in suspects:
             suspect.site = suspect.probe.blame() if suspect.probe else None
 
-    def findings(self, warmups: int) -> list[Finding]:
+    def findings(self, warmups: int) -> list[Explained]:
         with reading() as reader:
             scale = self._recorder.weigh_holders(reader, 0)[0]
             if any(suspect.growth.place is Place.ORPHANS for suspect in self._suspects):
                 self._recorder.weigh_orphans(scale)
             causes = [self._cause(scale, suspect) for suspect in self._join(scale)]
         self._suspects = []
-        findings = [finding_of(cause, self._subject, warmups) for cause in causes]
-        return sorted(findings, key=lambda finding: -finding.bytes_per_run)
+        found = [Explained(finding_of(one, self._subject, warmups), one.growths, one.exhibit.handles) for one in causes]
+        return sorted(found, key=lambda one: -one.finding.bytes_per_run)
 
     def _cause(self, scale: Scale, suspect: _Suspect) -> Cause:
         growth, site = suspect.growth, suspect.site
@@ -128,13 +136,17 @@ class Inquiry:
         elif growth.place is Place.GARBAGE and self._garbage:
             exhibit = self._garbage[1]
         else:
-            exhibit = Exhibit(suspect.manner)
+            exhibit = Exhibit(suspect.manner, operator=suspect.operator)
+            exhibit.gauge, exhibit.place = growth.gauge[:2] if growth.gauge else ("", "")
             if growth.place is Place.NATIVE and isinstance(suspect.probe, CounterProbe):
                 exhibit.remarks += (
                     f"line {n} takes {spell_bytes(size)} of it" for n, size in suspect.probe.other_lines()
                 )
         if suspect.probe is None:
             site = clues.blame(exhibit.clues, self._visits) or self._maker_of(exhibit.newest_node)
+        for native in (one.growth for one in suspect.joined if one.growth.place is Place.NATIVE):
+            size = spell_bytes(native.bytes_per_run)
+            exhibit.remarks.append(f"{size} per run is native memory, which the extension objects kept here likely own")
         others = [one.route.spell() for one in suspect.joined if one.route]
         growths = [growth, *(one.growth for one in suspect.joined)]
         return Cause(exhibit, growths, site, self._maker_of(exhibit.largest_node), others)
@@ -168,6 +180,13 @@ class Inquiry:
                 )
             if is_one and leader[second] is second and leader[first] is not second:
                 leader = {one: leader[first] if top is second else top for one, top in leader.items()}
+        # An extension's objects do not report what they own. If one cause alone keeps such objects, it has that too.
+        keepers = {
+            leader[one] for one in ranked if one.growth.opaque > 0 and one.route and one.route.root.tier is Tier.USER
+        }
+        for suspect in ranked:
+            if len(keepers) == 1 and _is_ours_and_native(suspect.growth) and not suspect.operator:
+                leader |= {one: next(iter(keepers)) for one, top in leader.items() if top is suspect}
         for suspect, top in leader.items():
             if top is not suspect:
                 top.joined.append(suspect)
@@ -184,3 +203,13 @@ def _share_their_store(first: _Suspect, second: _Suspect) -> bool:
     """One statement that fills the same attribute of several objects."""
     same_name = first.route and second.route and first.route.steps[-1:] == second.route.steps[-1:]
     return bool(same_name) and deeper_spot(first.site) == deeper_spot(second.site)
+
+
+def _is_ours_and_native(growth: Growth) -> bool:
+    return growth.place is Place.NATIVE and (growth.gauge is None or growth.gauge.kind == "resident")
+
+
+def _may_be_an_operators(growth: Growth) -> bool:
+    torch = pytorch.loaded()
+    is_large_leak = growth.place is Place.NATIVE and growth.trend is Trend.GROWING and growth.period == 1
+    return is_large_leak and growth.gauge is None and torch is not None and torch.can_watch_operators()

@@ -4,12 +4,11 @@ from pathlib import PurePath
 from types import AsyncGeneratorType, CodeType, CoroutineType, FunctionType, GeneratorType
 from typing import Any
 
-from leakmagic.explain.source import file_name
+from leakmagic.explain.source import CellNames, file_name
 from leakmagic.heap.classes import class_name, is_a
 from leakmagic.heap.reader import Family, Reader, array_field
 from leakmagic.heap.route import excerpt
 from leakmagic.report import Box
-from leakmagic.run.subject import Subject
 from leakmagic.units import plural, spell_bytes
 
 NOTABLE_BYTES = 1000
@@ -37,7 +36,7 @@ def entry_noun(reader: Reader, container: object) -> str:
     return "entry" if reader.family(container) in (Family.DICT, Family.LRU_CACHE) else "item"
 
 
-def describe(reader: Reader, subject: Subject, obj: Any, size: int = 0) -> Box:
+def describe(reader: Reader, cell_names: CellNames, obj: Any, size: int = 0) -> Box:
     name, family = short_name(reader, obj), reader.family(obj)
     sized = (spell_bytes(size),) if size >= NOTABLE_BYTES else ()
     if family is Family.TENSOR and reader.torch:
@@ -52,11 +51,11 @@ def describe(reader: Reader, subject: Subject, obj: Any, size: int = 0) -> Box:
         listed = ", ".join(names[:_MOST_CAPTURES]) + (", …" if len(names) > _MOST_CAPTURES else "")
         captures = (f"captures {listed}",) if names else ()
         title = f"{'closure' if names else 'function'} {name}"
-        return Box("closure", title, (_place(subject, obj.__code__, obj.__code__.co_firstlineno), *captures))
+        return Box("closure", title, (_place(cell_names, obj.__code__, obj.__code__.co_firstlineno), *captures))
     if family is Family.METHOD:
         return Box("closure", f"method {name}")
     if family is Family.FRAME:
-        return Box("closure", name, (_place(subject, obj.f_code, obj.f_lineno),))
+        return Box("closure", name, (_place(cell_names, obj.f_code, obj.f_lineno),))
     if field := _SUSPENDED.get(id(type(obj))):
         return Box("closure", f"{name} {excerpt(getattr(obj, field).co_name)}")
     if family is Family.LRU_CACHE:
@@ -70,5 +69,5 @@ def one_line(box: Box) -> str:
     return f"{box.title}{' ' if box.kind == 'tensor' else ', '}{', '.join(box.details)}" if box.details else box.title
 
 
-def _place(subject: Subject, code: CodeType, line: int | None) -> str:
-    return f"{excerpt(PurePath(file_name(subject, code)).name)}, line {line}"
+def _place(cell_names: CellNames, code: CodeType, line: int | None) -> str:
+    return f"{excerpt(PurePath(file_name(cell_names, code)).name)}, line {line}"

@@ -17,6 +17,7 @@ from leakmagic.heap.pytorch import Torch
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route
 from leakmagic.measure import process
+from leakmagic.measure.gauges import Gauges
 from leakmagic.measure.scale import Scale
 
 _MOST_ENTRIES = 100_000
@@ -164,7 +165,9 @@ class CounterProbe:
         return [(site.top.line, net) for site, net in self._rises.items() if site.top]
 
 
-def native_probe(growth: Growth) -> CounterProbe:
+def native_probe(growth: Growth, gauges: Gauges) -> CounterProbe:
+    if growth.gauge:
+        return CounterProbe(partial(gauges.read, growth.gauge), growth.bytes_per_run, runs=growth.period)
     if growth.period > 1:
         return CounterProbe(process.native_bytes, growth.bytes_per_run, runs=growth.period)
     return CounterProbe(process.rough_native_bytes, growth.bytes_per_run, collections=_COLLECTIONS)

@@ -16,6 +16,7 @@ from leakmagic.explain.labels import one_line, short_name
 from leakmagic.explain.retained import Branch, dismantle, grow, named_edges, spine
 from leakmagic.explain.sketch import Sketch, label
 from leakmagic.heap.classes import attributes, class_module, class_name, members, mro
+from leakmagic.heap.handle import handles_along
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.origin import is_library, is_users_class
 from leakmagic.heap.reader import Family, Reader
@@ -143,7 +144,7 @@ def _shortest_ring(reader: Reader, component: list[Any]) -> list[tuple[Any, Step
 
 
 def _exhibit_ring(scale: Scale, subject: Subject, ring: list[tuple[Any, Step]]) -> Exhibit:
-    reader, sketch = scale.reader, Sketch(scale.reader, subject)
+    reader, sketch = scale.reader, Sketch(scale.reader, subject.cell_name)
     objects, steps = [obj for obj, _ in ring], [step for _, step in ring]
     name = short_name(reader, objects[0])
     pieces = [_spell_in_ring(reader, obj, step) for obj, step in ring]
@@ -175,6 +176,7 @@ def _exhibit_ring(scale: Scale, subject: Subject, ring: list[tuple[Any, Step]]) 
     exhibit.graph = sketch.graph(is_ring=True)
     first = ChainRow(name, one_line(sketch.describe(objects[0], on_ring[0].size)))
     exhibit.chain = [first, *sketch.rows(on_ring[1:]), ChainRow(label(steps[-1]) or "→", f"{name} again", grows=True)]
+    exhibit.handles = handles_along([(label(branch.step) or name, branch.obj) for branch in on_ring])
     if len(line) > 1 and not any(line[-1].obj is obj for obj in objects):
         way = join_path([name, *(spell_step(branch.step) for branch in line[1:] if branch.step)])
         if reader.family(line[-1].obj) in (Family.TENSOR, Family.ARRAY, Family.BUFFER):
@@ -218,7 +220,7 @@ def _is_hook_table(reader: Reader, obj: Any) -> bool:
 
 
 def _exhibit_loose(scale: Scale, subject: Subject, obj: Any) -> Exhibit:
-    reader, sketch = scale.reader, Sketch(scale.reader, subject)
+    reader, sketch = scale.reader, Sketch(scale.reader, subject.cell_name)
     tree = start = grow(scale, obj)
     line = spine(reader, tree)
     if _is_hook_table(reader, obj) and tree.nodes:
@@ -243,6 +245,7 @@ def _exhibit_loose(scale: Scale, subject: Subject, obj: Any) -> Exhibit:
     sketch.add_tree(start)
     exhibit.graph = sketch.graph()
     exhibit.chain = [ChainRow(origin.title, origin.details[0], grows=True), *sketch.rows(line)]
+    exhibit.handles = handles_along([(label(branch.step) or exhibit.stored, branch.obj) for branch in line])
     dismantle(tree)
     return exhibit
 

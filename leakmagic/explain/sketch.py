@@ -9,11 +9,11 @@ from typing import Any
 
 from leakmagic.explain.labels import NOTABLE_BYTES, describe, one_line
 from leakmagic.explain.retained import Branch
+from leakmagic.explain.source import CellNames
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import spell_step
 from leakmagic.report import Arrow, Box, ChainRow, Graph
-from leakmagic.run.subject import Subject
 from leakmagic.units import plural, spell_bytes
 
 _MOST_BOXES = 120
@@ -27,8 +27,8 @@ def label(step: Step | None) -> str:
 
 
 class Sketch:
-    def __init__(self, reader: Reader, subject: Subject) -> None:
-        self._reader, self._subject = reader, subject
+    def __init__(self, reader: Reader, cell_names: CellNames) -> None:
+        self._reader, self._cell_names = reader, cell_names
         self._boxes: list[Box] = []
         self._arrows: list[Arrow] = []
         self._drawn: dict[int, int] = {}  # each drawn object's address, and its box
@@ -36,13 +36,21 @@ class Sketch:
         self._omitted = 0
 
     def describe(self, obj: Any, size: int = 0) -> Box:
-        return describe(self._reader, self._subject, obj, size)
+        return describe(self._reader, self._cell_names, obj, size)
 
     def add(self, box: Box, source: int | None = None, text: str = "", grows: bool = False) -> int:
         self._boxes.append(box)
         if source is not None:
             self.connect(source, len(self._boxes) - 1, text, grows)
         return len(self._boxes) - 1
+
+    def add_object(self, obj: object, box: Box, source: int | None = None, text: str = "", grows: bool = False) -> int:
+        """One box for each object, however many paths lead through it."""
+        if id(obj) not in self._drawn:
+            self._drawn[id(obj)] = self.add(box)
+        if source is not None and Arrow(source, self._drawn[id(obj)], text, grows) not in self._arrows:
+            self.connect(source, self._drawn[id(obj)], text, grows)
+        return self._drawn[id(obj)]
 
     def connect(self, source: int, target: int, text: str, grows: bool = False) -> None:
         self._arrows.append(Arrow(source, target, text, grows))
@@ -125,6 +133,10 @@ class Sketch:
         return Graph(
             tuple(self._boxes), tuple(self._arrows), self._essential, self._telling, max(0, self._omitted), is_ring
         )
+
+    def whole(self) -> Graph:
+        """For a diagram of which no part may be left out."""
+        return Graph(tuple(self._boxes), tuple(self._arrows), len(self._boxes))
 
     def rows(self, branches: Sequence[Branch]) -> list[ChainRow]:
         """A graph takes one row, however many of its nodes are on the way."""

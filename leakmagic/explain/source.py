@@ -1,6 +1,7 @@
 """Places in source code, and whose code they are."""
 
 import linecache
+from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from leakmagic.report import CellLine, SourceLine
 from leakmagic.run.subject import Subject
 
 _LONGEST_LINE = 300
+
+
+CellNames = Callable[[str], str | None]
 
 
 class Spot(NamedTuple):
@@ -25,9 +29,9 @@ class Site(NamedTuple):
     """The frames below it, the innermost last."""
 
 
-def file_name(subject: Subject, code: CodeType) -> str:
+def file_name(cell_names: CellNames, code: CodeType) -> str:
     """A cell's name, a library file's path within its package, or any other file's whole path."""
-    return subject.cell_name(code.co_filename) or within_library(code.co_filename)
+    return cell_names(code.co_filename) or within_library(code.co_filename)
 
 
 def _text(subject: Subject, spot: Spot) -> str:
@@ -43,7 +47,7 @@ def cell_line(subject: Subject, site: Site | None) -> CellLine | None:
 
 
 def source_line(subject: Subject, spot: Spot | None) -> SourceLine | None:
-    return SourceLine(file_name(subject, spot.code), spot.line, _text(subject, spot)) if spot else None
+    return SourceLine(file_name(subject.cell_name, spot.code), spot.line, _text(subject, spot)) if spot else None
 
 
 def deeper_spot(site: Site | None) -> Spot | None:

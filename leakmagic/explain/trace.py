@@ -54,15 +54,27 @@ class Tracer:
         self._lines: dict[int, int] = {}  # by frame address, the line that is running
         self._top: Spot | None = None
         self._previous: Any = None
+        self._joined: tuple[FrameType, Any] | None = None
+        self.saw_every_line = True
+        """Of the top frame."""
 
     def __enter__(self) -> None:
         self._previous = sys.gettrace()
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and not self._is_top(frame):
+            frame = frame.f_back
+        if frame is not None:  # a run is an iteration, so the cell is running already
+            self._joined = frame, frame.f_trace
+            frame.f_trace = self._on_call(frame, "call", None)
         sys.settrace(self._on_call)
 
     def __exit__(self, *error: object) -> None:
         sys.settrace(self._previous)
+        if self._joined:
+            self._joined[0].f_trace, self._joined[0].f_trace_lines = self._joined[1], True
+        self.saw_every_line = self._level <= _TOP_FRAME
         self._level = _NO_FRAME
-        self._previous = None
+        self._previous = self._joined = None
 
     def _level_of(self, frame: FrameType) -> int:
         """The coarsest level at which this frame is traced."""

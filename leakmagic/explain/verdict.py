@@ -2,19 +2,21 @@
 
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 
 from leakmagic.diff.growth import Assessment, Growth
+from leakmagic.diff.ignore import matches
 from leakmagic.diff.series import charted_series, type_changes
 from leakmagic.diff.trend import Trend
-from leakmagic.explain.findings import bytes_by_device
+from leakmagic.explain.findings import Explained, bytes_by_device
 from leakmagic.explain.inquiry import MOST_SUSPECTS
+from leakmagic.explain.watches import WatchProbe
 from leakmagic.measure import process
 from leakmagic.measure.headroom import Shortage
 from leakmagic.measure.recorder import Record
-from leakmagic.report import Finding, Report, Verdict
+from leakmagic.report import Report, Verdict
 from leakmagic.run.schedule import FEWEST_RUNS
 from leakmagic.run.subject import Subject
 from leakmagic.units import plural, spell_bytes
@@ -26,14 +28,30 @@ class Outcome:
 
     subject: Subject
     warmups: int
-    fixed_runs: int | None
+    ignore: Sequence[str]
+    watches: Sequence[WatchProbe]
     executions: int = 0
     record: Record = field(default_factory=Record)
     assessment: Assessment = field(default_factory=lambda: Assessment([], None))
-    findings: list[Finding] = field(default_factory=list)
+    explained: list[Explained] = field(default_factory=list)
     shortage: Shortage | None = None
     cut_short: str = ""
     """Why the check did not finish, if it did not."""
+    preface: str = ""
+    hint: str = ""
+    """For a clean verdict."""
+
+    def is_ignored(self, one: Explained) -> bool:
+        lead = one.growths[0].holder
+        return matches(self.ignore, one.finding.path) or bool(lead and matches(self.ignore, lead.route.spell()))
+
+    def heeded(self) -> Assessment:
+        """Without what is ignored, or has one cause with it."""
+        ignored = {id(growth) for one in self.explained if self.is_ignored(one) for growth in one.growths}
+        return self.assessment.ignoring(lambda growth: id(growth) in ignored)
+
+    def listed(self) -> list[Explained]:
+        return [one for one in self.explained if not self.is_ignored(one)]
 
 
 def _judge(assessment: Assessment) -> tuple[Verdict, list[Growth]]:
@@ -53,7 +71,7 @@ def deciding_growths(assessment: Assessment) -> list[Growth]:
 
 
 def build_report(outcome: Outcome) -> Report:
-    verdict, growths = _judge(outcome.assessment)
+    verdict, growths = _judge(outcome.heeded())
     reason = _reason(outcome, verdict)
     by_device = bytes_by_device(growths) if growths or not reason else {}
     return Report(
@@ -61,7 +79,9 @@ def build_report(outcome: Outcome) -> Report:
         executions=outcome.executions,
         bytes_per_run=sum(by_device.values()) if by_device else None,
         bytes_by_device=by_device,
-        findings=tuple(outcome.findings),
+        findings=tuple(one.finding for one in outcome.listed()),
+        _ignored=tuple(one.finding for one in outcome.explained if outcome.is_ignored(one)),
+        _watches=tuple(watch.result(outcome.subject) for watch in outcome.watches),
         _warmups=min(outcome.warmups, outcome.executions),
         _reason=reason,
         _notes=tuple(_notes(outcome, "inconclusive" if reason else verdict, growths)),
@@ -90,6 +110,10 @@ def _reason(outcome: Outcome, verdict: Verdict) -> str:
 
 def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterator[str]:
     assessment, runs = outcome.assessment, outcome.executions - outcome.warmups
+    if outcome.preface:
+        yield outcome.preface
+    if outcome.hint and verdict in ("clean", "bounded"):
+        yield outcome.hint
     if shortage := outcome.shortage:
         where = "memory" if shortage.device == "cpu" else f"memory on {shortage.device}"
         yield (
@@ -98,6 +122,8 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
         )
     if verdict == "leak":
         yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
+        if holders := [one.finding._holder for one in outcome.listed() if one.finding._holder]:
+            yield f"If some of this growth is intended, leave it out with {_ignoring(holders, outcome.subject)}"
     if len(growths) > MOST_SUSPECTS:
         yield f"{len(growths) - MOST_SUSPECTS} smaller holders grow too. They are in the total, but not listed."
     if verdict != "cycle" and assessment.cycle:
@@ -110,6 +136,14 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
         yield f"This check would have seen one Python object or tensor kept per run, {native}."
         if not process.native_is_exact():
             yield "On this platform, native memory is measured by the resident set, which is coarse."
+
+
+def _ignoring(holders: list[str], subject: Subject) -> str:
+    """As the user would type it."""
+    patterns = [holder.replace("…", "*").replace('"', "*") for holder in holders[:3]]
+    if subject.noun != "cell":
+        return f"ignore={patterns}"
+    return " or ".join(f'--ignore "{pattern}"' if " " in pattern else f"--ignore {pattern}" for pattern in patterns)
 
 
 def _versions() -> dict[str, str]:

@@ -5,13 +5,13 @@ descriptors, inside `Torch.unobserved`, so that no subclass, mode or hook runs.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import GetSetDescriptorType
 from typing import Any
 
 from leakmagic.heap import unwind
-from leakmagic.heap.classes import class_name, members, mro
+from leakmagic.heap.classes import attributes, class_name, members, mro
 
 # What torch allocates besides the data: malloc's growth per object, on torch 2.13 for x86-64.
 TENSOR_OVERHEAD = 200
@@ -229,7 +229,39 @@ class Torch:
         distributed = self._module.distributed
         return bool(distributed.is_available() and distributed.is_initialized())
 
-    def device_memory(self) -> dict[str, tuple[int, int, int]]:
+    def allocated(self, with_tensors: Collection[str]) -> dict[str, int]:
+        """Each device allocator's own count. MPS cannot say if it is in use, so it must hold one of our tensors."""
+        counts = {device: used for device, (used, _, _) in self.device_memory(with_free=False).items()}
+        if "mps:0" in with_tensors and hasattr(self._core, "_mps_currentAllocatedMemory"):
+            counts["mps:0"] = int(self._core._mps_currentAllocatedMemory())
+        return counts
+
+    def layout(self, tensor: object) -> str:
+        return str(self._read(tensor, "layout")).removeprefix("torch.").replace("strided", "dense")
+
+    def can_watch_operators(self) -> bool:
+        """Under a dispatch mode, compiled functions raise or stay uncompiled for good."""
+        names = ("_push_on_torch_dispatch_stack", "_pop_torch_dispatch_stack", "_len_torch_dispatch_stack")
+        counters = attributes(sys.modules.get("torch._dynamo.utils")).get("counters", {})
+        return all(hasattr(self._core, name) for name in names) and not counters.get("frames")
+
+    def push_mode(self, mode: object) -> bool:
+        """Any object with `__torch_dispatch__` will do. Subclassing torch's mode would import dynamo."""
+        if is_alone := self._core._len_torch_dispatch_stack() == 0:
+            self._core._push_on_torch_dispatch_stack(mode)
+        return bool(is_alone)
+
+    def remove_mode(self, mode: object) -> bool:
+        """From under any that the cell has entered since. False while torch has taken it off to call it."""
+        core = self._core
+        modes = [core._get_dispatch_stack_at(index) for index in range(core._len_torch_dispatch_stack())]
+        position = next((index for index, other in enumerate(modes) if other is mode), None)
+        if position is not None:
+            for other in [core._pop_torch_dispatch_stack(None) for _ in modes[position:]][-2::-1]:
+                core._push_on_torch_dispatch_stack(other)
+        return position is not None
+
+    def device_memory(self, with_free: bool = True) -> dict[str, tuple[int, int, int]]:
         """Used, peak and free bytes of each CUDA device in use. Asking any other would initialise it."""
         cuda = self._module.cuda
         if not cuda.is_initialized():
@@ -238,6 +270,6 @@ class Torch:
         for index in range(cuda.device_count()):
             if reserved := cuda.memory_reserved(index):
                 used = cuda.memory_allocated(index)
-                free = cuda.mem_get_info(index)[0] + reserved - used
+                free = cuda.mem_get_info(index)[0] + reserved - used if with_free else 0
                 memory[f"cuda:{index}"] = (used, cuda.max_memory_allocated(index), free)
         return memory

@@ -10,13 +10,14 @@ import functools
 import gc
 import io
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import compress
-from types import FrameType, FunctionType, MethodDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,7 @@ OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SLOT_BYTES = {Family.LIST: 8, Family.TUPLE: 8, Family.DEQUE: 8, Family.DICT: 48, Family.SET: 32}
 _LRU_CACHE: Any = functools._lru_cache_wrapper
 _ARRAY = members(np.ndarray)
+_FULLY_SEEN = (sys.stdlib_module_names | {"numpy", "torch"}) - {"mmap", "sqlite3", "_ssl", "_lzma", "_bz2"}
 _GC_HEADER = 16
 _HAS_GC = 1 << 14
 
@@ -100,6 +102,8 @@ class Kind:
     sizeof: Callable[[Any], int]
     header: int
     is_ours: bool
+    is_opaque: bool
+    """An extension's object, which may own memory that it does not report."""
 
 
 def array_field(values: object, name: str) -> Any:
@@ -108,6 +112,11 @@ def array_field(values: object, name: str) -> Any:
 
 def holds_objects(values: object) -> bool:
     return bool(array_field(values, "dtype").kind == "O")
+
+
+def _is_an_extensions(cls: type) -> bool:
+    is_in_c = type(members(cls).get("__new__")) is BuiltinFunctionType
+    return is_in_c and class_module(cls).partition(".")[0] not in _FULLY_SEEN
 
 
 class Reader:
@@ -150,7 +159,8 @@ class Reader:
         in_c = (m for b in lineage if type(m := members(b).get("__sizeof__")) is MethodDescriptorType)
         tracked = members(type)["__flags__"].__get__(cls) & _HAS_GC
         sizeof, is_ours = next(in_c, object.__sizeof__), class_module(cls).startswith("leakmagic.")
-        return Kind(class_name(cls), family, base, length, sizeof, _GC_HEADER if tracked else 0, is_ours)
+        is_opaque = family is Family.OTHER and any(map(_is_an_extensions, lineage))
+        return Kind(class_name(cls), family, base, length, sizeof, _GC_HEADER if tracked else 0, is_ours, is_opaque)
 
     def length(self, obj: object) -> int:
         """Entries for a container, characters for a string, `Torch.extent` for a tensor; else 0."""

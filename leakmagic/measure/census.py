@@ -10,31 +10,32 @@ import numpy as np
 import numpy.ma  # np.unique would import it in mid-census, and leave objects that look new
 from numpy.typing import NDArray
 
-from leakmagic.heap.reader import Family, Reader
+from leakmagic.heap.reader import Family, Reader, array_field
 
 Integers = NDArray[np.int64]
 Objects = NDArray[np.object_]
 CHUNK = 1 << 16
 OLDEST = 2
 _RETIRED = 0
+_LARGE_LENGTH = 1 << 17
 _LEAF_CLASSES = frozenset(map(id, (str, bytes, int, float, bool, type(None))))
 
 # A thread that is building a tuple fails if we hold a reference to it while that thread runs. So
 # the collector's list is made and dropped inside one C call, where no other thread gets a turn.
 
 
-def _tracked(generation: int | None) -> Iterator[Any]:
+def all_tracked(generation: int | None = None) -> Iterator[Any]:
     return chain.from_iterable(map(gc.get_objects, [generation]))
 
 
 def youngest_addresses() -> list[int]:
     """Of the objects made since the last collection."""
-    return list(map(id, _tracked(0)))
+    return list(map(id, all_tracked(0)))
 
 
 def tracked_objects(generation: int | None = None) -> list[Any]:
     """The collector's objects that are not frozen, less the tuples: finished ones are found as referents."""
-    objects, again = tee(_tracked(generation))
+    objects, again = tee(all_tracked(generation))
     return list(compress(objects, map(is_not, map(type, again), repeat(tuple))))
 
 
@@ -68,6 +69,8 @@ class Census:
         del objects
         self._classes = addresses(map(type, distinct), len(distinct))
         self._lengths = lengths(reader, distinct, self._classes)
+        self.large_buffers = _large_buffers(reader, distinct[self._lengths >= _LARGE_LENGTH].tolist())
+        """Addresses and sizes."""
         self.first_new_node = reader.torch.next_node_number() if reader.torch else 0
 
     def __len__(self) -> int:
@@ -125,3 +128,12 @@ def _everything(reader: Reader, others_are_frozen: bool) -> list[Any]:
     for tensor in reader.select(objects, Family.TENSOR):
         objects += reader.storages(tensor)
     return objects
+
+
+def _large_buffers(reader: Reader, objects: list[Any]) -> list[tuple[int, int]]:
+    arrays = [one for one in reader.select(objects, Family.ARRAY) if array_field(one, "base") is None]
+    buffers = {(array_field(one, "__array_interface__")["data"][0], array_field(one, "nbytes")) for one in arrays}
+    if reader.torch:
+        facts = [reader.torch.storage_facts(storage) for obj in objects for storage in reader.storages(obj)]
+        buffers |= {(address, size) for device, address, size in facts if device == "cpu"}
+    return sorted(buffers)

@@ -26,6 +26,8 @@ class Sample(NamedTuple):
     """The bytes of the heaviest entry, or of the object itself if it is no container."""
     mark: int | None = None
     """Of the heaviest entry: see `mark_of`."""
+    opaque: int = 0
+    """Objects that may own native memory."""
 
     @property
     def total(self) -> int:
@@ -118,4 +120,4 @@ def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Samp
                 largest, heaviest = weight.total - before, entry
         count += len(entries)
     mark = None if heaviest is None else mark_of(reader, heaviest)
-    return Sample(run, weight.by_device, weight.objects, weight.nodes, length, count, largest, mark)
+    return Sample(run, weight.by_device, weight.objects, weight.nodes, length, count, largest, mark, weight.opaque)

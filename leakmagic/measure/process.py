@@ -2,10 +2,13 @@
 
 import ctypes
 import os
+import sys
 from functools import cache
 from typing import Any
 
 import psutil
+
+from leakmagic.heap.classes import attributes
 
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 # glibc's per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each.
@@ -45,7 +48,22 @@ def native_is_exact() -> bool:
 
 def rough_native_bytes() -> int:
     """What malloc has handed out or, where it will not say, the resident set."""
-    return _in_use(glibc) if (glibc := _glibc()) else psutil.Process().memory_info().rss
+    return _in_use(glibc) + _arrow_bytes() if (glibc := _glibc()) else psutil.Process().memory_info().rss
+
+
+def _arrow_bytes() -> int:
+    """Arrow, which pandas uses, has an allocator of its own and counts it exactly."""
+    arrow = attributes(sys.modules.get("pyarrow"))
+    if "default_memory_pool" not in arrow:
+        return 0
+    pool = arrow["default_memory_pool"]()
+    return 0 if pool.backend_name == "system" else int(pool.bytes_allocated())
+
+
+def malloc_footprint() -> int:
+    """What malloc has taken from the system. Only if `native_is_exact`."""
+    info = _glibc().mallinfo2()
+    return int(info.arena + info.hblkhd)
 
 
 def native_bytes() -> int:

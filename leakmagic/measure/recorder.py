@@ -13,6 +13,7 @@ from leakmagic.heap.route import Root, module_roots
 from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
 from leakmagic.measure.census import OLDEST, Census, tracked_objects
+from leakmagic.measure.gauges import Gauge, Gauges
 from leakmagic.measure.holders import Holder, Sample, weigh_holder
 from leakmagic.measure.scale import OURS, Scale, Tally, Weight
 from leakmagic.measure.survey import find_holders
@@ -42,6 +43,7 @@ class Record:
     native: list[int] = field(default_factory=list)
     native_since: int = 0
     """The first run whose native counter can be compared with later ones."""
+    gauges: dict[Gauge, list[tuple[int, int]]] = field(default_factory=dict)
     resources: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     """Runs and counts, by the names in `process.RESOURCES`."""
 
@@ -57,6 +59,7 @@ class Recorder:
         self._roots = list(roots)
         self._modules: dict[str, Root] = {}
         self._discovered = 0
+        self.gauges = Gauges(census.large_buffers)
         self.count_resources(0)
 
     def survey(self, reader: Reader, run: int) -> None:
@@ -119,7 +122,7 @@ class Recorder:
                 del series[-1:]
         for holder, sample in zip(record.holders, samples, strict=True):
             holder.samples.append(sample)
-        record.orphans.append(Sample(run, orphans.by_device, orphans.objects, orphans.nodes))
+        record.orphans.append(Sample(run, orphans.by_device, orphans.objects, orphans.nodes, opaque=orphans.opaque))
         record.orphan_counts.append(scale.tallies[ORPHANS].counts)
         record.retained.append(retained - self._discovered)
         record.native.append(native)
@@ -127,6 +130,12 @@ class Recorder:
         for owner, tally in scale.tallies.items():
             if owner == ORPHANS or not record.holders[owner].is_plumbing:
                 record.tallies[-1].add(tally)
+
+    def read_gauges(self, run: int) -> None:
+        devices = self.record.tallies[-1].tensor_data if self.record.tallies else ()
+        earlier = self.record.gauges
+        values = self.gauges.read_all(devices)
+        self.record.gauges = {gauge: [*earlier.get(gauge, ()), (run, value)] for gauge, value in values.items()}
 
     def count_resources(self, run: int) -> None:
         for name, count in process.RESOURCES.items():

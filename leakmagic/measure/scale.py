@@ -26,6 +26,7 @@ class Weight:
     """Bytes. Python objects and autograd nodes are on "cpu"."""
     objects: int = 0
     nodes: int = 0
+    opaque: int = 0
 
     @property
     def total(self) -> int:
@@ -40,7 +41,8 @@ class Tally:
     sizes: Counter[str] = field(default_factory=Counter)
     """Both by `Reader.sort_of`. A tensor's size includes its storage's."""
     tensor_data: Counter[str] = field(default_factory=Counter)
-    """Bytes of storage, by device."""
+    storages: Counter[str] = field(default_factory=Counter)
+    """Their bytes and their number, by device."""
     nodes: int = 0
     closures: int = 0
 
@@ -48,6 +50,7 @@ class Tally:
         self.counts.update(other.counts)
         self.sizes.update(other.sizes)
         self.tensor_data.update(other.tensor_data)
+        self.storages.update(other.storages)
         self.nodes += other.nodes
         self.closures += other.closures
 
@@ -158,6 +161,7 @@ class Scale:
             if not self._take_buffer("cpu", address):
                 size -= array_field(obj, "nbytes")
         weight.objects += 1
+        weight.opaque += self.reader.kind(obj).is_opaque
         weight.by_device["cpu"] += size
         if family is Family.TENSOR:
             size += self._charge_storages(obj, owner, weight)
@@ -184,6 +188,7 @@ class Scale:
             return 0
         weight.by_device[device] += size
         self.tallies[owner].tensor_data[device] += size
+        self.tallies[owner].storages[device] += 1
         weight.by_device["cpu"] += pytorch.STORAGE_OVERHEAD
         return size + pytorch.STORAGE_OVERHEAD
 

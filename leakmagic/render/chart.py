@@ -11,11 +11,16 @@ WIDTH = 420
 _LEFT, _RIGHT, _TOP, _AXIS, _LEGEND_ROW = 58, 12, 24, 34, 16
 # Told apart by dashes too, and legible on white and on black.
 _STYLES = (("#2f7ed8", ""), ("#d9730d", "7 3"), ("#1a9e77", "2 3"), ("#b160c9", "9 3 2 3"), ("#8a8a8a", "4 4"))
-_TITLES = {"bytes": "Memory kept since the warm-up", "objects": "Objects kept", "resources": "Open in the process"}
+_TITLES = {
+    "bytes": "Memory kept since the warm-up",
+    "objects": "Objects kept",
+    "resources": "Open in the process",
+    "watch": "Watched value",
+}
 _LONGEST_NAME = 26
 
 
-def _round_step(span: float, least: float = 1) -> float:
+def _round_step(span: float, least: float) -> float:
     """1, 2 or 5 times a power of ten, giving at most five ticks."""
     rough = max(span / 4, least)
     power = 10 ** math.floor(math.log10(rough))
@@ -23,15 +28,17 @@ def _round_step(span: float, least: float = 1) -> float:
 
 
 def _spell(value: float, group: str) -> str:
-    return spell_bytes(value) if group == "bytes" else f"{value:,.0f}"
+    return spell_bytes(value) if group == "bytes" else f"{value:,.7g}"
 
 
 class _Plot:
     def __init__(self, series: Sequence[Series], height: int) -> None:
         self.group, self.bottom = series[0].group, _TOP + height
         self.last = max(2, *(max(one.executions) for one in series))
-        lowest, highest = min(0, *(min(one.values) for one in series)), max(1, *(max(one.values) for one in series))
-        self.step = _round_step(highest - lowest)
+        values = [value for one in series for value in one.values]
+        lowest, highest = min(0, *values), max(0, *values)
+        highest += lowest == highest
+        self.step = _round_step(highest - lowest, 1 if all(value == int(value) for value in values) else 1e-300)
         self.low, self.high = math.floor(lowest / self.step) * self.step, math.ceil(highest / self.step) * self.step
 
     def x(self, execution: float) -> float:
@@ -50,7 +57,7 @@ class _Plot:
             y, shade = self.y(tick * self.step), 0.14 if tick else 0.5
             yield f'<path d="M{_LEFT} {y}H{WIDTH - _RIGHT}" stroke="currentColor" opacity="{shade}"/>'
             yield f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{_spell(tick * self.step, self.group)}</text>'
-        for execution in range(0, self.last + 1, int(_round_step(self.last * 0.6))):
+        for execution in range(0, self.last + 1, int(_round_step(self.last * 0.6, 1))):
             yield f'<text x="{self.x(execution)}" y="{self.bottom + 14}" text-anchor="middle">{execution:,}</text>'
         yield f'<text x="{self.x(self.last / 2)}" y="{self.bottom + 27}" text-anchor="middle" opacity=".7">run</text>'
 

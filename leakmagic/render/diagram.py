@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import graphviz
 
 from leakmagic.render import wording
-from leakmagic.report import Arrow, Box, Finding, Graph, Report
+from leakmagic.report import Arrow, Box, Finding, Graph, Inventory, Report
 from leakmagic.units import plural
 
 USUAL_BOXES = 40
@@ -73,8 +73,8 @@ def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> No
         ends, look = [f"{prefix}{arrow.source}", f"{prefix}{arrow.target}"], _arrow_look(arrow)
         on_path = max(arrow.source, arrow.target) < graph.essential
         # A ring's first half runs down one side, and its second half back up the other.
-        turns_up = graph.is_ring and on_path and arrow.source >= (graph.essential + 1) // 2
-        if turns_up or arrow.target < arrow.source:
+        turns_up = arrow.source >= (graph.essential + 1) // 2 or arrow.target < arrow.source
+        if graph.is_ring and on_path and turns_up:
             ends, look = ends[::-1], {**look, "dir": "back"}
         canvas.edge(*ends, weight="4" if on_path and not graph.is_ring else "1", **look)
 
@@ -127,6 +127,15 @@ def bare_dot(graph: Graph, boxes: int | None = None, background: str = "transpar
     canvas, count = _canvas(background), shown_boxes(graph, boxes)
     _draw(canvas, graph, "box", count)
     canvas.attr(label=_legend({box.kind for box in graph.boxes[:count]}))
+    return str(canvas.source)
+
+
+def inventory_dot(inventory: Inventory) -> str:
+    canvas = _canvas("white")
+    canvas.attr(
+        rankdir="LR", nodesep="0.15", labelloc="t", label=_label(_rows(inventory.title, 13, INK, True, wrap=80))
+    )
+    _draw(canvas, inventory.graph, "box", len(inventory.graph.boxes))
     return str(canvas.source)
 
 

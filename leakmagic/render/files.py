@@ -6,10 +6,10 @@ import shutil
 import uuid
 from pathlib import Path
 
-from leakmagic.render.diagram import captioned_dot
+from leakmagic.render.diagram import captioned_dot, inventory_dot
 from leakmagic.render.layout import draw
 from leakmagic.render.page import document
-from leakmagic.report import Finding, Report, StrPath
+from leakmagic.report import Finding, Inventory, Report, StrPath
 from leakmagic.schema import encode
 
 SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".html", ".json")
@@ -31,17 +31,20 @@ def writable_target(path: StrPath) -> Path:
     return target
 
 
-def export(subject: Report | Finding, path: StrPath) -> None:
+def export(subject: Report | Finding | Inventory, path: StrPath) -> None:
     target = writable_target(path)
     _replace(target.resolve(), _content(subject, target.suffix.lower()))
 
 
-def _content(subject: Report | Finding, suffix: str) -> bytes:
+def _content(subject: Report | Finding | Inventory, suffix: str) -> bytes:
     if suffix == ".json":
         return json.dumps(subject.to_dict() if isinstance(subject, Report) else encode(subject), indent=1).encode()
     if suffix == ".html":
         return document(subject).encode()
-    dot = captioned_dot(subject.findings, subject) if isinstance(subject, Report) else captioned_dot([subject])
+    if isinstance(subject, Inventory):
+        dot = inventory_dot(subject)
+    else:
+        dot = captioned_dot(subject.findings, subject) if isinstance(subject, Report) else captioned_dot([subject])
     return dot.encode() if suffix == ".dot" else draw(dot, suffix[1:])
 
 

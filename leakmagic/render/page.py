@@ -10,7 +10,7 @@ from leakmagic.render.chart import chart_svg
 from leakmagic.render.layout import DrawingError, draw
 from leakmagic.render.text import chain_lines
 from leakmagic.render.wording import markup
-from leakmagic.report import Finding, Graph, Report, Series, TypeChange
+from leakmagic.report import Finding, Graph, Inventory, Report, Series, TypeChange
 from leakmagic.units import spell_bytes
 
 _CONTEXT_LINES = 5
@@ -38,12 +38,44 @@ def _image(svg: bytes, alternative: str) -> str:
 
 def headline_html(report: Report) -> str:
     style = "minor" if wording.is_minor(report) else report.verdict
+    changes = "".join(f"<p>{markup(change)}</p>" for change in report._changes)
     badge = f'<span class="lm-verdict lm-{style}">{wording.verdict_label(report)}</span>'
-    return f'<span class="lm-headline">{badge} {markup(wording.headline(report))}</span>'
+    return f'<span class="lm-headline">{badge} {markup(wording.headline(report))}</span>{changes}'
 
 
 def notes_html(report: Report) -> str:
-    return "".join(f'<p class="lm-faint">{markup(note)}</p>' for note in report._notes)
+    return "".join(
+        f'<p class="lm-faint">{markup(note)}</p>' for note in (*wording.ignored_lines(report), *report._notes)
+    )
+
+
+def watches_html(report: Report, as_images: bool) -> str:
+    parts = []
+    for watch in report._watches:
+        points = {run: value for run, value in enumerate(watch.values, 1) if value is not None}
+        series = [Series(watch.expression, "watch", tuple(points), tuple(points.values()))] if points else []
+        chart = charts_html(series, report._warmups, as_images=as_images, height=64)
+        rows = "".join(
+            f"<tr><td>line {row.line}</td><td><code>{markup(row.code)}</code></td>"
+            f"<td>{markup(wording.line_change(row))}</td></tr>"
+            for row in watch.lines
+        )
+        title = f'<p class="lm-title">watch <code>{markup(watch.expression)}</code></p>'
+        table = f'<p class="lm-faint">{markup(wording.watch_summary(watch))}</p><table class="lm-left">{rows}</table>'
+        parts.append(f'<div class="lm-finding lm-columns"><div>{title}{table}</div>{chart}</div>')
+    return "".join(parts)
+
+
+def inventory_html(inventory: Inventory) -> str:
+    rows = "".join(
+        f"<tr><td><code>{markup(one.path)}</code></td><td>{markup(one.detail)}</td>"
+        f"<td><code>{'<br>'.join(map(markup, one.release.splitlines())) or 'a library holds it'}</code></td></tr>"
+        for one in inventory.holdings
+    )
+    table = f'<table class="lm-left"><tr><th>Held by</th><th></th><th>To let go</th></tr>{rows}</table>' if rows else ""
+    notes = "".join(f'<p class="lm-faint">{markup(note)}</p>' for note in inventory.notes)
+    picture = f'<div class="lm-diagram">{_drawn_image(diagram.inventory_dot(inventory))}</div>' if rows else ""
+    return stylesheet() + framed(f'<p class="lm-title">{markup(inventory.title)}</p>{table}{notes}{picture}')
 
 
 def charts_html(series: Sequence[Series], warmups: int, *, as_images: bool, height: int = 120, title: str = "") -> str:
@@ -116,13 +148,16 @@ def zoomed(html: str, factor: float) -> str:
     return f'<div class="lm-diagram" style="max-height:720px">{html}</div>'
 
 
-def _diagram_image(graph: Graph) -> str:
+def _drawn_image(dot: str) -> str:
     try:
-        svg = draw(diagram.bare_dot(graph, background="white"), "svg")
+        return _image(draw(dot, "svg"), "referrer diagram")
     except DrawingError as error:
         return f"<p>{markup(str(error))}</p>"
+
+
+def _diagram_image(graph: Graph) -> str:
     left_out = diagram.left_out_text(graph, diagram.shown_boxes(graph))
-    return f'{_image(svg, "referrer diagram")}<p class="lm-faint">{left_out}</p>'
+    return f'{_drawn_image(diagram.bare_dot(graph, background="white"))}<p class="lm-faint">{left_out}</p>'
 
 
 def types_html(changes: Sequence[TypeChange]) -> str:
@@ -144,6 +179,7 @@ def _finding_section(finding: Finding, report: Report | None, as_images: bool, i
 def _body(report: Report, as_images: bool) -> str:
     parts = [overview_html(report, as_images)]
     parts += (_finding_section(one, report, as_images, n < _MOST_DIAGRAMS) for n, one in enumerate(report.findings))
+    parts.append(watches_html(report, as_images))
     if report._types and report.verdict != "clean":
         parts.append(f"<details><summary>Growth by type</summary>{types_html(report._types)}</details>")
     return "".join(parts) + notes_html(report)
@@ -161,12 +197,14 @@ def folded_html(report: Report) -> str:
     return stylesheet() + framed(f"<details>{details}</details>")
 
 
-def document(subject: Report | Finding) -> str:
+def document(subject: Report | Finding | Inventory) -> str:
     """One file that fetches nothing."""
     if isinstance(subject, Report):
         versions = ", ".join(f"{name} {version}" for name, version in subject._versions.items())
         title = wording.verdict_label(subject)
         body = f'{headline_html(subject)}{_body(subject, as_images=False)}<p class="lm-faint">{markup(versions)}</p>'
+    elif isinstance(subject, Inventory):
+        title, body = subject.title, inventory_html(subject)
     else:
         title, body = subject.summary, _finding_section(subject, None, as_images=False)
     return (

@@ -1,20 +1,19 @@
 """The interactive panel, from core ipywidgets only."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
+from leakmagic.heap.handle import Handle
 from leakmagic.render import diagram, page, wording
+from leakmagic.render.drilldown import DrillDown, Look
 from leakmagic.render.layout import DrawingError, draw
+from leakmagic.render.parts import fold, html
 from leakmagic.report import Finding, Report
 
 _KEPT_WITHOUT_ID = 8
 _FORMATS = {"SVG": "image/svg+xml", "PNG": "image/png"}
-
-
-def _html(content: str = "", **layout: str) -> Any:
-    return widgets.HTML(page.framed(content), layout=layout)
 
 
 def _slider(description: str, value: int, low: int, high: int, step: int) -> Any:
@@ -30,23 +29,19 @@ def _slider(description: str, value: int, low: int, high: int, step: int) -> Any
     )
 
 
-def _fold(title: str, *children: Any) -> Any:
-    fold = widgets.Accordion([widgets.VBox(children)], selected_index=None)
-    fold.set_title(0, title)
-    return fold
-
-
 class Panel:
     """It holds the report, and so none of the user's objects."""
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
-        children = [_html(page.stylesheet() + page.headline_html(report) + page.overview_html(report, as_images=False))]
+    def __init__(self, report: Report, handles: Sequence[Sequence[Handle]], look: Look) -> None:
+        self._report, self._handles, self._look = report, handles, look
+        children = [html(page.stylesheet() + page.headline_html(report) + page.overview_html(report, as_images=False))]
         if report.findings:
             children += self._finding_widgets()
+        if report._watches:
+            children.append(html(page.watches_html(report, as_images=False)))
         if report._types and report.verdict != "clean":
             children.append(self._type_table())
-        self.widget = widgets.VBox([*children, _html(page.notes_html(report))])
+        self.widget = widgets.VBox([*children, html(page.notes_html(report))])
         self.widget.add_class("lm-panel")
 
     @property
@@ -61,23 +56,26 @@ class Panel:
             rows=max(2, min(len(findings), 5)),
             layout={"width": "auto", "display": "flex" if len(findings) > 1 else "none"},
         )
-        self._details = _html(flex="1 1 440px", min_width="0")
-        self._picture = _html()
+        self._details = html(flex="1 1 440px", min_width="0")
+        self._picture = html()
         self._boxes = _slider("Boxes", 1, 1, 1, 1)
         self._zoom = _slider("Zoom %", 100, 50, 300, 25)
         self._save = widgets.Button(description="Save image", icon="download", layout={"width": "auto"})
-        self._links = _html()
+        self._links = html()
         self._choice.observe(self._show_finding, "value")
         self._boxes.observe(self._draw, "value")
         self._zoom.observe(self._show_picture, "value")
         self._save.on_click(self._offer_files)
+        self._drill = DrillDown(self._look)
         self._show_finding()
         controls = widgets.HBox([self._boxes, self._zoom, self._save, self._links], layout={"flex_flow": "row wrap"})
         picture = widgets.VBox([self._picture, controls], layout={"flex": "1 1 400px", "min_width": "0"})
-        return [self._choice, widgets.HBox([self._details, picture], layout={"flex_flow": "row wrap"})]
+        columns = widgets.HBox([self._details, picture], layout={"flex_flow": "row wrap"})
+        return [self._choice, columns, self._drill.widget]
 
     def _show_finding(self, _: object = None) -> None:
         self._details.value = page.framed(page.finding_html(self._finding, self._report, as_images=False))
+        self._drill.start_from(self._handles[self._choice.value])
         graph = self._finding._graph
         self._boxes.unobserve(self._draw, "value")
         with self._boxes.hold_trait_notifications():
@@ -108,7 +106,7 @@ class Panel:
 
     def _type_table(self) -> Any:
         search = widgets.Text(placeholder="Filter by type")
-        table = _html(page.types_html(self._report._types))
+        table = html(page.types_html(self._report._types))
 
         def narrow(_: object) -> None:
             wanted = search.value.strip().casefold()
@@ -116,7 +114,7 @@ class Panel:
             table.value = page.framed(page.types_html(changes))
 
         search.observe(narrow, "value")
-        return _fold("Growth by type", search, table)
+        return fold("Growth by type", search, table)
 
     def close(self) -> None:
         for widget in list(_with_parts(self.widget)):
@@ -138,12 +136,12 @@ class Panels:
         self._by_id: dict[str, Panel] = {}
         self._by_source: dict[str, Panel] = {}
 
-    def open(self, report: Report, cell_id: str | None) -> Panel:
+    def open(self, report: Report, cell_id: str | None, handles: Sequence[Sequence[Handle]], look: Look) -> Panel:
         """Without an id, an edited cell looks like another, so only the latest few stay open."""
         panels, key = (self._by_id, cell_id) if cell_id else (self._by_source, "\n".join(report._source))
         if key in panels:
             panels.pop(key).close()
-        panel = panels[key] = Panel(report)
+        panel = panels[key] = Panel(report, handles, look)
         if len(self._by_source) > _KEPT_WITHOUT_ID:
             self._by_source.pop(next(iter(self._by_source))).close()
         return panel

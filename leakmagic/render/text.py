@@ -3,19 +3,34 @@
 from collections.abc import Iterator
 
 from leakmagic.render import wording
-from leakmagic.report import Finding, Report
+from leakmagic.report import Finding, Inventory, Report
 
 _WIDEST_REFERENCE = 40
 
 
 def report_text(report: Report) -> str:
-    blocks = [[f"{wording.verdict_label(report)}  {wording.headline(report)}"]]
+    blocks = [[f"{wording.verdict_label(report)}  {wording.headline(report)}", *report._changes]]
     for number, finding in enumerate(report.findings, 1):
         title = f"{number}. {finding.summary}    {wording.finding_amount(finding, report)}"
         blocks.append([title, *(f"   {line}" for line in _details(finding))])
-    if report.findings:
+    for watch in report._watches:
+        rows = [f"   line {row.line}:  {row.code}    {wording.line_change(row)}" for row in watch.lines]
+        blocks.append([f"watch {watch.expression}, {wording.watch_summary(watch)}", *rows])
+    if len(blocks) > 1:
         blocks.append([])
-    blocks[-1] += report._notes
+    blocks[-1] += [*wording.ignored_lines(report), *report._notes]
+    return _joined(blocks)
+
+
+def inventory_text(inventory: Inventory) -> str:
+    blocks = [[inventory.title]]
+    for number, holding in enumerate(inventory.holdings, 1):
+        release = [f"   to let go:  {statement}" for statement in holding.release.splitlines()]
+        blocks.append([f"{number}. {holding.path}", *[f"   {holding.detail}"] * bool(holding.detail), *release])
+    return _joined([*blocks, list(inventory.notes)])
+
+
+def _joined(blocks: list[list[str]]) -> str:
     return "\n\n".join("\n".join(map(wording.printable, block)) for block in blocks if block)
 
 

@@ -4,8 +4,8 @@ import html
 import unicodedata
 from collections.abc import Iterator
 
-from leakmagic.report import Finding, Report
-from leakmagic.units import plural, spell_bytes
+from leakmagic.report import Finding, Report, Watch, WatchLine
+from leakmagic.units import plural, spell_by_device
 
 MINOR_BYTES = 1000
 THIS_CELL = "this cell"
@@ -32,8 +32,7 @@ def verdict_label(report: Report) -> str:
 
 
 def _amount(size: int, by_device: dict[str, int], resources: str) -> str:
-    devices = [f"{spell_bytes(part)} on {device}" for device, part in by_device.items() if device != "cpu" and part]
-    text = spell_bytes(size) + (f" ({', '.join(devices)})" if devices else "")
+    text = spell_by_device(by_device)
     return " and ".join(filter(None, (text if size or not resources else "", resources)))
 
 
@@ -81,3 +80,26 @@ def blamed_lines(finding: Finding) -> Iterator[tuple[str, str]]:
     if built := finding._built_by:
         place = "" if built.file == THIS_CELL else f"{built.file}, "
         yield f"graph built by {place}line {built.line}:", built.code
+
+
+def ignored_lines(report: Report) -> list[str]:
+    return [f"Ignored: {finding.path} ({finding_amount(finding)})." for finding in report._ignored]
+
+
+def watch_summary(watch: Watch) -> str:
+    values = [
+        "?" if value is None else f"{value:,.6g}" if isinstance(value, float) else f"{value:,}"
+        for value in watch.values
+    ]
+    if len(values) > 8:
+        values[4:-3] = ["…"]
+    problem = f" ({watch.problem})" if watch.problem else ""
+    return f"after each run: {'  '.join(values) or 'no run finished'}{problem}"
+
+
+def line_change(row: WatchLine) -> str:
+    parts = [f"{row.change:+,.12g}"]
+    for verb, count, keys in (("added", row.added, row.added_keys), ("removed", row.removed, row.removed_keys)):
+        if count:
+            parts.append(f"{verb} {count:,} ({', '.join(keys)}{', …' if count > len(keys) else ''})")
+    return ", ".join(parts)

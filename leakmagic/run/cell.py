@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
@@ -14,6 +14,7 @@ from IPython.display import display
 
 from leakmagic.heap.route import Root, Tier
 from leakmagic.render.wording import THIS_CELL
+from leakmagic.run import loop
 from leakmagic.run.mute import muted
 from leakmagic.run.subject import Subject
 
@@ -25,6 +26,12 @@ def split_lines(text: str) -> list[str]:
     return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
 
 
+def cell_names(shell: InteractiveShell) -> Callable[[str], str | None]:
+    """From the file name that a cell was compiled under, to the user's name for it."""
+    numbers = getattr(shell.compile, "_filename_map", {})
+    return lambda filename: f"In[{numbers[filename]}]" if filename in numbers else None
+
+
 class Cell:
     def __init__(self, shell: InteractiveShell, options: str, body: str) -> None:
         """Raises SyntaxError, with the cell's own line number."""
@@ -34,7 +41,7 @@ class Cell:
         blank = next((index for index, line in enumerate(lines[1:]) if line.strip()), 0)
         source = f"# {lines[0]}\n" + "\n" * blank + shell.transform_cell("\n".join(lines[1 + blank :]) + "\n")
         # IPython joins a magic's continuation lines. The editor's lines then no longer match the numbers.
-        self._lines = tuple(lines if len(split_lines(source)) == len(lines) else [lines[0], *split_lines(source)[1:]])
+        self.lines = tuple(lines if len(split_lines(source)) == len(lines) else [lines[0], *split_lines(source)[1:]])
         self._filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
         self.tree = shell.transform_ast(shell.compile.ast_parse(source, filename=self._filename))
         if not self.tree.body:
@@ -43,15 +50,17 @@ class Cell:
         self._has_run = False
         self.compile()
 
-    def compile(self) -> None:
-        """The last expression is compiled apart, to show its value."""
-        *statements, last = self.tree.body
-        shows_value = isinstance(last, ast.Expr) and not self._ends_with_semicolon(last)
-        parts: list[tuple[Any, str]] = [(ast.Module(statements if shows_value else self.tree.body, []), "exec")]
-        if shows_value:
-            parts.append((ast.Expression(last.value), "eval"))
+    def compile(self, ticks: tuple[int, Callable[[], None]] | None = None) -> None:
+        """`ticks` is a loop's line, and what each iteration calls. The last expression goes apart, to be shown."""
+        body = (loop.with_ticks(self.tree, ticks[0]) if ticks else self.tree).body
+        *statements, last = body
+        parts: list[tuple[Any, str]] = [(ast.Module(body, []), "exec")]
+        if isinstance(last, ast.Expr) and not self._ends_with_semicolon(last):
+            parts = [(ast.Module(statements, []), "exec"), (ast.Expression(last.value), "eval")]
         with self._shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
             self.codes: list[CodeType] = [self._shell.compile(tree, self._filename, mode) for tree, mode in parts]
+        if ticks:
+            self.codes[0] = loop.bind(self.codes[0], ticks[1])
 
     def _ends_with_semicolon(self, statement: ast.stmt) -> bool:
         lines = split_lines(self._source)
@@ -69,13 +78,10 @@ class Cell:
         shell = self._shell
         roots = [Root("", shell.user_ns, Tier.USER), Root("", shell.user_global_ns, Tier.USER)]
         roots.append(Root("get_ipython()", shell, Tier.SHELL))
-        return Subject("cell", roots, self.is_top, self._lines, self._filename, self._name_of)
+        return Subject("cell", roots, self.is_top, self.lines, self._filename, self._name_of)
 
     def _name_of(self, filename: str) -> str | None:
-        if filename == self._filename:
-            return THIS_CELL
-        number = getattr(self._shell.compile, "_filename_map", {}).get(filename)
-        return None if number is None else f"In[{number}]"
+        return THIS_CELL if filename == self._filename else cell_names(self._shell)(filename)
 
     @contextmanager
     def _as_one_execution(self, is_first: bool) -> Iterator[None]:

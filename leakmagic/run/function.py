@@ -22,6 +22,14 @@ def function_subject(step: Callable[[], object]) -> Subject:
     return Subject("step", _roots(step), _is_step)
 
 
+def named_watches(watches: Any) -> list[tuple[str, Callable[[], object]]]:
+    watches = [watches] if callable(watches) else list(watches)
+    if not all(map(callable, watches)):
+        raise TypeError("watch takes functions of no arguments, such as lambda: len(cache)")
+    names = (getattr(watch, "__name__", "<lambda>") for watch in watches)
+    return [(f"watch {n}" if name == "<lambda>" else name, watches[n - 1]) for n, name in enumerate(names, 1)]
+
+
 def _is_step(frame: FrameType) -> bool:
     return frame.f_back is not None and frame.f_back.f_code is run_function.__code__
 

@@ -1,6 +1,7 @@
 """How many runs a check takes, and which of them are surveyed and sampled."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from leakmagic.diff.growth import Assessment, Place
@@ -25,6 +26,10 @@ _ALWAYS_SAMPLED = 64
 class Plan:
     runs: int | None = None
     warmup: int = DEFAULT_WARMUP
+    watches: Sequence[tuple[str, Callable[[], object]]] = ()
+    ignore: Sequence[str] = ()
+    may_end_early: bool = False
+    """The runs are a loop's iterations."""
 
     def __post_init__(self) -> None:
         if type(self.warmup) is not int or not (self.runs is None or type(self.runs) is int):

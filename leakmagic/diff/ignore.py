@@ -1,0 +1,21 @@
+"""Patterns for growth that the user intends."""
+
+import re
+from collections.abc import Sequence
+
+
+def matches(patterns: Sequence[str], path: str) -> bool:
+    """Only `*` is special, and a name also matches every path below it."""
+    return bool(path) and any(_matches(pattern.split("*"), path) for pattern in patterns)
+
+
+def _matches(pieces: list[str], path: str) -> bool:
+    *leading, last = pieces
+    position = 0
+    for index, piece in enumerate(leading):
+        found = path.find(piece, position)
+        if found < 0 or (index == 0 and found > 0):
+            return False
+        position = found + len(piece)
+    ending = re.compile(re.escape(last) + r"(?:$|[.\[ ])")
+    return (ending.search if leading else ending.match)(path, position) is not None

@@ -1,0 +1,1 @@
+"""The heap as it is now: %leakwhy, and the panel's drill-down."""

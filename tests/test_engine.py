@@ -1,0 +1,192 @@
+"""Mechanisms of growth, each beside a look-alike that must stay quiet."""
+
+import keyword
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import MODEL, needs_torch
+
+from leakmagic.explain.components import components
+
+# Each wraps `inner` in one more holder, and says how source reaches it from the outside.
+WRAPPERS = {
+    "list": ("[None, inner]", "[1]"),
+    "tuple": ("(inner,)", "[0]"),
+    "deque": ("collections.deque([inner])", "[0]"),
+    "dict": ("{'key': inner}", "['key']"),
+    "numbered": ("{7: inner}", "[7]"),
+    "attribute": ("types.SimpleNamespace(part=inner)", ".part"),
+    "instance": ("Plain(inner)", ".part"),
+    "slot": ("Slotted(inner)", ".slot"),
+    "class": ("type('Made', (), {'shared': inner})", ".shared"),
+    "closure": ("(lambda held: lambda: held)(inner)", " → closure 'held'"),
+    "partial": ("functools.partial(print, inner)", ".args[0]"),
+    "array": ("boxed(inner)", "[0]"),
+    "method": ("Plain(inner).__init__", ".__self__.part"),
+}
+CHAIN_SETUP = """
+import collections, functools, types, weakref, numpy
+class Plain:
+    def __init__(self, part): self.part = part
+class Slotted:
+    __slots__ = ("slot",)
+    def __init__(self, slot): self.slot = slot
+class Sink(list): pass
+def boxed(item):
+    array = numpy.empty(1, object)
+    array[0] = item
+    return array
+inner = Sink()
+sink = weakref.ref(inner)
+"""
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    chain=st.lists(st.sampled_from(sorted(WRAPPERS)), min_size=1, max_size=8),
+    name=st.from_regex(r"v[a-zé]{1,8}", fullmatch=True).filter(lambda name: not keyword.iskeyword(name)),
+)
+def test_path_leads_through_a_random_chain_of_holders(check, chain, name):
+    setup = CHAIN_SETUP + "".join(f"inner = {WRAPPERS[kind][0]}\n" for kind in chain) + f"{name} = inner\ndel inner"
+
+    (finding,) = check(setup, "sink().append(bytes(3000))", "-n 5").findings
+
+    assert finding.path == name + "".join(WRAPPERS[kind][1] for kind in reversed(chain)) + "[-1]"
+    assert finding.cell_line.line == 2
+
+
+@pytest.mark.parametrize(
+    ("setup", "leaky", "quiet", "path", "size"),
+    [
+        ("rows = []", "rows = rows + [bytes(4000)]", "rows = rows[-1:] + [bytes(4000)]", "rows[-1]", 4000),
+        ("text = ''", "text += 'x' * 4000", "text = text[:9] + 'x' * 4000", "text", 4000),
+        ("head = None", "head = (head, bytes(4000))", "head = (None, bytes(4000))", "head[1]", 4000),
+        ("d = {'s': b''}", "d['s'] += bytes(4000)", "d['s'] = bytes(4000)", "d['s']", 4000),
+        ("one = []; refs = []", "refs.extend([one] * 500)", "refs[:] = [one] * 500", "refs[-1]", 4000),
+        ("import io; log = io.StringIO()", "log.write('x' * 4000)", "log.seek(0); log.write('x' * 4000)", "log", 4000),
+        (
+            "class P:\n    def __init__(self): self.trail = []\nps = [P() for _ in range(10)]",
+            "for p in ps: p.trail.append(bytes(400))",
+            "for p in ps: p.trail[:] = [bytes(400)]",
+            "ps[*].trail[-1]",
+            4500,
+        ),
+    ],
+)
+def test_growth(check, setup, leaky, quiet, path, size):
+    report = check(setup, leaky)
+
+    assert (report.verdict, [finding.path for finding in report.findings]) == ("leak", [path])
+    assert report.bytes_per_run == pytest.approx(size, rel=0.05)
+    assert check(setup, quiet).verdict == "clean"
+
+
+def test_small_cycle_is_clean_and_a_large_one_is_not(check):
+    cell = "ring = {{'data': bytes({})}}\nring['self'] = ring\ndel ring"
+
+    large = check("", cell.format(40_000))
+
+    assert (large.verdict, large.findings[0].path, large.findings[0].cell_line.line) == (
+        "cycle",
+        "dict['self'] → dict",
+        3,
+    )
+    assert check("", cell.format(20_000)).verdict == "clean"
+
+
+def test_garbage_is_not_charged_for_what_it_shares_with_a_variable(check):
+    assert check("", "data = bytes(10**6)\nring = [data]\nring.append(ring)\ndel ring").verdict == "clean"
+
+
+def test_cache_that_levels_off_is_bounded(check):
+    report = check("cache = {}; n = 0", "n += 1\ncache[n % 20] = bytes(9000)", "")
+
+    assert (report.verdict, report.findings[0].path) == ("bounded", "cache[…]")
+
+
+def test_growth_that_keeps_slowing_is_inconclusive(check):
+    report = check("kept = []; n = 0", "n += 1\nkept.extend([n] * int(1e5 * 0.9**n))", "-n 40")
+
+    assert report.verdict == "inconclusive"
+    assert "try more runs" in str(report)
+
+
+def test_two_causes_are_two_findings_with_the_larger_first(check):
+    report = check("small, large = [], []", "small.append(bytes(100))\nlarge.append(bytes(90_000))")
+
+    assert [(one.path, one.cell_line.line) for one in report.findings] == [("large[-1]", 3), ("small[-1]", 2)]
+    assert report.bytes_per_run == sum(one.bytes_per_run for one in report.findings)
+
+
+def test_line_whose_entries_stay_is_blamed(check):
+    cell = "jobs.extend([[], []]); jobs.append([])\njobs.append(bytes(5000))\ndel jobs[-4:-1]"
+
+    assert check("jobs = []", cell).findings[0].cell_line.line == 3
+
+
+def test_list_that_only_a_running_thread_holds_is_not_called_a_lost_reference(shell, check):
+    setup = """
+        import queue, threading
+        jobs = queue.Queue()
+        def work():
+            done = []
+            for job in iter(jobs.get, None):
+                done.append(job)
+                jobs.task_done()
+        worker = threading.Thread(target=work)
+        worker.start()
+    """
+
+    report = check(setup, "jobs.put([bytes(5000)]); jobs.join()", "")
+    shell.run_cell("jobs.put(None); worker.join()")
+
+    assert report.findings[0].path == "a list with no name → list"
+
+
+@needs_torch
+def test_each_storage_counts_once(check):
+    cell = "t = torch.ones(25_000)\nfirst.append((t, t[1:], t.numpy()))\nsecond.append(t.detach())"
+
+    report = check("import torch; first, second = [], []", cell)
+
+    assert report.bytes_per_run == pytest.approx(100_000, rel=0.03)
+
+
+@needs_torch
+@pytest.mark.parametrize("kept", ["base[:10]", "torch.ones(10**6, device='meta')", "torch.ones(1).expand(10**6)"])
+def test_tensor_with_no_storage_of_its_own_weighs_little(check, kept):
+    assert 0 < check("import torch; kept = []; base = torch.ones(10**6)", f"kept.append({kept})").bytes_per_run < 1000
+
+
+@needs_torch
+def test_the_variable_that_carries_a_graph_is_blamed_and_not_those_that_only_reach_it(check):
+    setup = "import torch; loss = gates = None; cell = torch.nn.Linear(64, 64); hidden = torch.zeros(64, 64)"
+    cell = "gates = cell(hidden)\nhidden = gates.tanh(){}\nloss = hidden.sum()"
+
+    (finding,) = check(setup, cell.format("")).findings
+
+    assert (finding.path, finding.cell_line.line) == ("hidden.grad_fn", 3)
+    assert check(setup, cell.format(".detach()")).verdict == "clean"
+
+
+@needs_torch
+def test_line_that_built_the_graph_is_given(check):
+    report = check(MODEL + "kept = []", "out = model(torch.randn(128, 64))\nscore = out.mean()\nkept.append(score)")
+
+    assert "graph built by line 2:  out = model(" in str(report)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.integers(1, 7).flatmap(lambda n: st.lists(st.lists(st.integers(0, n - 1), max_size=3), min_size=n, max_size=n))
+)
+def test_components_are_the_sets_that_reach_each_other(edges):
+    reach = [{vertex} for vertex in range(len(edges))]
+    for _ in edges:
+        reach = [reached.union(*(edges[vertex] for vertex in reached)) for reached in reach]
+
+    found = components(edges)
+
+    pairs = [(a, b) for a in range(len(edges)) for b in range(len(edges))]
+    assert [found[a] == found[b] for a, b in pairs] == [a in reach[b] and b in reach[a] for a, b in pairs]

@@ -1,0 +1,142 @@
+import pytest
+from IPython.core.error import UsageError
+
+LEAK = "kept.append(bytes(50_000))"
+
+
+def notes(report):
+    return " ".join(report.to_dict()["notes"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "line"),
+    [
+        (f"for i in range(10**6):\n    {LEAK}", 3),
+        (f"while True:\n    {LEAK}", 3),
+        (f"for i in range(10**6): {LEAK}", 2),
+        (f"for epoch in range(10**6):\n    for i in range(3):\n        x = i\n        {LEAK}", 5),
+        (f"for i in range(10**6):\n    {LEAK}\n    if i % 2:\n        continue\n    if i < 0:\n        break", 3),
+        (f"for i in range(10**6):\n    try:\n        {LEAK}\n    except Exception:\n        pass", 4),
+        (f"for i in range(10**6):\n    (kept\n        .append(bytes(50_000)))", 4),
+    ],
+)
+def test_each_iteration_is_a_run(shell, check, cell, line):
+    report = check("kept = []", f"{cell}\nafter = True", "--loop")
+
+    assert (report.verdict, report.findings[0].path, report.findings[0].cell_line.line) == ("leak", "kept[-1]", line)
+    assert report.bytes_per_run == pytest.approx(50_000, rel=0.01)
+    assert len(shell.user_ns["kept"]) == report.executions <= 60
+    assert "after" not in shell.user_ns
+    assert "code after it did not run" in notes(report)
+
+
+def test_loop_that_keeps_nothing_is_clean(check):
+    assert check("", "for i in range(10**6):\n    batch = bytes(50_000)", "--loop").verdict == "clean"
+
+
+def test_stopping_runs_finally_and_exit_and_leaves_no_name(shell, check):
+    setup = "import contextlib; log = []; stack = contextlib.ExitStack(); stack.callback(log.append, 'exit');"
+    cell = "try:\n    with stack:\n        for i in range(99):\n            pass\nfinally:\n    log.append('finally')"
+    shell.run_cell(setup)
+    before = set(shell.user_ns)
+
+    check("", cell, "--loop -n 4")
+
+    assert shell.user_ns["log"] == ["exit", "finally"]
+    assert {name for name in set(shell.user_ns) - before if not name.startswith("_i")} == {"i"}
+
+
+def test_a_bare_except_around_the_loop_cannot_keep_the_check_going(check):
+    cell = f"for epoch in range(3):\n    try:\n        for i in range(99):\n            {LEAK}\n    except: pass"
+
+    assert check("kept = []", cell, "--loop 4 -n 5").executions == 7
+
+
+NESTED = """
+for epoch in range(10**6):
+    a = b = c = 1
+    a += 1
+    for i in range(5):
+        {}
+"""
+
+
+@pytest.mark.parametrize(("body", "options", "line"), [("pass", "", 2), ("loss.backward()", "", 5), ("pass", "5", 5)])
+def test_report_names_the_loop_it_chose(check, body, options, line):
+    report = check("class loss: backward = int", NESTED.format(body), f"-n 3 --loop {options}")
+
+    assert f"loop on line {line}: for" in notes(report)
+
+
+@pytest.mark.parametrize(
+    ("options", "cell", "cause"),
+    [
+        ("--loop", "x = [i for i in range(9)]", "has none"),
+        ("--loop 2", "for i in range(9): pass", "no loop starts on line 2; loops start on: 3"),
+        ("--loop 0", "for i in range(9): pass", "no loop starts on line 0"),
+        ("--loop", "def f():\n    for i in range(9): pass\nf()", "inside a function"),
+    ],
+)
+def test_cell_with_no_such_loop_is_refused_before_it_runs(shell, options, cell, cause):
+    with pytest.raises(UsageError, match=cause):
+        shell.run_cell_magic("leakcheck", options, f"ran = True\n{cell}")
+
+    assert "ran" not in shell.user_ns
+
+
+@pytest.mark.parametrize("iterations", [0, 4])
+def test_loop_that_ends_too_soon_is_inconclusive(check, iterations):
+    report = check("kept = []", f"for i in range({iterations}):\n    {LEAK}", "--loop")
+
+    assert report.verdict == "inconclusive"
+    assert f"the loop ended after {iterations} iterations" in str(report)
+
+
+def test_short_loop_that_was_long_enough_is_explained(shell, check):
+    report = check("kept = []", f"for i in range(15):\n    {LEAK}\nafter = True", "--loop")
+
+    assert (report.verdict, report.findings[0].cell_line.line, shell.user_ns["after"]) == ("leak", 3, True)
+
+
+def test_cell_that_climbs_only_inside_gets_a_hint(check):
+    climbs = check("", f"kept = []\nfor i in range(200):\n    {LEAK}", "-n 4")
+    flat = check("", "for i in range(200):\n    kept = [bytes(50_000)]", "-n 4")
+
+    assert (climbs.verdict, flat.verdict) == ("clean", "clean")
+    assert "line 3" in notes(climbs)
+    assert "--loop" in notes(climbs)
+    assert "--loop" not in notes(flat)
+
+
+def test_training_loop_with_workers_and_a_progress_bar(kernel):
+    pytest.importorskip("torch")
+    kernel.ok("""
+import torch
+from tqdm import tqdm
+model, history = torch.nn.Linear(64, 1), []
+loader = torch.utils.data.DataLoader(torch.randn(8000, 64), batch_size=32, num_workers=1)
+""")
+    cell = """for epoch in range(5):
+    for x in tqdm(loader):
+        loss = model(x).sum()
+        loss.backward(retain_graph=True)
+        {}
+"""
+
+    leaky = kernel.check(cell.format("history.append(loss)"), "--loop")
+    healthy = kernel.check(cell.format("last = loss.item()"), "--loop")
+
+    assert (leaky.verdict, leaky.findings[0].path, leaky.findings[0].cell_line.line) == (
+        "leak",
+        "history[-1].grad_fn",
+        6,
+    )
+    assert healthy.verdict in ("clean", "bounded"), healthy
+
+
+def test_async_loop(kernel):
+    kernel.ok(
+        "import asyncio\nkept = []\nasync def items():\n    while True:\n        await asyncio.sleep(0)\n        yield"
+    )
+
+    assert kernel.check(f"async for _item in items():\n    {LEAK}", "--loop -n 8").findings[0].cell_line.line == 3

@@ -1,0 +1,143 @@
+"""Memory that no Python object shows: malloc's, other allocators', devices' and child processes'."""
+
+from collections import Counter
+
+import pytest
+from support import needs_torch
+
+from leakmagic.diff.growth import assess
+from leakmagic.diff.trend import Trend
+from leakmagic.measure.gauges import Gauge
+from leakmagic.measure.holders import Sample
+from leakmagic.measure.recorder import Record
+from leakmagic.measure.scale import Tally
+
+LIBC = """
+import ctypes, mmap
+libc = ctypes.CDLL(None)
+libc.malloc.restype = libc.mmap.restype = ctypes.c_void_p
+libc.free.argtypes = [ctypes.c_void_p]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+def mapped(size):
+    address = libc.mmap(None, ctypes.c_size_t(size), 3, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+    ctypes.memset(address, 1, size)
+    return address
+"""
+
+
+def test_line_that_takes_most_is_not_blamed_if_a_later_one_gives_it_back(kernel):
+    kernel.ok(LIBC)
+
+    report = kernel.check("big = libc.malloc(900_000)\nlibc.malloc(100_000)\nlibc.free(big)")
+
+    assert (report.findings[0].kind, report.findings[0].path, report.findings[0].cell_line.line) == ("native", "", 3)
+
+
+def test_pages_from_mmap_are_seen(kernel):
+    kernel.ok(LIBC)
+
+    report = kernel.check("x = 1\naddress = mapped(2_000_000)")
+
+    assert (report.verdict, report.findings[0].kind, report.findings[0].cell_line.line) == ("leak", "native", 3)
+    assert report.bytes_per_run == pytest.approx(2_000_000, rel=0.1)
+    assert kernel.check("libc.munmap(mapped(2_000_000), 2_000_000)").verdict == "clean"
+
+
+def test_filling_a_buffer_that_was_there_is_no_leak(kernel):
+    kernel.ok("import numpy as np; replay = np.zeros((100, 500_000)); n = 0")
+
+    assert kernel.check("replay[n] = 1\nn += 1").verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("library", "making"),
+    [
+        ("pyarrow", "pyarrow.compute.add(pyarrow.array(data), 1)"),
+        ("polars", "polars.Series(data) + 1"),
+        ("mmap", "filled(mmap.mmap(-1, 2_000_000))"),
+    ],
+)
+def test_what_an_extension_object_owns_is_credited_to_its_holder(kernel, library, making):
+    pytest.importorskip(library)
+    kernel.ok(f"import numpy, {library}{'.compute' * (library == 'pyarrow')}\ndata = numpy.ones(250_000); kept = []")
+    kernel.ok("def filled(pages):\n    pages.write(data)\n    return pages")
+
+    healthy = kernel.check(f"last = {making}")
+    report = kernel.check(f"kept.append({making})")
+
+    assert healthy.verdict in ("clean", "bounded"), healthy
+    assert [finding.path[:8] for finding in report.findings] == ["kept[-1]"], report
+    assert report.bytes_per_run == pytest.approx(2_000_000, rel=0.3)
+
+
+@needs_torch
+def test_operator_and_its_layouts_are_named(kernel):
+    kernel.ok("import sys, torch; dense = (torch.rand(200, 200) < 0.05).float(); sparse = dense.to_sparse_csr()")
+    if kernel.ok("print(torch.backends.mkl.is_available())").stdout != "True\n":
+        pytest.skip("only MKL builds have this leak")
+
+    report = kernel.check("mixed = sparse @ dense\nboth = (sparse @ sparse) @ dense")
+
+    assert "aten.mm(sparse_csr, sparse_csr)" in report.findings[0].advice
+    assert report.findings[0].cell_line.line == 3
+    state = "print(torch._C._len_torch_dispatch_stack(), 'torch._dynamo' in sys.modules)"
+    assert kernel.ok(state).stdout == "0 False\n"
+
+
+@needs_torch
+def test_compiled_code_is_never_watched_by_operator(kernel):
+    kernel.ok(LIBC + "import torch\nfast = torch.compile(lambda x: x.sin() + 1, backend='eager', fullgraph=True)")
+
+    report = kernel.check("y = fast(torch.ones(3)), libc.malloc(100_000)", "-n 12")
+
+    assert (report.verdict, report.findings[0].cell_line.line) == ("leak", 2)
+    assert kernel.ok("print(dict(torch._dynamo.utils.counters['stats'])['unique_graphs'])").stdout == "1\n"
+
+
+@pytest.mark.parametrize(("keeps", "verdict"), [("kept.append", "leak"), ("len", "clean")])
+def test_growth_in_a_child_process_is_reported_as_its_own(kernel, keeps, verdict):
+    child = f"import sys\nkept = []\nfor line in sys.stdin:\n    {keeps}(b'x' * 3_000_000)\n    print(flush=True)"
+    kernel.ok(
+        f"import sys, subprocess\nchild = subprocess.Popen([sys.executable, '-c', {child!r}], stdin=-1, stdout=-1)"
+    )
+
+    report = kernel.check("child.stdin.write(b'\\n'); child.stdin.flush(); child.stdout.readline();")
+
+    assert report.verdict == verdict
+    if verdict == "leak":
+        name = f"child process {kernel.ok('print(child.pid)').stdout.strip()}"
+        assert report.findings[0].summary.startswith(name)
+        assert any(series["name"].startswith(name) for series in report.to_dict()["series"])
+        assert report.bytes_per_run == pytest.approx(3_000_000, rel=0.1)
+
+
+@pytest.mark.parametrize(("in_tensors", "expected"), [(0, [{"cuda:0": 2**20}]), (2**20 - 100, [])])
+def test_device_allocator_counts_only_beyond_the_tensors_that_we_see(in_tensors, expected):
+    runs = range(1, 13)
+    record = Record(
+        orphans=[Sample(run, Counter(), 0, 0) for run in runs],
+        orphan_counts=[Counter() for _ in runs],
+        orphans_since=1,
+        surveys=[1],
+        retained=[0 for _ in runs],
+        native=[0 for _ in runs],
+        tallies=[Tally(tensor_data=Counter({"cuda:0": run * in_tensors})) for run in runs],
+        gauges={Gauge("device", "cuda:0 allocator", "cuda:0"): [(run, run * 2**20) for run in runs]},
+    )
+
+    assert [growth.by_device for growth in assess(record, True, False).having(Trend.GROWING)] == expected
+
+
+@pytest.mark.parametrize(("device", "name"), [("cuda", "cuda:0"), ("mps", "mps:0")])
+def test_tensors_on_a_gpu(check, device, name):
+    torch = pytest.importorskip("torch")
+    if not getattr(torch, device, None) or not getattr(torch, device).is_available():
+        pytest.skip(f"needs a {device} device")
+    making = f"torch.ones(2**18, device={device!r})"
+
+    report = check("import torch; kept = []", f"kept.append({making})")
+
+    assert report.bytes_by_device[name] == 2**20
+    assert f"on {name}" in str(report).splitlines()[0]
+    assert f"{name} allocator" in [series["name"] for series in report.to_dict()["series"]]
+    assert check("", f"last = {making}").verdict == "clean"
