@@ -12,7 +12,6 @@ from leakmagic.heap.handle import handles_along
 from leakmagic.heap.links import Step, Via, links
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route, Tier, join_path, spell_step
-from leakmagic.measure.census import Census
 from leakmagic.measure.holders import Holder, mark_of, new_entries
 from leakmagic.measure.scale import Scale, Weight
 from leakmagic.report import Box, ChainRow
@@ -24,8 +23,8 @@ _MOST_RIVALS = 20
 _PATH_STEPS = 4
 
 
-def _weighed(reader: Reader, census: Census, objects: list[Any]) -> tuple[Scale, int]:
-    scale, weight = Scale(reader, census), Weight()
+def _weighed(whole: Scale, objects: list[Any]) -> tuple[Scale, int]:
+    scale, weight = Scale(whole.reader, whole.census, whole.sizes), Weight()
     scale.weigh(objects, 0, weight)
     return scale, weight.total
 
@@ -45,7 +44,7 @@ def _carried_weight(scale: Scale, holder: Holder) -> int:
     """What the holder's value weighs if it holds the value of the run before; else 0."""
     if len(holder.samples) < 2 or (earlier := holder.samples[-2].mark) in (None, holder.samples[-1].mark):
         return 0
-    alone, weight = _weighed(scale.reader, scale.census, _growing_part(scale, holder).resolve(scale.reader))
+    alone, weight = _weighed(scale, _growing_part(scale, holder).resolve(scale.reader))
     nodes = scale.reader.select(alone.kept, Family.NODE)
     return weight if earlier in alone.owners or any(mark_of(scale.reader, node) == earlier for node in nodes) else 0
 
@@ -80,7 +79,7 @@ def _example(scale: Scale, container: Any) -> tuple[Step, Any, list[Any]] | None
         candidates = list(dict.keys(container))[-_CANDIDATES:] + candidates
     if not candidates:
         return None
-    weights = [_weighed(reader, scale.census, [one])[1] if scale.is_new(one) else 0 for one in candidates]
+    weights = [_weighed(scale, [one])[1] if id(one) in scale.sizes else 0 for one in candidates]
     entry = next(
         one for one, weight in reversed(list(zip(candidates, weights, strict=True))) if weight >= 0.9 * max(weights)
     )
@@ -109,7 +108,7 @@ def exhibit_holder(scale: Scale, subject: Subject, route: Route, manner: Manner,
     target = objects[-1]
     example = _example(scale, target) if manner == "entries" and reader.is_container(target) else None
     step, kept, siblings = example or (None, target, [])
-    alone = _weighed(reader, scale.census, [kept] if example is None or scale.is_new(kept) else [])[0]
+    alone = _weighed(scale, [kept] if example is None or id(kept) in scale.sizes else [])[0]
     tree = grow(alone, kept)
     tree.step = step
     line = spine(reader, tree)

@@ -243,7 +243,9 @@ class Torch:
         """Under a dispatch mode, compiled functions raise or stay uncompiled for good."""
         names = ("_push_on_torch_dispatch_stack", "_pop_torch_dispatch_stack", "_len_torch_dispatch_stack")
         counters = attributes(sys.modules.get("torch._dynamo.utils")).get("counters", {})
-        return all(hasattr(self._core, name) for name in names) and not counters.get("frames")
+        return all(hasattr(self._core, name) for name in names) and not (
+            counters.get("frames") or counters.get("stats")
+        )
 
     def push_mode(self, mode: object) -> bool:
         """Any object with `__torch_dispatch__` will do. Subclassing torch's mode would import dynamo."""

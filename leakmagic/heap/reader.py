@@ -53,6 +53,8 @@ _SLOT_BYTES = {Family.LIST: 8, Family.TUPLE: 8, Family.DEQUE: 8, Family.DICT: 48
 _LRU_CACHE: Any = functools._lru_cache_wrapper
 _ARRAY = members(np.ndarray)
 _FULLY_SEEN = (sys.stdlib_module_names | {"numpy", "torch"}) - {"mmap", "sqlite3", "_ssl", "_lzma", "_bz2"}
+_LIMIT_NAMES = ("maxsize", "max_size", "maxlen", "capacity", "limit")
+_IS_ON_HEAP = 1 << 9
 _GC_HEADER = 16
 _HAS_GC = 1 << 14
 
@@ -115,8 +117,13 @@ def holds_objects(values: object) -> bool:
 
 
 def _is_an_extensions(cls: type) -> bool:
-    is_in_c = type(members(cls).get("__new__")) is BuiltinFunctionType
-    return is_in_c and class_module(cls).partition(".")[0] not in _FULLY_SEEN
+    module = class_module(cls).partition(".")[0]
+    # Rust's bindings leave their classes in "builtins", where Python's own are all static.
+    is_misfiled = module == "builtins" and members(type)["__flags__"].__get__(cls) & _IS_ON_HEAP
+    if module in _FULLY_SEEN and not is_misfiled:
+        return False
+    own = members(cls)
+    return type(own.get("__new__")) is BuiltinFunctionType or any(type(m) is MethodDescriptorType for m in own.values())
 
 
 class Reader:
@@ -211,9 +218,11 @@ class Reader:
         for candidate in (container, owner):
             if is_a(candidate, _LRU_CACHE):
                 return _LRU_CACHE.cache_info(candidate).maxsize  # type: ignore[no-any-return]
-        for name, value in list(attributes(owner).items()):
-            if type(name) is str and name.endswith("maxsize") and type(value) is int:
-                return value if self.length(container) <= value else None
+        # An owner has many attributes, so only the name that queues and caches use counts there.
+        for candidate, endings in ((container, _LIMIT_NAMES), (owner, _LIMIT_NAMES[:1])):
+            for name, value in list(attributes(candidate).items()):
+                if type(name) is str and name.endswith(endings) and type(value) is int:
+                    return value if self.length(container) <= value else None
         return None
 
     def unseen(self, obj: Any) -> list[Any]:

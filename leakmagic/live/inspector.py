@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from itertools import compress, islice, tee
+from itertools import islice
 from types import CellType, FrameType
 from typing import Any
 
@@ -15,7 +15,7 @@ from leakmagic.heap.handle import MOST_NEIGHBOURS, Handle, Neighbour, View
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.reader import OUR_FOLDER, Family, Reader, reading
 from leakmagic.heap.route import excerpt, join_path, spell_step
-from leakmagic.measure.census import all_tracked
+from leakmagic.measure.census import tracked_at
 
 _PLAIN_STEPS = [Step(Via.ATTRIBUTE, name) for name in ("__class__", "__dict__", "__globals__", "__builtins__")]
 _GONE = object()
@@ -51,6 +51,7 @@ class Inspector:
             seen.add(id(child))
 
     def _referrers(self, reader: Reader, obj: Any) -> list[Neighbour]:
+        address = id(obj)  # a closure over obj itself would be one more referrer
         direct = [one for one in gc.get_referrers(obj)[: MOST_NEIGHBOURS + 2] if not _is_our_frame(one)]
         # An instance's dict or a closure's cell means nothing by itself, so we look for its owner.
         tables = [one for one in direct if type(one) is dict or type(one) is CellType]
@@ -62,7 +63,7 @@ class Inspector:
             by_table.update(dict.fromkeys(map(id, function.__closure__ or ()), function))
         found = []
         for holder in (by_table.get(id(one), one) for one in direct):
-            step = next((step for step, child in named_edges(reader, holder) if child is obj), None)
+            step = next((step for step, child in named_edges(reader, holder) if id(child) == address), None)
             name = self._describe(reader, holder)
             found.append(Neighbour(f"{name}  {label(step)}".rstrip(), Handle("", ()).then(name, holder)))
         return found[: MOST_NEIGHBOURS + 1]
@@ -74,8 +75,7 @@ def _is_our_frame(obj: object) -> bool:
 
 def _find(reader: Reader, handle: Handle) -> Any:
     (address, cls), *rest = handle.trail
-    objects, again = tee(all_tracked())
-    found = [obj for obj in list(compress(objects, map(address.__eq__, map(id, again)))) if id(type(obj)) == cls]
+    found = [obj for obj in tracked_at(address) if id(type(obj)) == cls]
     for address, cls in rest:
         children = [child for obj in found for _, child in named_edges(reader, obj)]
         if address not in map(id, children):  # a path leaves out the dicts in which a torch module files its parts

@@ -14,7 +14,11 @@ from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Root, Tier, module_roots
 
 CLEAR_OUTPUTS = "%reset -f out"
-CLEAR_TRACEBACK = "import sys, traceback; traceback.clear_frames(sys.last_traceback)"
+# Showing a traceback copies each frame's variables into f_locals. Reading that again drops the copies.
+CLEAR_TRACEBACK = (
+    "import sys, traceback; traceback.clear_frames(sys.last_traceback); "
+    "[frame.f_locals for frame, _ in traceback.walk_tb(sys.last_traceback)];"
+)
 _DUNDER = re.compile(r"__\w+__")
 _HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
 

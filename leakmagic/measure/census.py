@@ -1,8 +1,9 @@
 """The heap before the measured runs: addresses, classes and lengths in arrays, with no references."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, compress, filterfalse, repeat, tee
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, compress, filterfalse, repeat
 from operator import is_, is_not, not_
 from typing import Any
 
@@ -24,19 +25,37 @@ _LEAF_CLASSES = frozenset(map(id, (str, bytes, int, float, bool, type(None))))
 # the collector's list is made and dropped inside one C call, where no other thread gets a turn.
 
 
-def all_tracked(generation: int | None = None) -> Iterator[Any]:
+def _collectors_list(generation: int | None) -> Iterator[Any]:
     return chain.from_iterable(map(gc.get_objects, [generation]))
 
 
 def youngest_addresses() -> list[int]:
     """Of the objects made since the last collection."""
-    return list(map(id, all_tracked(0)))
+    return list(map(id, _collectors_list(0)))
 
 
-def tracked_objects(generation: int | None = None) -> list[Any]:
-    """The collector's objects that are not frozen, less the tuples: finished ones are found as referents."""
-    objects, again = tee(all_tracked(generation))
-    return list(compress(objects, map(is_not, map(type, again), repeat(tuple))))
+def _tracked(generation: int | None, wanted: Callable[[list[Any]], Iterator[bool]]) -> list[Any]:
+    everything: list[Any] = []
+    kept: list[Any] = []
+    fill = map(everything.extend, [_collectors_list(generation)])
+    pick = map(kept.extend, [compress(everything, wanted(everything))])
+    try:
+        deque(chain(fill, pick, map(list.clear, [everything])), maxlen=0)
+    finally:
+        everything.clear()
+    return kept
+
+
+def survivors() -> list[Any]:
+    """What is not frozen and outlived the last full collection, less the tuples: finished ones are found as referents.
+
+    That leaves out what we have made since, such as this very list, which would then be a cycle that holds the heap.
+    """
+    return _tracked(OLDEST, lambda objects: map(is_not, map(type, objects), repeat(tuple)))
+
+
+def tracked_at(address: int) -> list[Any]:
+    return _tracked(None, lambda objects: map(address.__eq__, map(id, objects)))
 
 
 def addresses(objects: Iterable[object], count: int) -> Integers:
@@ -106,7 +125,7 @@ class Census:
 
 def _everything(reader: Reader, others_are_frozen: bool) -> list[Any]:
     """The tracked objects and all that they hold, some more than once."""
-    objects = tracked_objects()
+    objects = survivors()
     expanded = set(map(id, objects)) if others_are_frozen else set()
     done = 0
     pending = objects[:]

@@ -12,7 +12,7 @@ from leakmagic.heap.reader import Reader
 from leakmagic.heap.route import Root, module_roots
 from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
-from leakmagic.measure.census import OLDEST, Census, tracked_objects
+from leakmagic.measure.census import Census, survivors
 from leakmagic.measure.gauges import Gauge, Gauges
 from leakmagic.measure.holders import Holder, Sample, weigh_holder
 from leakmagic.measure.scale import OURS, Scale, Tally, Weight
@@ -92,8 +92,8 @@ class Recorder:
 
     def weigh_orphans(self, scale: Scale) -> Weight:
         """Call after a full collection, once the holders are weighed."""
-        survivors = tracked_objects(OLDEST)  # which leaves out what we have made since that collection
-        new = [survivors[index] for index in np.flatnonzero(self._census.find_objects(survivors) < 0).tolist()]
+        alive = survivors()
+        new = [alive[index] for index in np.flatnonzero(self._census.find_objects(alive) < 0).tolist()]
         unclaimed = {id(obj): obj for obj in new if id(obj) not in scale.owners}
         ours = [obj for obj in unclaimed.values() if scale.is_ours(obj)]
         while ours:

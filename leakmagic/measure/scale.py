@@ -4,7 +4,7 @@ import gc
 import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from types import FrameType, GeneratorType
 from typing import Any
@@ -68,8 +68,9 @@ HELD_ONCE = _references_when_held_once()
 class Scale:
     """Holds on to what it has weighed, so that addresses stay valid. Drop it before the next run."""
 
-    def __init__(self, reader: Reader, census: Census) -> None:
-        self.reader, self.census = reader, census
+    def __init__(self, reader: Reader, census: Census, known_new: Container[int] = ()) -> None:
+        """`known_new` has the addresses that another scale weighed. Its references would mislead this one."""
+        self.reader, self.census, self._known_new = reader, census, known_new
         self.owners: dict[int, int] = {}
         """Each weighed object's address, and the number of the owner that it is credited to."""
         self.sizes: dict[int, int] = {}
@@ -129,7 +130,7 @@ class Scale:
         if within is not None and in_python and gc.is_tracked(obj) and id(obj) not in within:
             return False
         if not self.is_new(obj):
-            return False
+            return id(obj) in self._known_new
         if self.reader.torch and self.reader.family(obj) is Family.NODE:
             number = self.reader.torch.node_number(obj)
             if number is not None and number < self.census.first_new_node:

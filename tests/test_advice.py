@@ -1,0 +1,291 @@
+"""Each piece of advice, followed once: the leak goes."""
+
+import pytest
+from support import needs_torch
+
+from leakmagic.explain.advice import RULES
+
+PLAIN = """
+import asyncio, collections, ctypes, functools, gc, itertools, logging, os, threading, warnings, weakref
+import numpy as np
+kept, n = [], itertools.count(1000)
+class Box:
+    def __init__(self): self.data = bytes(50_000)
+    def method(self): pass
+def fail():
+    data = bytes(50_000)
+    raise ValueError
+"""
+TORCH = PLAIN + "import torch\nw = torch.ones(20_000, requires_grad=True)\n"
+LIBC = "libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p; libc.free.argtypes = [ctypes.c_void_p]"
+FUNCTION = """
+class F(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, keep):
+        out = x.exp()
+        keep(ctx, out)
+        return out
+"""
+
+# The start of the advice; set-up; the leaky cell; the cell with the advice followed.
+WITHOUT_TORCH = [
+    ("C or C++ code keeps", LIBC, "p = libc.malloc(90_000)", "libc.free(libc.malloc(90_000))"),
+    ("close what the line opens", "", "fd = os.open(os.devnull, 0)", "os.close(os.open(os.devnull, 0))"),
+    (
+        "no Python object holds it",
+        "take, drop = ctypes.pythonapi.Py_IncRef, ctypes.pythonapi.Py_DecRef",
+        "take(ctypes.py_object(lambda: 0))",
+        "f = ctypes.py_object(lambda: 0); take(f); drop(f)",
+    ),
+    (
+        "C code or a running function",
+        "take, drop = ctypes.pythonapi.Py_IncRef, ctypes.pythonapi.Py_DecRef",
+        "take(ctypes.py_object(Box()))",
+        "f = ctypes.py_object(Box()); take(f); drop(f)",
+    ),
+    (
+        "keep str(error) instead",
+        "def retry(keep):\n    try: fail()\n    except ValueError as error: last = keep(error)",
+        "retry(lambda error: error)",
+        "retry(str)",
+    ),
+    (
+        "the collector cannot see into",
+        "",
+        "b = Box(); b.parts = np.empty(1, object); b.parts[0] = b",
+        "b = Box(); b.parts = np.empty(1, object); b.parts[0] = weakref.ref(b)",
+    ),
+    (
+        "move {function} to the top",
+        "def run(tidy):\n    data = bytes(50_000)\n    def walk(k): return k and walk(k - 1) + len(data)\n"
+        "    walk(2)\n    if tidy: del walk",
+        "run(False)",
+        "run(True)",
+    ),
+    (
+        "{function} captures {captured}",
+        "def attach(box, held): box.call = lambda: held",
+        "b = Box(); attach(b, b)",
+        "b = Box(); attach(b, weakref.ref(b))",
+    ),
+    ("make one of these references", "", "b = Box(); b.me = b", "b = Box(); b.me = weakref.ref(b)"),
+    (
+        "the cycle is a library's",
+        "import argparse; shared = argparse.ArgumentParser()",
+        "p = argparse.ArgumentParser(description='x' * (next(n) + 50_000))",
+        "shared.description = 'x' * 50_000",
+    ),
+    (
+        "end the cell with ;",
+        "",
+        "get_ipython().run_cell('Box()', store_history=True);",
+        "get_ipython().run_cell('Box();');",
+    ),
+    (
+        "raise a new exception",
+        "ERROR = ValueError()",
+        "try: raise ERROR\nexcept ValueError: pass",
+        "try: raise ERROR.with_traceback(None)\nexcept ValueError: pass",
+    ),
+    (
+        "store str(error)",
+        "",
+        "try: fail()\nexcept ValueError as e: kept.append(e)",
+        "try: fail()\nexcept ValueError as e: kept.append(str(e))",
+    ),
+    (
+        "stop and join the thread",
+        "",
+        "threading.Thread(target=threading.Event().wait, args=[20], daemon=True).start()",
+        "e = threading.Event(); t = threading.Thread(target=e.wait); t.start(); e.set(); t.join()",
+    ),
+    (
+        "call plt.close",
+        "import matplotlib; matplotlib.use('Agg'); import matplotlib.pyplot as plt",
+        "fig = plt.figure()",
+        "plt.close(plt.figure())",
+    ),
+    (
+        "make the widget once",
+        "import ipywidgets",
+        "s = ipywidgets.IntSlider()",
+        "s = ipywidgets.IntSlider(); s.close(); s.layout.close(); s.style.close()",
+    ),
+    (
+        "cancel the tasks",
+        "loop = asyncio.new_event_loop(); never = asyncio.Event()",
+        "t = loop.create_task(never.wait()); loop.run_until_complete(asyncio.sleep(0))",
+        "t = loop.create_task(never.wait()); t.cancel(); loop.run_until_complete(asyncio.sleep(0))",
+    ),
+    (
+        "close it when you have read",
+        "def rows():\n    data = bytes(50_000)\n    yield 1",
+        "g = rows(); next(g); kept.append(g)",
+        "g = rows(); next(g); g.close()",
+    ),
+    (
+        "add the handler once",
+        "log = logging.Logger('a')",
+        "log.addHandler(logging.StreamHandler())",
+        "h = logging.StreamHandler(); log.addHandler(h); log.removeHandler(h); h.close()",
+    ),
+    ("close it when you are done", "", "kept.append(open(os.devnull))", "with open(os.devnull): pass"),
+    (
+        "it keeps every argument",
+        "Box.cached = functools.cache(Box.method)\n"
+        "class Tidy(Box):\n    @functools.cached_property\n    def cached(self): pass",
+        "Box().cached()",
+        "Tidy().cached",
+    ),
+    (
+        "if a value refers",
+        "table = weakref.WeakKeyDictionary()",
+        "b = Box(); table[b] = [b]",
+        "b = Box(); table[b] = [weakref.ref(b)]",
+    ),
+    ("use one fixed text", "warnings.simplefilter('default')", "warnings.warn(f'{next(n)}')", "warnings.warn('same')"),
+    (
+        "loop instead",
+        "source = (Box() for _ in n); cycled = itertools.cycle(source)\n"
+        "def repeat():\n    while True: yield from source\nlooped = repeat()",
+        "b = next(cycled)",
+        "b = next(looped)",
+    ),
+    (
+        "make the default None",
+        "def add(rows=[]): rows.append(Box())\ndef tidy(rows=None): (rows or []).append(Box())",
+        "add()",
+        "tidy()",
+    ),
+    ("register it once", "", "kept.append(Box().method)", "m = Box().method; kept.append(m); kept.remove(m)"),
+    (
+        "capture the value",
+        "f = int\ndef wrap(inner): return lambda: inner",
+        "f = wrap(f)",
+        "f = wrap(next(n))",
+    ),
+    (
+        "remove it from {holder} after use, or let",
+        "def probe(box): return lambda: box",
+        "kept.append(probe(Box()))",
+        "kept.append(probe(Box())); kept.pop()",
+    ),
+    ("remove it from {holder} after use, or make", "", "kept.append(lambda: 0)", "kept.append(lambda: 0); kept.pop()"),
+    ("store a copy", "", "kept.append(np.ones(50_000)[:2])", "kept.append(np.ones(50_000)[:2].copy())"),
+    (
+        "nothing, if you want them all",
+        "recent = collections.deque(maxlen=5)",
+        "kept.append(next(n) / 7)",
+        "recent.append(next(n) / 7)",
+    ),
+    ("carry over only", "b = None", "c = Box(); c.last = b; b = c; del c", "c = Box(); c.last = len(b.data); b = c"),
+    ("drop the part", "text = ''", "text += 'x' * 9000", "text = text[-100:] + 'x' * 9000"),
+    ("make that call once", "import sys", "sys.path.append(str(next(n)))", "sys.path.append('x'); sys.path.pop()"),
+    ("remove entries from", "", "kept.append(Box())", "kept.append(Box()); kept.pop()"),
+]
+WITH_TORCH = [
+    (
+        "the collector cannot see this cycle",
+        "def hooked(keep):\n    h = w * 2\n    out = keep(h.exp())\n    h.register_hook(lambda g: g * out)",
+        "hooked(lambda t: t)",
+        "hooked(torch.Tensor.detach)",
+    ),
+    (
+        "return tensor.detach()",
+        "hooks = torch.autograd.graph.saved_tensors_hooks",
+        "with hooks(lambda t: t, lambda t: t): y = w.exp()",
+        "with hooks(lambda t: t.detach(), lambda t: t): y = w.exp()",
+    ),
+    (
+        "backward(create_graph=True)",
+        "",
+        "x = torch.ones(9000, requires_grad=True); x.sin().sum().backward(create_graph=True)",
+        "x = torch.ones(9000, requires_grad=True); g = torch.autograd.grad(x.sin().sum(), x, create_graph=True)",
+    ),
+    (
+        "backward(create_graph=True)",
+        "",
+        "w.sin().sum().backward(create_graph=True)",
+        "w.sin().sum().backward(create_graph=True); w.grad = None",
+    ),
+    (
+        "call remove() on the hook's handle",
+        "def hooked():\n    p = torch.ones(20_000, requires_grad=True)\n"
+        "    return p.register_post_accumulate_grad_hook(lambda _: p)",
+        "handle = hooked()",
+        "hooked().remove()",
+    ),
+    (
+        "let {function} capture only",
+        "from torch.utils.checkpoint import checkpoint\n"
+        "def forward(pick):\n    parts = {'scale': 2}\n    held = pick(parts)\n    def block(x): return x * len(held)\n"
+        "    parts['out'] = checkpoint(block, w * 1, use_reentrant=True).exp()",
+        "forward(lambda parts: parts)",
+        "forward(lambda parts: [parts['scale']])",
+    ),
+    (
+        "pass the output itself",
+        FUNCTION,
+        "y = F.apply(w, lambda ctx, out: ctx.save_for_backward(out.view(-1)))",
+        "y = F.apply(w, lambda ctx, out: ctx.save_for_backward(out))",
+    ),
+    (
+        "keep tensors with ctx",
+        FUNCTION,
+        "y = F.apply(w, lambda ctx, out: setattr(ctx, 'out', out))",
+        "y = F.apply(w, lambda ctx, out: ctx.save_for_backward(out))",
+    ),
+    (
+        "register the hook once",
+        "layer = torch.nn.ReLU()",
+        "layer.register_forward_hook(lambda *args: None)",
+        "layer.register_forward_hook(lambda *args: None).remove()",
+    ),
+    ("store {variable}.item()", "", "kept.append(w.exp().sum())", "kept.append(w.exp().sum().item())"),
+    ("store the tensor's .detach()", "", "kept.append(w.exp()[:4] * 2)", "kept.append((w.exp()[:4] * 2).detach())"),
+    ("detach() what goes", "total = 0", "total += w.exp().sum()", "total += w.exp().sum().item()"),
+    ("store a copy", "", "kept.append(torch.ones(50_000)[:2])", "kept.append(torch.ones(50_000)[:2].clone())"),
+    (
+        "a sparse gradient grows",
+        "table = torch.nn.Embedding(99, 64, sparse=True)",
+        "table(torch.arange(99)).sum().backward()",
+        "table.zero_grad(); table(torch.arange(99)).sum().backward()",
+    ),
+    (
+        "reset it between uses",
+        "keys = torch.ones(1)",
+        "keys = torch.cat([keys, torch.ones(9000)])",
+        "keys = torch.cat([keys, torch.ones(9000)])[-9000:].clone()",
+    ),
+    ("empty or reset", "", "kept.append(torch.ones(9000))", "kept.append(torch.ones(9000)); kept.clear()"),
+]
+# These say where to look, and name no edit. tests/test_native.py and tests/test_engine.py meet the first three.
+POINTERS = ("check the code that it runs", "C++ code holds these", "a running function, such as", "check smaller parts")
+ROWS = [pytest.param(start, PLAIN + setup, *cells, id=start) for start, setup, *cells in WITHOUT_TORCH]
+ROWS += [pytest.param(start, TORCH + setup, *cells, id=start, marks=needs_torch) for start, setup, *cells in WITH_TORCH]
+
+
+@pytest.mark.parametrize(("start", "setup", "leaky", "followed"), ROWS)
+def test_following_the_advice_ends_the_leak(kernel, start, setup, leaky, followed):
+    if "matplotlib" in setup:
+        pytest.importorskip("matplotlib")
+    kernel.ok(setup)
+
+    before, after = kernel.check(leaky, "-n 14"), kernel.check(followed, "-n 14")
+
+    assert before.verdict in ("leak", "cycle"), before
+    assert before.findings[0].advice.startswith(start.partition("{")[0]), before
+    assert start.rpartition("}")[2] in before.findings[0].advice
+    # Where the user still keeps something small each run, as they meant to, that is all that is left.
+    keeps_a_summary = "kept.append" in followed and not any(word in followed for word in ("pop", "remove", "clear"))
+    if keeps_a_summary:
+        assert after.bytes_per_run < before.bytes_per_run / 20, after
+    else:
+        assert after.verdict != "leak", after
+        assert after.verdict not in (before.verdict, "inconclusive"), after
+
+
+def test_every_rule_is_followed_above():
+    starts = (*POINTERS, *(row[0] for row in WITHOUT_TORCH + WITH_TORCH))
+
+    assert [rule.advice for rule in RULES if not rule.advice.startswith(starts)] == []

@@ -1,0 +1,395 @@
+"""A check must not crash the process, change its state, run its objects' code, or keep them alive."""
+
+import gc
+import logging
+import sys
+import warnings
+import weakref
+
+import pytest
+from support import needs_torch, run_script
+
+import leakmagic
+from leakmagic.measure import headroom, process
+
+SHELL = """
+        from IPython.core.interactiveshell import InteractiveShell
+        from leakmagic.heap.handle import handles_along
+        from leakmagic.live.inspector import Inspector
+        shell = InteractiveShell.instance()
+        shell.run_line_magic("load_ext", "leakmagic")
+
+        def drill(obj, levels):
+            inspector, handles = Inspector(lambda filename: None), handles_along([("start", obj)])
+            for _ in range(levels):
+                handles = [one.handle for handle in handles[:6] for one in inspector.look(handle).contents]
+"""
+
+
+@needs_torch
+@pytest.mark.parametrize("stage", ["before", "during"])
+def test_million_node_chain_can_be_freed_after_a_look(tmp_path, stage):
+    source = f"""{SHELL}
+        shell.run_cell("import torch; w = torch.ones((), requires_grad=True); total = w + 0")
+        grow = "for _ in range({{}}): total = total + 1"
+        shell.run_cell(grow.format({1_000_000 * (stage == "before")}))
+        shell.run_cell("%%leakcheck -n 3 -w 1\\n" + grow.format({1 if stage == "before" else 250_000}))
+        drill(shell.user_ns["total"], 4)
+        shell.run_cell("%leakwhy")
+        shell.run_cell("del total; print('freed')")
+    """
+
+    printed = run_script(tmp_path, source)
+
+    assert "total chains each run's autograd graph" in printed
+    assert printed.endswith("freed\n")
+
+
+def test_list_nested_a_million_deep(tmp_path):
+    source = f"""{SHELL}
+        shell.run_cell("nest = []\\nfor _ in range(700_000): nest = [nest]")
+        shell.run_cell("%%leakcheck -n 4 -w 0\\nfor _ in range(75_000): nest = [nest]")
+        drill(shell.user_ns["nest"], 4)
+        shell.run_cell("%leakwhy")
+        shell.run_cell("del nest; print('freed')")
+    """
+
+    printed = run_script(tmp_path, source)
+
+    assert "1. each new nest holds the one before it" in printed
+    assert printed.endswith("freed\n")
+
+
+SPIES = """
+import collections, functools, numpy
+try:
+    import torch
+except ImportError:
+    torch = None
+calls = []
+NAMES = "repr str len iter eq hash sizeof bool getitem contains reversed dir getattr getattribute".split()
+def spying(name, real):
+    def method(self, *args):
+        if armed: calls.append(name)
+        if real is None: raise AttributeError(name)
+        return real(self, *args)
+    return method
+def spy_methods(base):
+    found = {f"__{n}__": spying(n, getattr(base, f"__{n}__", None) if n != "getattr" else None) for n in NAMES if hasattr(base, f"__{n}__") or n == "getattr"}
+    found["__class__"] = property(spying("class", type))
+    return found
+armed = False
+Meta = type("Meta", (type,), {k: v for k, v in spy_methods(type).items() if k not in ("__class__", "__getattr__")})
+def spy(base, **more):
+    methods = {k: v for k, v in spy_methods(base).items() if k != "__hash__" or base.__hash__}
+    return (Meta if type(base) is type else type(base))("Spy", (base,), {**methods, **more})
+classes = [spy(base) for base in (object, list, dict, set, tuple, str, bytes, int, collections.deque, Exception)]
+Array = spy(numpy.ndarray)
+makers = [*classes, lambda: numpy.ones(2000).view(Array)]
+if torch:
+    def observed(cls, func, types, args=(), kwargs=None):
+        if armed: calls.append("torch function")
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
+    Tensor = spy(torch.Tensor, __torch_function__=classmethod(observed))
+    makers.append(lambda: (torch.ones(2000, requires_grad=True) * 2).as_subclass(Tensor))
+old = [make() for make in makers]
+kept, keyed, owner = classes[1](), classes[2](), classes[0]()
+owner.rows = []
+rows = owner.rows
+"""
+SPIED_CELL = """
+armed = False
+made = [make() for make in makers]
+list.extend(kept, made)
+dict.__setitem__(keyed, made[0], made)
+rows.append(made[2])
+ring = [made[:], bytes(50_000)]; ring.append(ring)
+armed = True
+"""
+
+
+def test_no_code_of_the_users_objects_runs(tmp_path):
+    source = f"""{SHELL}
+        shell.run_cell({SPIES!r}).raise_error()
+        shell.run_cell_magic("leakcheck", "-n 8 --export a.html", {SPIED_CELL!r})
+        for name in ("kept", "keyed", "owner", "old"):
+            drill(shell.user_ns[name], 2)
+            shell.run_line_magic("leakwhy", name)
+        shell.run_line_magic("leakwhy", "")
+        print(sorted(set(shell.user_ns["calls"])))
+    """
+
+    printed = run_script(tmp_path, source)
+
+    assert printed.startswith("LEAK")
+    assert printed.endswith("\n[]\n")
+
+
+@needs_torch
+def test_no_unpack_hook_or_recomputation_fires(shell, check):
+    setup = """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        w, kept, unpacked, computed = torch.ones(2000, requires_grad=True), [], [], [0]
+        def block(x):
+            computed[0] += 1
+            return x.sin().cos()
+    """
+    cell = """
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: unpacked.append(1) or t):
+            kept.append((w * w).exp())
+        kept.append(checkpoint(block, w * 2, use_reentrant=False))
+    """
+
+    report = check(setup, cell)
+    shell.run_line_magic("leakwhy", "w")
+
+    assert report.findings[0].kind == "autograd-graph"
+    assert (shell.user_ns["unpacked"], shell.user_ns["computed"]) == ([], [report.executions])
+
+
+@needs_torch
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_is_bit_identical_to_plain_runs(tmp_path, compiled):
+    source = f"""
+        import random, numpy, torch, leakmagic
+        def train(run):
+            torch.manual_seed(0); random.seed(0); numpy.random.seed(0)
+            nn = torch.nn
+            model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.Dropout(), nn.ReLU(True), nn.Linear(32, 1))
+            optimizer, history = torch.optim.Adam(model.parameters()), []
+            def forward(x):
+                x = x * 2
+                torch._dynamo.graph_break()
+                return model(x)
+            if {compiled}:
+                torch._dynamo.reset(); torch._dynamo.utils.counters.clear()
+                forward = torch.compile(forward, backend="aot_eager")
+            def step():
+                optimizer.zero_grad()
+                loss = forward(torch.randn(16, 8) * numpy.random.rand())[:, 0].mul_(0.5 + random.random()).pow(2).mean()
+                loss.backward()
+                optimizer.step()
+                history.append(loss)
+            run(step)
+            tensors = [*model.state_dict().values(), torch.get_rng_state()]
+            graphs = dict(torch._dynamo.utils.counters["frames"])
+            return [t.tolist() for t in tensors], random.getstate(), numpy.random.get_state()[1].tolist(), graphs
+        plain = train(lambda step: [step() for _ in range(12)])
+        print(plain == train(lambda step: print(leakmagic.check(step, runs=10).findings[0].cell_line.code)))
+    """
+
+    assert run_script(tmp_path, source) == "history.append(loss)\nTrue\n"
+
+
+def settings():
+    collector = (
+        gc.isenabled(),
+        gc.get_threshold(),
+        gc.get_debug(),
+        gc.get_freeze_count(),
+        gc.callbacks[:],
+        gc.garbage[:],
+    )
+    streams = sys.stdout, sys.stderr, dict(vars(sys.stdout)), dict(vars(sys.stderr))
+    return collector, sys.gettrace(), sys.getprofile(), streams, warnings.filters[:], sys.excepthook, sys.displayhook
+
+
+@pytest.fixture
+def debugger():
+    def trace(frame, event, argument):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    yield
+    sys.settrace(before)
+
+
+@pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("run", [1, 3, 6, 8])  # warming up, the first measured, after the survey, traced
+def test_settings_are_as_they_were(shell, debugger, error, run):
+    shell.user_ns.update(kept=[], error=error, run=run)
+    gc.collect()  # from 3.12, the first collection freezes the interpreter's immortal objects
+    before = (
+        settings(),
+        dict(vars(shell.display_pub)),
+        shell.system,
+        {k: v[:] for k, v in shell.events.callbacks.items()},
+    )
+
+    shell.run_cell("%%leakcheck -q -n 6\nkept.append([])\nif error and len(kept) == run: raise error")
+
+    assert len(shell.user_ns["kept"]) == (run if error else 8)
+    assert (settings(), vars(shell.display_pub), shell.system, shell.events.callbacks) == before
+
+
+def test_interrupt_at_any_moment_leaves_the_settings(tmp_path):
+    source = """
+        import gc, signal, sys, time, leakmagic
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def state(): return gc.isenabled(), gc.get_debug(), gc.get_freeze_count(), gc.callbacks[:], sys.gettrace()
+        kept = []
+        def step(): kept.append([kept])
+        started = time.monotonic(); leakmagic.check(step, runs=6); whole = time.monotonic() - started
+        before, interrupted = state(), 0
+        for moment in range(1, 40):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, whole * moment / 50)
+                leakmagic.check(step, runs=6)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupted += 1
+            assert state() == before, (moment, state())
+        print(interrupted > 10, leakmagic.check(step, runs=6).verdict)
+    """
+
+    assert run_script(tmp_path, source) == "True leak\n"
+
+
+def test_collector_that_was_disabled_or_frozen_stays_so(tmp_path):
+    source = """
+        import gc, leakmagic
+        kept = []
+        gc.disable(); gc.freeze()
+        frozen = gc.get_freeze_count()
+        report = leakmagic.check(lambda: kept.append([]), runs=6)
+        print(report.findings[0].path, gc.isenabled(), 0.99 * frozen < gc.get_freeze_count() <= frozen)
+    """
+
+    assert run_script(tmp_path, source) == "kept[-1] False True\n"
+
+
+class Payload:
+    pass
+
+
+def test_what_the_step_drops_or_collects_is_freed_at_once():
+    plain, rings = [Payload() for _ in range(10)], [Payload() for _ in range(10)]
+    for ring in rings:
+        ring.itself = ring
+    del ring
+    survivors = []
+
+    def step():
+        probes = weakref.ref(plain.pop()), weakref.ref(rings.pop())
+        survivors.append(probes[0]())
+        gc.collect()
+        survivors.append(probes[1]())
+
+    leakmagic.check(step, runs=8)
+
+    assert survivors == [None] * 20
+
+
+def test_report_and_panel_keep_nothing_alive(kernel):
+    kernel.ok("import gc, weakref\nclass Big: pass\nkept = []\nwatched = [Big()]\ngc.disable()")
+    kernel.ok("%%leakcheck -o report --watch watched\nkept.append([Big(), bytes(5000)])")
+    kernel.ok("%leakwhy kept[-1]")
+
+    alive = "probes = [weakref.ref(big) for big, _ in kept] + [weakref.ref(watched[0])]\ndel kept, watched\n"
+
+    assert kernel.ok(alive + "print(sum(probe() is not None for probe in probes))").stdout == "0\n"
+
+
+def test_busy_threads_get_no_error_and_no_blame(tmp_path):
+    source = """
+        import sys, threading, leakmagic
+        errors, table, done = [], {}, threading.Event()
+        threading.excepthook = errors.append
+        def build_tuples():
+            while not done.is_set():
+                tuple([n] for n in range(3000))
+        def churn():
+            while not done.is_set():
+                table.update({n: [n] for n in range(200)})
+                table.clear()
+        sys.setswitchinterval(1e-4)
+        threads = [threading.Thread(target=work) for work in (build_tuples, churn)]
+        for thread in threads: thread.start()
+        kept = []
+        try:
+            leaky = [leakmagic.check(lambda: kept.append(bytes(50_000)), runs=14) for _ in range(3)]
+            quiet = [leakmagic.check(lambda: None) for _ in range(3)]
+        finally:
+            done.set()
+        print(errors, {report.findings[0].path for report in leaky}, [r for r in quiet if r.verdict == "leak"])
+    """
+
+    assert run_script(tmp_path, source) == "[] {'kept[-1]'} []\n"
+
+
+@pytest.mark.parametrize("runs", [None, 50])
+def test_large_leak_is_reported_before_memory_runs_out(monkeypatch, runs):
+    """The limit is scaled down from 1 GB a run, and stands in for the machine's."""
+    kept, size = [], 40_000_000
+    monkeypatch.setattr(headroom, "host_free", lambda: (10 - len(kept)) * size)
+
+    report = leakmagic.check(lambda: kept.append(b"x" * size), runs=runs)
+
+    assert len(kept) < 10
+    assert (report.verdict, report.findings[0].path) == ("leak", "kept[-1]")
+    assert report.findings[0].cell_line
+    assert "Stopped early" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "files"),
+    [
+        ("0::/job/step", "job", {"memory.max": 1000, "memory.current": 700, "memory.stat": "inactive_file 100"}),
+        (
+            "4:memory:/job",
+            "memory/job",
+            {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700, "memory.stat": "total_inactive_file 100"},
+        ),
+    ],
+)
+def test_containers_limit_is_read(tmp_path, membership, folder, files):
+    (tmp_path / "cgroup").write_text(membership + "\n")
+    (tmp_path / folder).mkdir(parents=True)
+    for name, content in files.items():
+        (tmp_path / folder / name).write_text(f"{content}\n")
+
+    assert headroom.container_free(tmp_path / "cgroup", tmp_path) == [400]
+
+
+def test_without_glibcs_counter_the_rest_works(monkeypatch):
+    monkeypatch.setattr(process, "_glibc", lambda: None)
+    kept = []
+
+    assert leakmagic.check(lambda: kept.append([]), runs=6).findings[0].path == "kept[-1]"
+    assert "resident set" in str(leakmagic.check(lambda: None))
+
+
+@needs_torch
+def test_without_torchs_private_features_the_rest_works(monkeypatch):
+    import torch
+
+    for owner, name in ((torch._C._autograd, "_get_sequence_nr"), (torch._C, "_push_on_torch_dispatch_stack")):
+        monkeypatch.delattr(owner, name)
+    weight, kept = torch.ones(5000, requires_grad=True), []
+
+    report = leakmagic.check(lambda: kept.append(weight.exp().sum()), runs=6)
+
+    assert (report.findings[0].kind, report.findings[0].path) == ("autograd-graph", "kept[-1].grad_fn")
+
+
+def test_pytests_capture_is_not_a_leak(capsys, caplog, recwarn):
+    def step():
+        print("x" * 500)
+        print("y" * 500, file=sys.stderr)
+        logging.getLogger("app").warning("step %s", "done")
+        warnings.warn("old option", DeprecationWarning, stacklevel=1)
+
+    warnings.simplefilter("always")
+    leakmagic.assert_no_leaks(step)
+
+
+def test_pytests_capture_is_not_a_leak_without_its_fixtures():
+    def step():
+        print("x" * 5000)
+        logging.getLogger("app").error("step %s", [0] * 500)
+        warnings.warn("old option", DeprecationWarning, stacklevel=1)
+
+    leakmagic.assert_no_leaks(step)
