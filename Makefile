@@ -20,6 +20,12 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: $(VENV)/.has-dev
+	$(BIN)/python benchmarks/speed.py
+
+pictures: $(VENV)/.has-dev
+	$(BIN)/python scripts/pictures.py
+
 # torch goes first, by exact version, so that no other package picks a release for it.
 $(VENV)/.has-torch:
 	$(PYTHON) -m venv $(VENV)

@@ -188,7 +188,7 @@ class Checker:
         self.outcome.assessment = assess(record, is_exact, self._distributed, self._plan.ignore)
 
     def _weigh_garbage(self, reader: Reader, garbage: list[object]) -> None:
-        scale, sample = self._recorder.weigh_garbage(reader, garbage, self._run)
+        scale, sample = self._recorder.weigh_garbage(reader, garbage, self._run, CYCLE_BYTES)
         self._recorder.record.garbage.append(sample)
         if sample.total >= CYCLE_BYTES:
             self._inquiry.examine_garbage(scale, sample.total)

@@ -52,7 +52,7 @@ class TypeChange:
 class Box:
     """An object in a referrer diagram."""
 
-    kind: Literal["name", "container", "tensor", "node", "closure", "object", "native", "repeat"]
+    kind: Literal["name", "container", "tensor", "node", "closure", "object", "native", "repeat", "line", "operator"]
     title: str
     details: tuple[str, ...] = ()
 

@@ -70,7 +70,7 @@ del model
 
     assert set(paths(text)) == {
         "optimizer.param_groups[0]['params'][0]",
-        "loss.grad_fn.next_functions[0][0].variable",
+        "loss.grad_fn → AccumulateGrad.variable",
         "backup['weight']",
     }
     assert "shares its storage" in text

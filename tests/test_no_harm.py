@@ -211,6 +211,7 @@ def debugger():
 @pytest.mark.parametrize("run", [1, 3, 6, 8])  # warming up, the first measured, after the survey, traced
 def test_settings_are_as_they_were(shell, debugger, error, run):
     shell.user_ns.update(kept=[], error=error, run=run)
+    shell.run_cell("pass")  # IPython leaves marks of its own on the streams
     gc.collect()  # from 3.12, the first collection freezes the interpreter's immortal objects
     before = (
         settings(),

@@ -1,13 +1,16 @@
 """A record as the series and the table that a report shows."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 from leakmagic.diff.growth import Assessment, Place
-from leakmagic.diff.trend import slope
+from leakmagic.diff.trend import highs, slope
 from leakmagic.measure.recorder import Record
 from leakmagic.report import Series, TypeChange
 
 _CHARTED_TYPES = 3
+# Autograd nodes and closures are charted together, and not by type.
+_HAS_A_LINE = re.compile(r"Backward\d*$|^AccumulateGrad$|^function ")
 _LISTED_TYPES = 200
 
 
@@ -38,7 +41,7 @@ def charted_series(record: Record, assessment: Assessment, warmups: int) -> Iter
     for name, counts in (("autograd nodes", [t.nodes for t in tallies]), ("closures", [t.closures for t in tallies])):
         if counts[-1] > counts[0]:
             yield series(name, "objects", counts)
-    for change in type_changes(record)[:_CHARTED_TYPES]:
+    for change in [one for one in type_changes(record) if not _HAS_A_LINE.search(one.name)][:_CHARTED_TYPES]:
         yield series(change.name, "objects", (tally.counts[change.name] for tally in tallies))
     for growth in assessment.growths:
         if growth.place is Place.RESOURCE:
@@ -53,8 +56,7 @@ def type_changes(record: Record) -> list[TypeChange]:
         row for row in zip(record.runs, record.tallies, strict=True) if record.surveys and row[0] >= record.surveys[0]
     ]
     for name in rows[-1][1].counts if rows else ():
-        count = slope([(run, tally.counts[name]) for run, tally in rows])
-        size = slope([(run, tally.sizes[name]) for run, tally in rows])
-        if count > 0 or size > 0:
-            changes.append(TypeChange(name, round(count, 2), round(size, 1)))
+        counts, sizes = [(run, t.counts[name]) for run, t in rows], [(run, t.sizes[name]) for run, t in rows]
+        if len(highs(sizes)) > 1 and slope(sizes) > 0:
+            changes.append(TypeChange(name, round(slope(counts), 2), round(slope(sizes), 1)))
     return sorted(changes, key=lambda change: -change.bytes_per_run)[:_LISTED_TYPES]

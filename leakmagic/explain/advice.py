@@ -207,7 +207,7 @@ _WITH_A_NAME = [
         "notebook",
         lambda case: case.holder_is(r"^(Out|_oh|_+\d*|In|_ih)\b|\.(user_ns_hidden|output_hist)\b"),
         "the notebook keeps each result in {holder}",
-        "end the cell with ; or an assignment, and free what is there with %reset -f out",
+        "end the cell with ; or an assignment, and free a result such as Out[7] with %xdel _7",
     ),
     Rule(
         "exception",

@@ -108,11 +108,11 @@ def _series(growth: Growth, holder: str, warmups: int) -> Series:
 
 def _line_graph(exhibit: Exhibit, in_cell: CellLine | None, deeper: SourceLine | None, amount: str) -> Graph:
     """With no objects to draw, show the calls that lead to the loss."""
-    boxes = [Box("name", f"line {in_cell.line}", (in_cell.code,)) if in_cell else Box("name", "line not found")]
+    boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,)) if in_cell else Box("line", "line not found")]
     if deeper:
-        boxes.append(Box("object", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
+        boxes.append(Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
     if exhibit.operator:
-        boxes.append(Box("node", exhibit.operator))
+        boxes.append(Box("operator", exhibit.operator))
     title = {"native": "native memory", "resource": "the operating system"}.get(exhibit.manner, "holder not found")
     boxes.append(Box("native", exhibit.place or title, (f"{amount} per run",)))
     last = len(boxes) - 1

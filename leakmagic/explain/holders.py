@@ -105,6 +105,7 @@ def exhibit_holder(scale: Scale, subject: Subject, route: Route, manner: Manner,
     exhibit.holder_classes = class_names(objects)
 
     sketch = Sketch(reader, subject.cell_name)
+    sketch.is_a_chain = manner == "chain"
     target = objects[-1]
     example = _example(scale, target) if manner == "entries" and reader.is_container(target) else None
     step, kept, siblings = example or (None, target, [])

@@ -1,5 +1,6 @@
 """What one object retains, as a tree with named branches and their weights."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from leakmagic.heap.links import Link, Step, Via, links
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.measure.scale import Scale
 
-_MOST_BRANCHES = 200_000
+_MOST_BRANCHES = 100_000
 _LONGEST_PERIOD = 24
 _FEWEST_REPEATS = 4
 
@@ -53,7 +54,8 @@ def named_edges(reader: Reader, obj: Any) -> Iterator[Link]:
             Step(Via.SAVED, name.removeprefix("saved_")) if name.startswith("saved_") else Step(Via.ATTRIBUTE, name),
             child,
         )
-    yield from links(reader, obj)
+    if reader.family(obj) is not Family.NODE or gc.get_referents(obj):  # only a custom Function's has more
+        yield from links(reader, obj)
 
 
 def grow(scale: Scale, start: Any) -> Branch:

@@ -34,6 +34,8 @@ class Sketch:
         self._drawn: dict[int, int] = {}  # each drawn object's address, and its box
         self._essential = self._telling = 0
         self._omitted = 0
+        self.is_a_chain = False
+        """Whether what repeats is the growth itself."""
 
     def describe(self, obj: Any, size: int = 0) -> Box:
         return describe(self._reader, self._cell_names, obj, size)
@@ -85,9 +87,9 @@ class Sketch:
         opened, self._omitted = [root], root.objects - 1
         while opened or (pending and len(self._boxes) < _MOST_BOXES):
             if not opened:
-                negated_weight, _, group, source = heapq.heappop(pending)
+                *_, group, source = heapq.heappop(pending)
                 opened = self._add_group(group, source)
-                if -negated_weight >= _TELLING_SHARE * one_period:
+                if group[0].repeats or sum(member.size for member in group) >= _TELLING_SHARE * one_period:
                     self._telling = len(self._boxes)
                 continue
             branch = opened.pop()
@@ -119,8 +121,11 @@ class Sketch:
         box = self.describe(first.obj, first.size)
         if first.repeats:
             title = f"{box.title} × {first.repeats:,}" if first.period == 1 else f"the same again × {first.repeats:,}"
-            details = (f"{plural(first.objects, 'object')} from here on", spell_bytes(first.weight))
-            self.add(Box("repeat", title, details), source, label(first.step))
+            details = (
+                "from earlier runs" if self.is_a_chain else plural(first.objects, "object"),
+                spell_bytes(first.weight),
+            )
+            self.add(Box("repeat", title, details), source, label(first.step), grows=self.is_a_chain)
             self._omitted -= first.objects
             return []
         if len(group) > 1:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from leakmagic.explain.source import Site, Spot
 from leakmagic.heap.origin import is_library
+from leakmagic.heap.pytorch import hide_from_compiler
 from leakmagic.heap.reader import OUR_FOLDER
 
 # What we may spend at each level of detail, before we go to the next.
@@ -59,6 +60,7 @@ class Tracer:
         """Of the top frame."""
 
     def __enter__(self) -> None:
+        hide_from_compiler(self._on_call, self._on_top_event, self._on_users_event, self._on_library_event)
         self._previous = sys.gettrace()
         frame: FrameType | None = sys._getframe()
         while frame is not None and not self._is_top(frame):

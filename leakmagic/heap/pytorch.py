@@ -5,10 +5,10 @@ descriptors, inside `Torch.unobserved`, so that no subclass, mode or hook runs.
 """
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import GetSetDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from leakmagic.heap import unwind
 from leakmagic.heap.classes import attributes, class_name, members, mro
@@ -33,9 +33,26 @@ _REFUSALS = (AttributeError, RuntimeError, TypeError)
 Named = list[tuple[str, Any]]
 
 
+class _NodeApi(NamedTuple):
+    """A node class's descriptors that are written in C, whatever a custom Function overrides."""
+
+    next_functions: Callable[[object], Any]
+    kept: Named
+    is_leaf: bool
+
+
 def loaded() -> "Torch | None":
     module = sys.modules.get("torch")
     return Torch(module) if module is not None and "autograd" in vars(module) else None
+
+
+def hide_from_compiler(*functions: Any) -> None:
+    """For our callbacks, which Python may call inside a compiled function. dynamo would try to compile them too."""
+    torch = loaded()
+    with suppress(*_REFUSALS):
+        api = torch._core._dynamo.eval_frame  # type: ignore[union-attr]
+        for function in functions:
+            api.set_code_exec_strategy(function.__code__, api._FrameExecStrategy(*[api._FrameAction.SKIP] * 2))
 
 
 class Torch:
@@ -45,7 +62,7 @@ class Torch:
         self.tensor_class: type = module.Tensor.__base__
         self.storage_class: type | None = getattr(self._core, "StorageBase", None)
         self._tensor_api = members(self.tensor_class)
-        self._node_apis: dict[int, dict[str, Any]] = {}
+        self._node_apis: dict[int, _NodeApi] = {}
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
@@ -163,52 +180,53 @@ class Torch:
             for base in mro(cls)
         )
 
-    def _node_api(self, node: object) -> dict[str, Any]:
-        """The node's descriptors that are written in C, whatever a custom Function overrides."""
+    def _node_api(self, node: object) -> _NodeApi:
         api = self._node_apis.get(id(type(node)))
         if api is None:
-            api = self._node_apis[id(type(node))] = {
+            own = {
                 name: member
-                for base in mro(type(node))
+                for base in mro(type(node))[::-1]
                 for name, member in members(base).items()
                 if type(member) is GetSetDescriptorType
-                and (name in ("next_functions", "variable") or name.startswith(_RAW_SAVED))
             }
+            kept = [(name, member) for name, member in own.items() if name == "variable" or name.startswith(_RAW_SAVED)]
+            api = self._node_apis[id(type(node))] = _NodeApi(own["next_functions"].__get__, kept, "variable" in own)
         return api
 
-    def inputs(self, node: object) -> Named:
-        """The nodes that this one sends gradients to."""
+    def inputs(self, node: object) -> list[Any]:
+        """The nodes that this one sends gradients to; None where an input needs none."""
         try:
-            edges = self._node_api(node)["next_functions"].__get__(node)
+            children = [child for child, _ in self._node_api(node).next_functions(node)]
         except _REFUSALS:
             return []
-        found = [(f"next_functions[{index}][0]", child) for index, (child, _) in enumerate(edges) if child is not None]
-        inner = [child for _, child in found if class_name(type(child)) != "AccumulateGrad"]
+        inner = [child for child in children if child is not None and not self._node_api(child).is_leaf]
         # Releases with no sequence numbers drop a node's wrapper when we do, and need no protection.
         if inner and hasattr(node, "_sequence_nr"):
             unwind.protect(node, inner)
-        return found
+        return children
 
     def saved(self, node: object) -> Named:
         """What a node keeps for backward, without unpacking it: that would run hooks or recompute."""
         found = []
-        for name, member in self._node_api(node).items():
+        for name, member in self._node_api(node).kept:
             try:
+                raw = member.__get__(node)
                 if name == "variable":
-                    found.append((name, member.__get__(node)))
-                elif name.startswith(_RAW_SAVED):
-                    raw, name = member.__get__(node), name.removeprefix("_raw_")
-                    if type(raw) is tuple:
-                        found += [(f"{name}[{i}]", getattr(item, "data", None)) for i, item in enumerate(raw)]
-                    else:
-                        found.append((name, raw.data))
+                    found.append((name, raw))
+                elif type(raw) is tuple:
+                    found += [
+                        (f"{name.removeprefix('_raw_')}[{i}]", getattr(item, "data", None))
+                        for i, item in enumerate(raw)
+                    ]
+                else:
+                    found.append((name.removeprefix("_raw_"), raw.data))
             except _REFUSALS:
                 continue
-        return [(name, value) for name, value in found if value is not None]
+        return [(name, value) for name, value in found if value is not None] if found else found
 
     def has_pack_hook(self, node: object) -> bool:
         """Whether `saved_tensors_hooks` chose what the node saves."""
-        for name, member in self._node_api(node).items():
+        for name, member in self._node_api(node).kept:
             with suppress(*_REFUSALS):
                 raw: Any = member.__get__(node) if name.startswith(_RAW_SAVED) else ()
                 if any(item.unpack_hook is not None for item in (raw if type(raw) is tuple else [raw])):

@@ -146,7 +146,7 @@ class Reader:
         return kind
 
     def family(self, obj: object) -> Family:
-        return self.kind(obj).family
+        return (self._kinds.get(id(type(obj))) or self.kind(obj)).family
 
     def sort_of(self, obj: Any) -> str:
         """Its class's name. Functions are told apart by their own names."""
@@ -242,7 +242,8 @@ class Reader:
         """A tensor's node, or a node's saved tensors and inputs."""
         family = self.family(obj)
         if self.torch and family is Family.NODE:
-            return self.torch.saved(obj) + self.torch.inputs(obj)
+            inputs = enumerate(self.torch.inputs(obj))
+            return self.torch.saved(obj) + [(f"next_functions[{n}][0]", node) for n, node in inputs if node is not None]
         if self.torch and family is Family.TENSOR and (node := self.torch.grad_fn(obj)) is not None:
             return [("grad_fn", node)]
         return []
@@ -255,7 +256,10 @@ class Reader:
             found += dict.keys(obj)  # the collector skips keys that are all strings
         elif family is Family.CLASS:
             found += weakref.getweakrefs(obj)  # its bases and the ABC caches keep these while it lives
-        elif family in (Family.ARRAY, Family.TENSOR, Family.NODE):
+        elif family is Family.NODE and self.torch:
+            found += [saved for _, saved in self.torch.saved(obj)]
+            found += [node for node in self.torch.inputs(obj) if node is not None]
+        elif family is Family.ARRAY or family is Family.TENSOR:
             found += self.unseen(obj)
             found += [child for _, child in self.graph_edges(obj)]
         return found

@@ -42,7 +42,6 @@ def protect(node: Any, children: Sequence[Any]) -> None:
     """
     number = node._sequence_nr()
     start = number - number % _SPAN
-    if not all(start <= child._sequence_nr() < number for child in children):
-        metadata = node.metadata
-        if METADATA_KEY not in metadata:
-            metadata[METADATA_KEY] = Relay(children)
+    for child in children:
+        if not start <= child._sequence_nr() < number and METADATA_KEY not in node.metadata:
+            node.metadata[METADATA_KEY] = Relay(children)

@@ -84,11 +84,13 @@ class HeapGraph:
     def edges(self) -> Iterator[tuple[int, int]]:
         return ((vertex, child) for vertex in range(len(self.objects)) for child in self.children(vertex))
 
-    def flood(self, starts: Iterable[int], avoiding: Iterable[int] = ()) -> dict[int, int]:
+    def flood(self, starts: Iterable[int], avoiding: Iterable[int] = (), until: int = -1) -> dict[int, int]:
         """Each vertex that `starts` reach, with the one before it on a shortest way; a start has itself."""
         parents = {start: start for start in starts}
         order, closed = list(parents), set(avoiding)
         for vertex in order:
+            if vertex == until:
+                break
             for child in () if vertex in closed else self.children(vertex):
                 if child not in parents:
                     parents[child] = vertex
@@ -98,6 +100,11 @@ class HeapGraph:
     def route(self, root: Root, vertices: Sequence[int]) -> tuple[Route, list[Any]]:
         """The names of the references along `vertices`, and the object that the route has reached after each."""
         objects = [self.objects[v] for v in vertices if self.reader.family(self.objects[v]) is not Family.STORAGE]
+        # Of a stretch of autograd nodes, the first and the last say enough.
+        is_node = [self.reader.family(obj) is Family.NODE for obj in objects]
+        objects = [
+            obj for n, obj in enumerate(objects) if not (0 < n < len(objects) - 1 and all(is_node[n - 1 : n + 2]))
+        ]
         steps, reached, position = [], objects[:1] or [root.obj], 0
         while position < len(objects) - 1:
             ahead = {id(obj): n for n, obj in enumerate(objects[position + 1 :][:_LONGEST_LINK], position + 1)}
@@ -108,6 +115,8 @@ class HeapGraph:
             ]
             fallback = (False, position + 1, Step(Via.MEMBER))
             _, position, step = max(options, key=lambda option: option[:2], default=fallback)
+            if all(self.reader.family(obj) is Family.NODE for obj in (reached[-1], objects[position])):
+                step = Step(Via.UNNAMED, (self.reader.kind(objects[position]).name, 0))
             steps.append(step)
             reached.append(objects[position])
         return Route(root, tuple(steps)), reached

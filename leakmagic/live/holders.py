@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import psutil
 from IPython.core.interactiveshell import InteractiveShell
 
-from leakmagic.explain.labels import one_line
+from leakmagic.explain.labels import NOTABLE_BYTES, one_line
 from leakmagic.explain.sketch import Sketch
 from leakmagic.heap.reader import Family, Reader, array_field, reading
 from leakmagic.heap.route import Tier
@@ -58,14 +58,19 @@ def _inventory(shell: InteractiveShell, reader: Reader, resident: int) -> Invent
     name_boxes: dict[int, int] = {}
     for holders, share in rows[:_MOST_ROWS]:
         first, (size, largest) = places[holders[0]], share.largest
-        parents = graph.flood([graph.starts[holders[0]]]) if first.release else in_libraries
-        route, objects = graph.route(first.root, trail(parents, largest))
-        box, amount = sketch.describe(objects[-1], size), spell_by_device(share.by_device)
-        detail = f"{amount}; the largest part is {one_line(box)}" + (f", at {route.spell()}" if route.steps else "")
-        holdings.append(
-            Holding(_names([places[n].root.name for n in holders]), detail, _release([places[n] for n in holders]))
-        )
-        total = sketch.add(Box(box.kind, amount, (f"largest: {one_line(box)}",)))
+        amount = spell_by_device(share.by_device)
+        box, detail = Box("object", amount), f"{amount}, in small objects"
+        if size >= NOTABLE_BYTES:
+            parents = graph.flood([graph.starts[holders[0]]], until=largest) if first.release else in_libraries
+            route, objects = graph.route(first.root, trail(parents, largest))
+            part = sketch.describe(objects[-1], size)
+            box = Box(part.kind, amount, (f"largest: {one_line(part)}",))
+            detail = f"{amount}; the largest part is {one_line(part)}" + (
+                f", at {route.spell()}" if route.steps else ""
+            )
+        group = [places[number] for number in holders]
+        holdings.append(Holding(_names([place.root.name for place in group]), detail, _release(group)))
+        total = sketch.add(box)
         for number in holders[:_MOST_NAMES]:
             if number not in name_boxes:
                 name_boxes[number] = sketch.add(Box("name", places[number].root.name))

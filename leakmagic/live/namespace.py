@@ -13,7 +13,6 @@ from leakmagic.heap.links import Via, links
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Root, Tier, module_roots
 
-CLEAR_OUTPUTS = "%reset -f out"
 # Showing a traceback copies each frame's variables into f_locals. Reading that again drops the copies.
 CLEAR_TRACEBACK = (
     "import sys, traceback; traceback.clear_frames(sys.last_traceback); "
@@ -41,9 +40,9 @@ def starts(shell: InteractiveShell, reader: Reader) -> Iterator[Start]:
             if not is_ipythons:
                 yield Start(Root(name, value, Tier.USER), f"del {name}")
         elif id(value) not in shown:
-            yield Start(Root(name, value, Tier.USER), CLEAR_OUTPUTS if is_ipythons else f"del {name}")
+            yield Start(Root(name, value, Tier.USER), f"%xdel {name}" if is_ipythons else f"del {name}")
     for number, value in list(outputs.items()):
-        yield Start(Root(f"Out[{number}]", value, Tier.USER), CLEAR_OUTPUTS)
+        yield Start(Root(f"Out[{number}]", value, Tier.USER), f"%xdel _{number}")  # %reset would leave a hidden copy
     for frame, _ in traceback.walk_tb(getattr(sys, "last_traceback", None)):
         for step, value in links(reader, frame):
             if step.via is Via.LOCAL:

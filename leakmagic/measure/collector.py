@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from leakmagic.heap.pytorch import hide_from_compiler
 from leakmagic.heap.reader import reading
 from leakmagic.measure.census import OLDEST, Census, youngest_addresses
 
@@ -34,6 +35,7 @@ class Collector:
 
     def start(self) -> None:
         """Take the census. Whatever happens, call `close` afterwards."""
+        hide_from_compiler(self._on_collection)
         gc.collect()
         may_freeze = gc.get_freeze_count() < _FROZEN_BY_CPYTHON
         with reading() as reader:

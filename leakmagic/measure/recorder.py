@@ -1,6 +1,7 @@
 """Takes the measurements after each run, and keeps nothing but numbers and routes."""
 
 import gc
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from leakmagic.heap.reader import Reader
-from leakmagic.heap.route import Root, module_roots
+from leakmagic.heap.route import Root, Tier, module_roots
 from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
 from leakmagic.measure.census import Census, survivors
@@ -56,7 +57,7 @@ class Recorder:
     def __init__(self, census: Census, roots: Sequence[Root]) -> None:
         self.record = Record()
         self._census = census
-        self._roots = list(roots)
+        self._roots = [*roots, *_recorded_warnings()]
         self._modules: dict[str, Root] = {}
         self._discovered = 0
         self.gauges = Gauges(census.large_buffers)
@@ -83,11 +84,14 @@ class Recorder:
                     scale.reserve(obj, owner)
         return scale, [weigh_holder(scale, owner, objects, run) for owner, objects in enumerate(targets)]
 
-    def weigh_garbage(self, reader: Reader, garbage: list[Any], run: int) -> tuple[Scale, Sample]:
-        """Live holders go first, so that what garbage shares with them is not counted."""
-        scale = self.weigh_holders(reader, run)[0] if garbage else Scale(reader, self._census)
-        weight = Weight()
+    def weigh_garbage(self, reader: Reader, garbage: list[Any], run: int, notable: int) -> tuple[Scale, Sample]:
+        """If it is notable, live holders go first, so that what garbage shares with them is not counted."""
+        scale, weight = Scale(reader, self._census), Weight()
         scale.weigh(garbage, GARBAGE, weight, within=set(map(id, garbage)))
+        if weight.total >= notable:
+            del scale  # its references would hide what is held only once
+            scale, weight = self.weigh_holders(reader, run)[0], Weight()
+            scale.weigh(garbage, GARBAGE, weight, within=set(map(id, garbage)))
         return scale, Sample(run, weight.by_device, weight.objects, weight.nodes)
 
     def weigh_orphans(self, scale: Scale) -> Weight:
@@ -147,3 +151,9 @@ def _explains_rise(record: Record, counts: Counter[str]) -> bool:
     first, last = record.orphan_counts[record.runs.index(record.orphans_since)], record.orphan_counts[-1]
     gone = {kind: count - counts[kind] for kind, count in last.items() if count > first[kind]}
     return any(count >= 2 and count > (last[kind] - first[kind]) / 4 for kind, count in gone.items())
+
+
+def _recorded_warnings() -> list[Root]:
+    """The list of a `catch_warnings(record=True)` around the whole check, such as pytest's."""
+    log = getattr(vars(warnings).get("_showwarnmsg_impl"), "__self__", None)
+    return [Root("warnings", log, Tier.PLUMBING)] if type(log) is list else []

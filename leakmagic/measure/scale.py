@@ -103,6 +103,7 @@ class Scale:
         """
         met = self.met.setdefault(owner, set())
         stack = []
+        nodes: dict[str, int] = defaultdict(int)
         for obj in starts:
             if self.reserve(obj, owner):
                 stack.append(obj)
@@ -111,10 +112,14 @@ class Scale:
         while stack:
             obj = stack.pop()
             family = self.reader.family(obj)
-            if self.is_ours(obj):
+            if family is Family.NODE:
+                nodes[self.reader.kind(obj).name] += 1  # charged all at once below: a graph can have millions
+                self.sizes[id(obj)] = pytorch.NODE_OVERHEAD
+            elif self.is_ours(obj):
                 self.owners[id(obj)] = OURS
                 continue
-            self._charge(obj, family, owner, weight)
+            else:
+                self._charge(obj, family, owner, weight)
             # torch's wrappers have one reference however many share them, so theirs say nothing.
             counts_tell = family is not Family.NODE and family is not Family.TENSOR
             for child in self.reader.referents(obj):
@@ -125,17 +130,30 @@ class Scale:
                 elif (counts_tell and sys.getrefcount(child) <= HELD_ONCE) or self._is_due(child, counts_tell, within):
                     self.reserve(child, owner)
                     stack.append(child)
+        for name, count in nodes.items():
+            self._charge_nodes(name, count, self.tallies[owner], weight)
+
+    @staticmethod
+    def _charge_nodes(name: str, count: int, tally: Tally, weight: Weight) -> None:
+        weight.objects += count
+        weight.nodes += count
+        weight.by_device["cpu"] += count * pytorch.NODE_OVERHEAD
+        tally.nodes += count
+        tally.counts[name] += count
+        tally.sizes[name] += count * pytorch.NODE_OVERHEAD
 
     def _is_due(self, obj: object, in_python: bool, within: set[int] | None) -> bool:
         if within is not None and in_python and gc.is_tracked(obj) and id(obj) not in within:
             return False
+        is_node = self.reader.family(obj) is Family.NODE
+        number = self.reader.torch.node_number(obj) if self.reader.torch and is_node else None
+        if number is not None and number >= self.census.first_new_node > 0:
+            return True
         if not self.is_new(obj):
             return id(obj) in self._known_new
-        if self.reader.torch and self.reader.family(obj) is Family.NODE:
-            number = self.reader.torch.node_number(obj)
-            if number is not None and number < self.census.first_new_node:
-                self._early_nodes += 1
-                return self._early_nodes <= _EARLY_NODES
+        if number is not None and number < self.census.first_new_node:
+            self._early_nodes += 1
+            return self._early_nodes <= _EARLY_NODES
         return True
 
     def is_ours(self, obj: Any) -> bool:
@@ -150,10 +168,7 @@ class Scale:
     def _charge(self, obj: Any, family: Family, owner: int, weight: Weight) -> None:
         size = self.reader.size(obj)
         tally = self.tallies[owner]
-        if family is Family.NODE:
-            weight.nodes += 1
-            tally.nodes += 1
-        elif family is Family.FUNCTION:
+        if family is Family.FUNCTION:
             tally.closures += 1
         elif family is Family.WEAKREF:
             self.weakly_met.setdefault(owner, set()).add(id(weakref.ref.__call__(obj)))

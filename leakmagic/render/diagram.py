@@ -14,7 +14,8 @@ USUAL_BOXES = 40
 INK, FAINT_INK, STRESS = "#1f2329", "#69707a", "#d1342b"
 _BOX_INK, _BOX_FAINT_INK = "#1f2328", "#4a5058"
 _FIX_INK = "#1d7039"
-_FONT, _CODE_FONT = "Helvetica", "Courier"
+# Graphviz measures text in one font and a browser draws it in another. These have like widths.
+_FONT, _CODE_FONT = "DejaVu Sans,Verdana,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
 _FEWEST_BOXES = 8
 _MOST_FINDINGS = 24
 _FINDINGS_PER_ROW = 3
@@ -31,6 +32,8 @@ _LOOKS = {
     ),
     "object": ("object", {"shape": "box", "style": "filled", "fillcolor": "#fafafa", "color": "#69707b"}),
     "native": ("outside Python", {"shape": "cylinder", "style": "filled", "fillcolor": "#ffe0d6", "color": "#b5482a"}),
+    "line": ("line of code", {"shape": "note", "style": "filled", "fillcolor": "#fff3c4", "color": "#9a7400"}),
+    "operator": ("operator", {"shape": "octagon", "style": "filled", "fillcolor": "#ece0fb", "color": "#7b4fb8"}),
     "repeat": ("repeats", {"shape": "box", "style": "filled,dashed", "fillcolor": "#f6f6f6", "color": "#69707b"}),
 }
 
@@ -108,7 +111,8 @@ def _legend(kinds: set[str]) -> str:
         if kind in kinds
     ]
     rows = ["".join(cells[start : start + 4]) for start in range(0, len(cells), 4)]
-    key = f'<TD COLSPAN="4">{_rows("an arrow means “holds”; a thick one is the cause", 9, FAINT_INK)[0]}</TD>'
+    meaning = "a thick arrow is the cause" if "line" in kinds else "an arrow means “holds”; a thick one is the cause"
+    key = f'<TD COLSPAN="4">{_rows(meaning, 9, FAINT_INK)[0]}</TD>'
     body = "".join(f"<TR>{row}</TR>" for row in (*rows, key))
     return f'<<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2">{body}</TABLE>>'
 

@@ -75,6 +75,8 @@ def inventory_html(inventory: Inventory) -> str:
     table = f'<table class="lm-left"><tr><th>Held by</th><th></th><th>To let go</th></tr>{rows}</table>' if rows else ""
     notes = "".join(f'<p class="lm-faint">{markup(note)}</p>' for note in inventory.notes)
     picture = f'<div class="lm-diagram">{_drawn_image(diagram.inventory_dot(inventory))}</div>' if rows else ""
+    if not any(arrow.grows for arrow in inventory.graph.arrows):  # no paths to one object: the table says it all
+        picture = f'<details><summary class="lm-faint">Diagram</summary>{picture}</details>'
     return stylesheet() + framed(f'<p class="lm-title">{markup(inventory.title)}</p>{table}{notes}{picture}')
 
 

@@ -24,7 +24,7 @@ def _slider(description: str, value: int, low: int, high: int, step: int) -> Any
         step=step,
         description=description,
         continuous_update=False,
-        layout={"width": "215px"},
+        layout={"width": "185px"},
         style={"description_width": "initial"},
     )
 
@@ -60,7 +60,7 @@ class Panel:
         self._picture = html()
         self._boxes = _slider("Boxes", 1, 1, 1, 1)
         self._zoom = _slider("Zoom %", 100, 50, 300, 25)
-        self._save = widgets.Button(description="Save image", icon="download", layout={"width": "auto"})
+        self._save = widgets.Button(description="Save", icon="download", layout={"width": "auto"})
         self._links = html()
         self._choice.observe(self._show_finding, "value")
         self._boxes.observe(self._draw, "value")

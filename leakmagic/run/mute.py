@@ -8,6 +8,8 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from leakmagic.heap.pytorch import hide_from_compiler
+
 _ABSENT = object()
 
 
@@ -36,6 +38,7 @@ def muted(shell: InteractiveShell) -> Iterator[None]:
             is_heard = is_over or threading.get_ident() in bystanders
             return (original if is_heard else result)(*args, **kwargs)
 
+        hide_from_compiler(call)
         return call
 
     with ExitStack() as stack:

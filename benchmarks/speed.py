@@ -1,0 +1,160 @@
+"""Times a check beside objgraph's recipe, on the same heap. Each scenario has a process of its own.
+
+python benchmarks/speed.py [SCENARIO ...]
+"""
+
+import gc
+import resource
+import subprocess
+import sys
+import time
+from statistics import median
+
+import objgraph
+import psutil
+import torch
+
+import leakmagic
+from leakmagic.render.page import folded_html
+from leakmagic.render.panel import Panel
+
+WARMUP, RUNS, REPEATS = 2, 5, 3
+
+
+class Leaked:
+    pass
+
+
+class Level:
+    def __init__(self):
+        self.children = [{"parent": self} for _ in range(20)]
+
+
+def timed(action):
+    started = time.perf_counter()
+    result = action()
+    return time.perf_counter() - started, result
+
+
+def fill_heap(objects):
+    global ballast
+    ballast = [[n] for n in range(objects - len(gc.get_objects()))]
+    return median(timed(gc.collect)[0] for _ in range(5))
+
+
+def objgraph_recipe(step, leaks):
+    peaks = {}
+    for _ in range(WARMUP + RUNS):
+        step()
+        objgraph.growth(peak_stats=peaks)
+    if leaks:
+        assert len(objgraph.find_backref_chain(objgraph.by_type("Leaked")[-1], objgraph.is_proper_module)) > 2
+
+
+def rendering_time(report):
+    return timed(lambda: (Panel(report, [()] * len(report.findings), lambda handle: None), folded_html(report)))[0]
+
+
+def compare(step, leaks):
+    collection = fill_heap(1_000_000)
+    ours, theirs = [], []
+    for _ in range(REPEATS):
+        seconds, report = timed(lambda: leakmagic.check(step, runs=RUNS, warmup=WARMUP))
+        assert report.verdict == ("leak" if leaks else "clean"), report
+        assert not leaks or report.findings[0].cell_line
+        ours.append(seconds)
+        theirs.append(timed(lambda: objgraph_recipe(step, leaks))[0])
+    a, b = median(ours), median(theirs)
+    print(
+        f"leakmagic {a:.2f} s ({a / collection:.1f} collections), objgraph {b:.2f} s ({b / collection:.1f}), "
+        f"{b / a:.1f}× as fast; rendering {rendering_time(report):.2f} s"
+    )
+
+
+def clean():
+    compare(lambda: None, leaks=False)
+
+
+def flat():
+    global kept
+    kept = []
+    compare(lambda: kept.append(Leaked()), leaks=True)
+
+
+def deep():
+    global root
+    root = level = Level()
+    for _ in range(7):
+        level.next = level = Level()
+    level.kept = []
+    del level
+    compare(lambda: root.next.next.next.next.next.next.next.kept.append(Leaked()), leaks=True)
+
+
+def large():
+    global kept
+    kept, times = [], []
+    for objects in (1_000_000, 10_000_000):
+        collection = fill_heap(objects)
+        before = psutil.Process().memory_info().rss
+        times.append(timed(lambda: leakmagic.check(lambda: kept.append(Leaked()), runs=RUNS, warmup=WARMUP))[0])
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        del globals()["ballast"]
+    print(
+        f"{times[1]:.1f} s ({times[1] / collection:.1f} collections), {times[1] / times[0]:.1f}× the time at 1,000,000; "
+        f"{(peak - before) / objects:.0f} bytes of extra peak memory per object"
+    )
+
+
+class Block(torch.nn.Module):
+    def __init__(self, inputs, width):
+        super().__init__()
+        nn, stride = torch.nn, width // inputs
+        self.main = nn.Sequential(
+            *(nn.Conv2d(inputs, width, 3, stride, 1), nn.BatchNorm2d(width), nn.ReLU()),
+            *(nn.Conv2d(width, width, 3, 1, 1), nn.BatchNorm2d(width)),
+        )
+        self.skip = nn.Conv2d(inputs, width, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return (self.main(x) + self.skip(x)).relu()
+
+
+def resnet():
+    """ResNet-18's blocks, on a batch of 16 images of 32 × 32."""
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 64, 3, 1, 1), *map(Block, widths, widths[1:]))
+    optimizer, history, times = torch.optim.SGD(model.parameters(), 1e-4, 0.9), [], {True: [], False: []}
+
+    def step():
+        started = time.perf_counter()
+        optimizer.zero_grad()
+        loss = model(torch.randn(16, 3, 32, 32)).pow(2).mean()
+        loss.backward()
+        optimizer.step()
+        history.append(loss)
+        times[sys.gettrace() is not None].append(time.perf_counter() - started)
+
+    plain, untraced = [], []
+    for _ in range(REPEATS):
+        for _ in range(10):
+            step()
+        plain += times[False][-8:]
+        report = leakmagic.check(step, runs=9, ignore=["times"])
+        untraced += times[False][-8:]
+    base = median(plain)
+    print(
+        f"a plain step takes {base:.2f} s; untraced runs {median(untraced) / base:.2f}× that, "
+        f"the traced run {median(times[True]) / base:.2f}×; rendering {rendering_time(report):.2f} s"
+    )
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (clean, flat, deep, large, resnet)}
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2:
+        print(f"{sys.argv[1]:7}", end=" ")
+        SCENARIOS[sys.argv[1]]()
+    else:
+        for name in sys.argv[1:] or SCENARIOS:
+            subprocess.run([sys.executable, __file__, name], check=True)

@@ -1,0 +1,105 @@
+"""Real JupyterLab in Chromium, for the browser tests and the README's pictures."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+PATIENCE_MS = 180_000
+
+
+class Lab:
+    def __init__(self, page, folder, url):
+        self.page, self.folder, self._url = page, folder, url
+
+    def open(self, name, sources=None):
+        if sources is not None:
+            kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+            cells = [nbformat.v4.new_code_cell(source.strip()) for source in sources]
+            nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
+        self.page.goto(self._url.format(f"lab/tree/{name}") + "&reset")
+        self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()
+        self.page.wait_for_function("window.jupyterapp?.commands.hasCommand('notebook:run-all-cells')")
+        self.command("application:toggle-left-area")
+
+    def command(self, name, **arguments):
+        self.page.evaluate(
+            "([name, args]) => window.jupyterapp.commands.execute(name, args).then(() => {})", [name, arguments]
+        )
+
+    def run_all(self):
+        self.page.wait_for_function(
+            "window.jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+        )
+        self.command("notebook:run-all-cells")
+
+    def execute(self, code):
+        """In the notebook's kernel, outside any cell. Returns whether it succeeded."""
+        script = """code => window.jupyterapp.shell.currentWidget.sessionContext.session.kernel
+            .requestExecute({code}).done.then(reply => reply.content.status == 'ok')"""
+        return self.page.evaluate(script, code)
+
+    def use_theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        self.page.wait_for_function(f"document.body.dataset.jpThemeName == 'JupyterLab {name}'")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def _write_settings(folder):
+    settings = {
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "notebook-extension/tracker": {"windowingMode": "none"},
+    }
+    for name, values in settings.items():
+        path = folder / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+
+
+def _wait_for(server, port):
+    for _ in range(600):
+        with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+            return
+        assert server.poll() is None, "JupyterLab ended as it started"
+        time.sleep(0.1)
+    raise TimeoutError("JupyterLab did not start")
+
+
+@contextlib.contextmanager
+def running_lab(folder: Path, width=1280, height=1400, scale=1):
+    from playwright.sync_api import sync_playwright
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    token, home = secrets.token_hex(), folder / ".jupyter"
+    _write_settings(home)
+    names = (
+        "JUPYTER_CONFIG_DIR",
+        "JUPYTER_DATA_DIR",
+        "JUPYTERLAB_SETTINGS_DIR",
+        "JUPYTERLAB_WORKSPACES_DIR",
+        "IPYTHONDIR",
+    )
+    environment = {**os.environ, **dict.fromkeys(names, str(home)), "JUPYTER_TOKEN": token}
+    options = [f"--port={port}", "--ip=127.0.0.1", "--no-browser", "--allow-root", "--expose-app-in-browser"]
+    options += ["--LabApp.extension_manager=readonly", "--LabApp.news_url=None"]
+    command = [sys.executable, "-m", "jupyterlab", *options]
+    with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL) as server:
+        try:
+            _wait_for(server, port)
+            with sync_playwright() as playwright:
+                browser = playwright.chromium.launch(executable_path=CHROMIUM)
+                page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+                page.set_default_timeout(PATIENCE_MS)
+                yield Lab(page, folder, f"http://127.0.0.1:{port}/{{}}?token={token}")
+        finally:
+            server.terminate()
