@@ -13,6 +13,8 @@ from support import PNG_SIGNATURE, ROOT, TIMEOUT, needs_torch
 @needs_torch
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, tmp_path):
+    import torch
+
     notebook = nbformat.read(path, as_version=4)
 
     NotebookClient(notebook, timeout=TIMEOUT).execute(cwd=str(tmp_path))
@@ -21,7 +23,10 @@ def test_notebook(path, tmp_path):
     assert checks
     for cell in checks:
         text = next(out.data["text/plain"] for out in cell.outputs if "text/html" in out.get("data", {}))
-        assert f"expect-{text.removeprefix('MINOR ').split()[0].lower()}" in cell.metadata.tags, text
+        (expected,) = (tag.removeprefix("expect-") for tag in cell.metadata.tags)
+        if expected == "leak-with-mkl":
+            expected = "leak" if torch.backends.mkl.is_available() else "clean"
+        assert text.removeprefix("MINOR ").split()[0].lower() == expected, text
 
 
 @needs_torch

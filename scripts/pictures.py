@@ -1,0 +1,22 @@
+"""Makes the README's pictures again, from the tour. It needs Chromium on the PATH."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+from lab import running_lab  # noqa: E402
+
+tour = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
+sources = [cell.source for cell in tour.cells if cell.cell_type == "code"][:3]
+with tempfile.TemporaryDirectory() as folder, running_lab(Path(folder), width=1180, height=1800, scale=1.5) as lab:
+    lab.open("tour.ipynb", sources)
+    lab.run_all()
+    lab.page.locator(".lm-panel .lm-diagram svg").wait_for()
+    lab.page.locator(".lm-panel").screenshot(path=ROOT / "docs" / "panel.png")
+    shutil.copy(Path(folder, "referrers.png"), ROOT / "docs" / "referrers.png")
