@@ -224,5 +224,6 @@ class Checker:
             if self._schedule.remaining(self._run) <= 0 or not self._has_room():
                 break
             yield from self._execute(tracer)
-        collector.collect()
+        if any(growth.place is Place.ORPHANS for growth in growths):
+            collector.collect()
         self.outcome.explained = self._inquiry.findings(self.outcome.warmups)

@@ -13,6 +13,7 @@ from IPython.display import display
 from leakmagic.api import raise_if_failed
 from leakmagic.checker import Checker, CheckInProgressError
 from leakmagic.comparison import Comparisons
+from leakmagic.drivers import iterate_loop, repeat_cell
 from leakmagic.live.holders import largest_holders
 from leakmagic.live.inspector import Inspector
 from leakmagic.live.paths import why_alive
@@ -25,7 +26,6 @@ from leakmagic.render.text import inventory_text, report_text
 from leakmagic.report import Inventory, Report
 from leakmagic.run.awaiting import AwaitTransformer, finish
 from leakmagic.run.cell import Cell, cell_names
-from leakmagic.run.drivers import iterate_loop, repeat_cell
 from leakmagic.run.errors import show_from_cell
 from leakmagic.run.loop import chosen_loop
 from leakmagic.run.progress import Progress

@@ -71,9 +71,9 @@ WITHOUT_TORCH = [
     ("make one of these references", "", "b = Box(); b.me = b", "b = Box(); b.me = weakref.ref(b)"),
     (
         "the cycle is a library's",
-        "import argparse; shared = argparse.ArgumentParser()",
-        "p = argparse.ArgumentParser(description='x' * (next(n) + 50_000))",
-        "shared.description = 'x' * 50_000",
+        "from xml.dom.minidom import parseString; xml = '<a>' + '<b/>' * 500 + '</a>'; shared = parseString(xml)",
+        "page = parseString(xml)",
+        "page = shared",
     ),
     (
         "end the cell with ;",
@@ -113,9 +113,9 @@ WITHOUT_TORCH = [
     ),
     (
         "cancel the tasks",
-        "loop = asyncio.new_event_loop(); never = asyncio.Event()",
-        "t = loop.create_task(never.wait()); loop.run_until_complete(asyncio.sleep(0))",
-        "t = loop.create_task(never.wait()); t.cancel(); loop.run_until_complete(asyncio.sleep(0))",
+        "never = asyncio.Event()",
+        "t = asyncio.create_task(never.wait()); await asyncio.sleep(0)",
+        "t = asyncio.create_task(never.wait()); t.cancel(); await asyncio.sleep(0)",
     ),
     (
         "close it when you have read",
@@ -243,7 +243,7 @@ WITH_TORCH = [
     ),
     ("store {variable}.item()", "", "kept.append(w.exp().sum())", "kept.append(w.exp().sum().item())"),
     ("store the tensor's .detach()", "", "kept.append(w.exp()[:4] * 2)", "kept.append((w.exp()[:4] * 2).detach())"),
-    ("detach() what goes", "total = 0", "total += w.exp().sum()", "total += w.exp().sum().item()"),
+    ("detach() what goes", "total = fresh = 0", "total += w.exp().sum()", "fresh += w.exp().sum().item()"),
     ("store a copy", "", "kept.append(torch.ones(50_000)[:2])", "kept.append(torch.ones(50_000)[:2].clone())"),
     (
         "a sparse gradient grows",

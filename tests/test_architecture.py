@@ -24,7 +24,9 @@ def test_each_part_imports_only_those_below_it():
     parts = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
     del parts[PACKAGE / "__init__.py"]
 
-    upward = [(path.name, other) for path, part in parts.items() for other in imported_parts(path) if rows[other] < rows[part]]
+    upward = [
+        (path.name, other) for path, part in parts.items() for other in imported_parts(path) if rows[other] < rows[part]
+    ]
 
     assert set(parts.values()) == set(rows)
     assert upward == []

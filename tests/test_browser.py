@@ -60,7 +60,9 @@ def test_choose_a_finding_drill_down_and_save_an_image(lab, expect):
     zoom.fill("200")
     zoom.press("Enter")
     expect(picture).not_to_have_css("width", f"{width:.10g}px")
-    lab.page.wait_for_function("w => document.querySelector('.lm-panel .lm-diagram svg').clientWidth > 1.8 * w", arg=width)
+    lab.page.wait_for_function(
+        "w => document.querySelector('.lm-panel .lm-diagram svg').clientWidth > 1.8 * w", arg=width
+    )
 
     panel.get_by_role("button", name="Save").click()
     saved = {}
@@ -93,7 +95,9 @@ def test_saved_notebook_shows_the_report_without_its_kernel(lab, expect, is_trus
     lab.command("docmanager:save")
     saved = (lab.folder / "check.ipynb").read_text("utf-8")
     # Jupyter trusts a notebook only if it has saved those very contents itself.
-    (lab.folder / "copy.ipynb").write_text(saved if is_trusted else saved.replace("rows, probes", "rows,  probes"), "utf-8")
+    (lab.folder / "copy.ipynb").write_text(
+        saved if is_trusted else saved.replace("rows, probes", "rows,  probes"), "utf-8"
+    )
 
     lab.open("copy.ipynb")
     lab.page.get_by_text("Saved copy: LEAK").click()

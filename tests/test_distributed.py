@@ -56,11 +56,12 @@ def test_each_engine_gives_its_report(kernel):
     )
     try:
         kernel.ok("client[:].scatter('rank', [0, 1], flatten=True, block=True)\n%px %load_ext leakmagic\n%px kept = []")
-        shown = kernel.ok("%%px --block\n%%leakcheck -o report --text\nif rank: kept.append(bytes(50_000))").stdout
+        shown = kernel.ok("%%px --block\n%%leakcheck -o report --text\nif rank: kept.append(bytes(50_000))")
         pulled = kernel.ok("print([(type(one).__name__, one.verdict) for one in client[:]['report']])").stdout
     finally:
         kernel.ok("cluster.stop_cluster_sync()")
 
+    shown = shown.stdout + "".join(data["text/plain"] for data in shown.displays + shown.updates)
     assert "CLEAN" in shown
     assert "kept keeps a bytes each run" in shown
     assert pulled == "[('Report', 'clean'), ('Report', 'leak')]\n"

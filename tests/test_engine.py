@@ -105,6 +105,23 @@ def test_cache_that_levels_off_is_bounded(check):
     assert (report.verdict, report.findings[0].path) == ("bounded", "cache[…]")
 
 
+CACHE = """
+class Cache:
+    def __init__(self, capacity, evicts):
+        self.capacity, self.evicts, self.items = capacity, evicts, []
+    def add(self):
+        self.items.append(bytes(9000))
+        if self.evicts:
+            del self.items[: -self.capacity]
+"""
+
+
+def test_declared_capacity_counts_until_it_is_passed(check):
+    assert check(CACHE + "cache = Cache(1000, True)", "cache.add()").verdict == "bounded"
+    assert check(CACHE + "cache = Cache(8, False)", "cache.add()").verdict == "leak"
+    assert check(CACHE + "cache = Cache(1000, True); cache.log = []", "cache.log.append([])").verdict == "leak"
+
+
 def test_growth_that_keeps_slowing_is_inconclusive(check):
     report = check("kept = []; n = 0", "n += 1\nkept.extend([n] * int(1e5 * 0.9**n))", "-n 40")
 

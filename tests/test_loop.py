@@ -134,6 +134,12 @@ loader = torch.utils.data.DataLoader(torch.randn(8000, 64), batch_size=32, num_w
     assert healthy.verdict in ("clean", "bounded"), healthy
 
 
+def test_what_the_kernel_keeps_of_a_loops_output_is_no_leak(kernel):
+    cell = "for i in range(10**6):\n    print('step', i, flush=True)\n    display({'step': i})"
+
+    assert kernel.check(cell, "--loop").verdict == "clean"
+
+
 def test_async_loop(kernel):
     kernel.ok(
         "import asyncio\nkept = []\nasync def items():\n    while True:\n        await asyncio.sleep(0)\n        yield"

@@ -185,7 +185,8 @@ def _holder_growth(holder: Holder, record: Record) -> Growth:
     largest = _series(samples, lambda sample: sample.largest_entry)
     by_length, by_entry = trend(lengths, could_be_chance=not was_there), trend(largest)
 
-    if holder.limit is not None and len(highs(lengths)) > 1 and by_entry is not Trend.GROWING:
+    is_within_limit = holder.limit is not None and lengths[-1][1] <= holder.limit
+    if is_within_limit and len(highs(lengths)) > 1 and by_entry is not Trend.GROWING:
         return _measured(Place.HOLDER, Trend.LEVELLED, samples, lengths, holder=holder, limit=holder.limit)
     if by_length is Trend.STEADY and by_entry is not Trend.GROWING and _fills_its_slots(samples, record):
         filled = _series(samples, lambda sample: sample.new_entries)

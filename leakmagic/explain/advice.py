@@ -349,7 +349,7 @@ _WITH_A_NAME = [
         "autograd-graph",
         lambda case: case.has_nodes,
         "{holder} chains each run's autograd graph to the last",
-        "detach() what goes into {holder}, or use .item() for a number",
+        "detach() what goes into {holder}, or use .item() for a number, and reset it once to drop the graph",
     ),
     Rule(
         "tensor-view",

@@ -11,7 +11,7 @@ from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
 from leakmagic.heap import unwind
-from leakmagic.heap.classes import attributes, class_name, members, mro
+from leakmagic.heap.classes import attributes, members, mro
 
 # What torch allocates besides the data: malloc's growth per object, on torch 2.13 for x86-64.
 TENSOR_OVERHEAD = 200

@@ -24,6 +24,7 @@ import numpy as np
 
 from leakmagic.heap import pytorch
 from leakmagic.heap.classes import attributes, class_module, class_name, is_a, members, mro
+from leakmagic.heap.origin import is_users_class
 
 
 class Family(enum.Enum):
@@ -53,7 +54,8 @@ _SLOT_BYTES = {Family.LIST: 8, Family.TUPLE: 8, Family.DEQUE: 8, Family.DICT: 48
 _LRU_CACHE: Any = functools._lru_cache_wrapper
 _ARRAY = members(np.ndarray)
 _FULLY_SEEN = (sys.stdlib_module_names | {"numpy", "torch"}) - {"mmap", "sqlite3", "_ssl", "_lzma", "_bz2"}
-_LIMIT_NAMES = ("maxsize", "max_size", "maxlen", "capacity", "limit")
+_LIMIT_NAMES: tuple[str, ...] = ("maxsize", "max_size", "maxlen", "capacity")
+_NO_LIMIT = 10**9
 _IS_ON_HEAP = 1 << 9
 _GC_HEADER = 16
 _HAS_GC = 1 << 14
@@ -218,11 +220,15 @@ class Reader:
         for candidate in (container, owner):
             if is_a(candidate, _LRU_CACHE):
                 return _LRU_CACHE.cache_info(candidate).maxsize  # type: ignore[no-any-return]
-        # An owner has many attributes, so only the name that queues and caches use counts there.
-        for candidate, endings in ((container, _LIMIT_NAMES), (owner, _LIMIT_NAMES[:1])):
-            for name, value in list(attributes(candidate).items()):
+        for candidate in (container, owner):
+            own = list(attributes(candidate).items()) if self.family(candidate) is not Family.MODULE else []
+            # An owner's limit may be for another of its containers. Libraries' queues and caches have no such other.
+            is_sure = candidate is container or sum(self.is_container(value) for _, value in own) == 1
+            endings = _LIMIT_NAMES if is_sure else () if is_users_class(type(candidate)) else _LIMIT_NAMES[:1]
+            endings += ("limit",) if candidate is container else ()
+            for name, value in own:
                 if type(name) is str and name.endswith(endings) and type(value) is int:
-                    return value if self.length(container) <= value else None
+                    return value if self.length(container) <= value < _NO_LIMIT else None
         return None
 
     def unseen(self, obj: Any) -> list[Any]:

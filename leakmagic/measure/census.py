@@ -2,24 +2,21 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, compress, filterfalse, repeat
-from operator import is_, is_not, not_
+from operator import is_not
 from typing import Any
 
 import numpy as np
-import numpy.ma  # np.unique would import it in mid-census, and leave objects that look new
 from numpy.typing import NDArray
 
+from leakmagic.heap.batch import CHUNK, HIDES_REFERENCES, Batch, Integers, addresses_of, first_of_each, object_array
 from leakmagic.heap.reader import Family, Reader, array_field
 
-Integers = NDArray[np.int64]
-Objects = NDArray[np.object_]
-CHUNK = 1 << 16
 OLDEST = 2
-_RETIRED = 0
+_RETIRED = -1
 _LARGE_LENGTH = 1 << 17
-_LEAF_CLASSES = frozenset(map(id, (str, bytes, int, float, bool, type(None))))
+_CLASS_BITS = 2**31 - 1
 
 # A thread that is building a tuple fails if we hold a reference to it while that thread runs. So
 # the collector's list is made and dropped inside one C call, where no other thread gets a turn.
@@ -58,95 +55,94 @@ def tracked_at(address: int) -> list[Any]:
     return _tracked(None, lambda objects: map(address.__eq__, map(id, objects)))
 
 
-def addresses(objects: Iterable[object], count: int) -> Integers:
-    return np.fromiter(map(id, objects), np.int64, count)
-
-
-def object_array(objects: Sequence[object]) -> Objects:
-    return np.fromiter(objects, object, len(objects))
-
-
-def by_class(classes: Integers) -> list[Integers]:
-    """The positions of each distinct value."""
-    order = np.argsort(classes, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(classes[order])) + 1) if len(order) else []
-
-
-def lengths(reader: Reader, objects: Objects, classes: Integers) -> Integers:
-    found = np.zeros(len(objects), np.int64)
-    for group in by_class(classes):
-        if length := reader.kind(objects[group[0]]).length:
-            found[group] = np.fromiter(map(length, objects[group]), np.int64, len(group))
-    return found
-
-
 class Census:
     def __init__(self, reader: Reader, others_are_frozen: bool) -> None:
-        objects = _everything(reader, others_are_frozen)
-        self._addresses, first = np.unique(addresses(objects, len(objects)), return_index=True)
-        distinct = object_array(objects)[first]
-        del objects
-        self._classes = addresses(map(type, distinct), len(distinct))
-        self._lengths = lengths(reader, distinct, self._classes)
-        self.large_buffers = _large_buffers(reader, distinct[self._lengths >= _LARGE_LENGTH].tolist())
+        self.large_buffers: list[tuple[int, int]] = []
         """Addresses and sizes."""
+        columns: tuple[list[Any], ...] = ([], [], [])
+        for batch, lengths in _everything(reader, others_are_frozen):
+            self.large_buffers += _large_buffers(reader, batch.objects[lengths >= _LARGE_LENGTH].tolist())
+            for column, values in zip(columns, (batch.addresses, _short(batch.classes), lengths), strict=True):
+                column.append(values)
+        self.large_buffers = sorted(set(self.large_buffers))
+        first = first_of_each(np.concatenate(columns[0]))
+        self._addresses, self._classes, self._lengths = (_drained(column)[first] for column in columns)
         self.first_new_node = reader.torch.next_node_number() if reader.torch else 0
 
     def __len__(self) -> int:
         return len(self._addresses)
 
-    def _nearest(self, wanted: Integers) -> Integers:
-        return np.minimum(np.searchsorted(self._addresses, wanted), len(self) - 1)
+    def nearest(self, wanted: Integers) -> tuple[Integers, NDArray[np.bool_]]:
+        """For each address a position, and whether the census has just that address there."""
+        positions = np.minimum(np.searchsorted(self._addresses, wanted), len(self) - 1)
+        return positions, self._addresses[positions] == wanted
 
-    def find(self, wanted: Integers, classes: Integers) -> Integers:
-        """Each object's position in the census, or -1 for one made since."""
-        nearest = self._nearest(wanted)
-        return np.where((self._addresses[nearest] == wanted) & (self._classes[nearest] == classes), nearest, -1)
+    def find(self, batch: Batch, positions: Integers) -> Integers:
+        """Each object's position in the census, or -1 for one made since. `positions` are from `nearest`."""
+        is_old = (self._addresses[positions] == batch.addresses) & (self._classes[positions] == _short(batch.classes))
+        return np.where(is_old, positions, -1)
 
     def find_objects(self, objects: Sequence[object]) -> Integers:
-        return self.find(addresses(objects, len(objects)), addresses(map(type, objects), len(objects)))
+        batch = Batch.of(objects)
+        return self.find(batch, self.nearest(batch.addresses)[0])
 
     def lengths_at(self, positions: Integers) -> Integers:
-        return self._lengths[positions]
+        return np.asarray(self._lengths[positions])
 
     def length_of(self, obj: object) -> int | None:
         """The length that this object had, or None for one made since."""
         position = self._addresses.searchsorted(id(obj))
-        if position < len(self) and self._addresses[position] == id(obj) and self._classes[position] == id(type(obj)):
+        is_there = position < len(self._addresses) and self._addresses[position] == id(obj)
+        if is_there and self._classes[position] == id(type(obj)) >> 4 & _CLASS_BITS:
             return int(self._lengths[position])
         return None
 
     def retire(self, reused: Sequence[int]) -> None:
         """New objects have these addresses, so whatever had them at the census is dead."""
-        wanted = np.array(reused, np.int64)
-        nearest = self._nearest(wanted)
-        self._classes[nearest[self._addresses[nearest] == wanted]] = _RETIRED
+        positions, is_there = self.nearest(np.array(reused, np.int64))
+        self._classes[positions[is_there]] = _RETIRED
 
 
-def _everything(reader: Reader, others_are_frozen: bool) -> list[Any]:
-    """The tracked objects and all that they hold, some more than once."""
-    objects = survivors()
-    expanded = set(map(id, objects)) if others_are_frozen else set()
-    done = 0
-    pending = objects[:]
-    while chunk := pending[done : done + CHUNK]:
-        done += len(chunk)
-        children = gc.get_referents(*chunk)
-        if not others_are_frozen:
-            tuples = compress(children, map(is_, map(type, children), repeat(tuple)))
-            children = [*filterfalse(gc.is_tracked, children), *tuples]
-        for obj in reader.select(chunk, Family.ARRAY, Family.TENSOR):
-            children += reader.unseen(obj)
-        children = list(dict(zip(map(id, children), children, strict=True)).values())
-        objects += children
-        branches = compress(children, map(not_, map(_LEAF_CLASSES.__contains__, map(id, map(type, children)))))
-        fresh = {id(child): child for child in branches if id(child) not in expanded}
-        expanded.update(fresh)
-        pending += fresh.values()
-    # A storage's wrapper lasts as long as the storage, so having it here tells old storages from new.
-    for tensor in reader.select(objects, Family.TENSOR):
-        objects += reader.storages(tensor)
-    return objects
+def _short(classes: Integers) -> NDArray[np.int32]:
+    """Enough of their addresses to tell classes apart."""
+    return (classes >> 4 & _CLASS_BITS).astype(np.int32)
+
+
+def _drained(column: list[Any]) -> Any:
+    whole = np.concatenate(column)
+    column.clear()
+    return whole
+
+
+def _everything(reader: Reader, others_are_frozen: bool) -> Iterator[tuple[Batch, Integers]]:
+    """The tracked objects and all that they hold, some more than once, with their lengths."""
+    pending = survivors()
+    expanded = set(map(id, pending)) if others_are_frozen else set()
+    while chunk := pending[-CHUNK:]:
+        del pending[-CHUNK:]
+        batch, lengths, hidden = Batch.of(chunk), np.zeros(len(chunk), np.int64), []
+        for kind, group in batch.by_class(reader):
+            lengths[group] = batch.lengths(kind, group)
+            for obj in batch.objects[group] if kind.family in HIDES_REFERENCES else ():
+                # A storage's wrapper lasts as long as the storage, so having it here tells old storages from new.
+                hidden += reader.unseen(obj) + reader.storages(obj)
+        yield batch, lengths
+
+        found = gc.get_referents(*chunk) + hidden
+        children = object_array(found, len(found))
+        batch = Batch(children[first_of_each(addresses_of(children))])
+        lengths, is_leaf = np.zeros(len(batch.objects), np.int64), np.zeros(len(batch.objects), bool)
+        for kind, group in batch.by_class(reader):
+            if not kind.header and kind.family is not Family.ARRAY:
+                lengths[group], is_leaf[group] = batch.lengths(kind, group), True
+                continue
+            branches = batch.objects[group].tolist()
+            if not others_are_frozen and type(branches[0]) is not tuple and kind.family is not Family.STORAGE:
+                branches = list(filterfalse(gc.is_tracked, branches))
+            pending += [obj for obj in branches if id(obj) not in expanded]
+            expanded.update(map(id, branches))
+        batch.keep(is_leaf)
+        yield batch, lengths[is_leaf]
 
 
 def _large_buffers(reader: Reader, objects: list[Any]) -> list[tuple[int, int]]:

@@ -1,20 +1,29 @@
 """One breadth-first walk from the roots, to find where the heap differs from the census."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from types import CellType
 from typing import Any
 
 import numpy as np
 
+from leakmagic.heap.batch import (
+    CHUNK,
+    HIDES_REFERENCES,
+    Batch,
+    Integers,
+    Objects,
+    addresses_of,
+    first_of_each,
+    object_array,
+    referents_of,
+)
 from leakmagic.heap.classes import attributes, class_module, mro
 from leakmagic.heap.links import ENTRY_VIAS, Step, Via, links
 from leakmagic.heap.origin import is_users_class
-from leakmagic.heap.reader import Family, Reader
+from leakmagic.heap.reader import Family, Kind, Reader
 from leakmagic.heap.route import Root, Route, Tier
-from leakmagic.measure.census import CHUNK, Census, Integers, addresses, by_class, lengths, object_array
+from leakmagic.measure.census import Census
 
 DEEPEST_HOLDER = 500
 _PLUMBING = ("ipykernel.", "jupyter_client.", "IPython.core.history", "prompt_toolkit.", "_pytest.")
@@ -40,7 +49,7 @@ class _Survey:
     def __init__(self, reader: Reader, census: Census, roots: Sequence[Root]) -> None:
         self._reader, self._census = reader, census
         self._objects = np.empty(len(census), object)
-        self._parents = np.full(len(census), _NO_PARENT, np.int64)
+        self._parents = np.full(len(census), _NO_PARENT, np.int32 if len(census) < 2**30 else np.int64)
         self._seen = np.zeros(len(census), bool)
         self._new_positions: dict[int, int] = {}
         self._new: list[tuple[Any, int]] = []
@@ -48,6 +57,8 @@ class _Survey:
         self._starts: dict[Tier, list[int]] = defaultdict(list)
         self._plumbing: list[int] = []
         self._library_classes: list[int] | None = None
+        self._hidden: dict[int, list[Any]] = {}  # by position, what the collector cannot see it hold
+        self._plumbing_classes: dict[int, bool] = {}
         self._grown: list[int] = []
         self._entrances: list[tuple[int, Any]] = []  # an old object's position, and a new object that it holds
         self._links: dict[int, dict[int, Step]] = {}
@@ -75,6 +86,7 @@ class _Survey:
         if self._seen[position]:
             return None
         self._seen[position], self._parents[position], self._objects[position] = True, parent, obj
+        self._note_hidden(position, obj)
         return position
 
     def _visit_new(self, obj: object, parent: int) -> int | None:
@@ -82,7 +94,12 @@ class _Survey:
             return None
         position = self._new_positions[id(obj)] = len(self._census) + len(self._new)
         self._new.append((obj, parent))
+        self._note_hidden(position, obj)
         return position
+
+    def _note_hidden(self, position: int, obj: object) -> None:
+        if hidden := self._reader.unseen(obj):
+            self._hidden[position] = hidden
 
     def _at(self, position: int) -> tuple[Any, int]:
         if position < len(self._census):
@@ -103,68 +120,97 @@ class _Survey:
             self._roots[position] = Root("kernel", self._at(position)[0], Tier.PLUMBING)
         self._spread(self._plumbing[:], [], into_plumbing=True)
 
-    def _spread(self, level: list[int], postponed: list[int] | None, into_plumbing: bool = False) -> None:
+    def _spread(self, starts: list[int], postponed: list[int] | None, into_plumbing: bool = False) -> None:
+        level = np.array(starts, np.int64)
         for _ in range(DEEPEST_HOLDER):
-            following: list[int] = []
+            following = []
             for start in range(0, len(level), CHUNK):
-                old, new = self._expand(np.array(level[start : start + CHUNK], np.int64), into_plumbing)
-                following += old
-                (following if postponed is None else postponed).extend(new)
-            if not (level := following):
+                old, new = self._expand(level[start : start + CHUNK], into_plumbing)
+                following.append(old)
+                if postponed is None:
+                    following.append(np.array(new, np.int64))
+                else:
+                    postponed += new
+            if not following:
                 return
+            level = np.concatenate(following)
 
-    def _expand(self, positions: Integers, into_plumbing: bool) -> tuple[list[int], list[int]]:
+    def _expand(self, positions: Integers, into_plumbing: bool) -> tuple[Integers, list[int]]:
         """Visit the children of these objects. Returns the old and the new ones to expand in turn."""
         children, parents = self._children(positions)
-        objects, classes = object_array(children), addresses(map(type, children), len(children))
-        found = self._census.find(addresses(children, len(children)), classes)
+        nearest, is_there = self._census.nearest(addresses_of(children))
+        unseen = np.flatnonzero(~(is_there & self._seen[nearest]))
+        batch, parents = Batch(children[unseen]), parents[unseen]
+        found = self._census.find(batch, nearest[unseen])
 
+        is_new = found < 0
+        new = self._enter_new(batch.objects[is_new].tolist(), parents[is_new].tolist())
+        is_first = np.zeros(len(found), bool)
+        is_first[first_of_each(found)] = True
+        is_first &= ~is_new
+        batch.keep(is_first)
+        old = found[is_first]
+        self._seen[old], self._parents[old], self._objects[old] = True, parents[is_first], batch.objects
+
+        expand = np.zeros(len(old), bool)
+        for kind, group in batch.by_class(self._reader):
+            if kind.length:
+                self._grown += old[group[batch.lengths(kind, group) > self._census.lengths_at(old[group])]].tolist()
+            expand[group] = self._to_expand(kind, batch.objects[group], old[group], into_plumbing)
+        return old[expand], new
+
+    def _enter_new(self, children: list[Any], parents: list[int]) -> list[int]:
         new = []
-        for index in np.flatnonzero(found < 0).tolist():
-            child, parent = children[index], int(parents[index])
+        for child, parent in zip(children, parents, strict=True):
             if self._reader.kind(child).is_ours:
                 continue
             if parent < len(self._census) or parent in self._roots:
                 self._entrances.append((parent, child))
             if id(type(child)) not in _FIXED_SIZE and (position := self._visit_new(child, parent)) is not None:
                 new.append(position)
+        return new
 
-        unseen = np.flatnonzero((found >= 0) & ~self._seen[found])
-        old, first = np.unique(found[unseen], return_index=True)
-        order = np.argsort(first)
-        old, picked = old[order], unseen[first[order]]
-        objects, classes = objects[picked], classes[picked]
-        self._seen[old], self._parents[old], self._objects[old] = True, parents[picked], objects
-        self._grown += old[lengths(self._reader, objects, classes) > self._census.lengths_at(old)].tolist()
+    def _to_expand(self, kind: Kind, objects: Objects, positions: Integers, into_plumbing: bool) -> Any:
+        """For old objects of one class: one answer for all, or one for each."""
+        if kind.is_ours or not (kind.header or kind.family is Family.ARRAY):
+            return False
+        if not into_plumbing and self._is_plumbing(type(objects[0])):
+            self._plumbing += positions.tolist()
+            return False
+        if kind.family is Family.CLASS and not into_plumbing:
+            return [self._expands_class(*pair) for pair in zip(objects, positions.tolist(), strict=True)]
+        if kind.family in HIDES_REFERENCES:
+            self._hidden.update(zip(positions.tolist(), map(self._reader.unseen, objects), strict=True))
+        return True
 
-        expand = np.ones(len(old), bool)
-        for group in by_class(classes):
-            example = objects[group[0]]
-            if self._reader.kind(example).is_ours:
-                expand[group] = False
-            elif not into_plumbing and _is_plumbing(type(example)):
-                self._plumbing += old[group].tolist()
-                expand[group] = False
-            elif self._library_classes is not None and self._reader.family(example) is Family.CLASS:
-                foreign = [index for index in group.tolist() if not is_users_class(objects[index])]
-                self._library_classes += old[foreign].tolist()
-                expand[foreign] = False
-            elif id(type(example)) in _FIXED_SIZE or type(example) is str:
-                expand[group] = False
-        return old[expand].tolist(), new
-
-    def _children(self, positions: Integers) -> tuple[list[Any], Integers]:
-        if positions.max() < len(self._census):
-            objects = self._objects[positions].tolist()
+    def _expands_class(self, cls: type, position: int) -> bool:
+        if class_module(cls).startswith(_PLUMBING) and self._is_plumbing(cls):
+            self._plumbing.append(position)
+        elif self._library_classes is not None and not is_users_class(cls):
+            self._library_classes.append(position)
         else:
-            objects = [self._at(position)[0] for position in positions.tolist()]
-        held = list(map(gc.get_referents, objects))
-        special = {id(obj) for obj in self._reader.select(objects, Family.ARRAY, Family.TENSOR)}
-        if special:
-            for obj, children in zip(objects, held, strict=True):
-                if id(obj) in special:
-                    children += self._reader.unseen(obj)
-        return list(chain.from_iterable(held)), np.repeat(positions, np.fromiter(map(len, held), np.int64, len(held)))
+            return True
+        return False
+
+    def _is_plumbing(self, cls: type) -> bool:
+        if id(cls) not in self._plumbing_classes:
+            modules = [class_module(base) for base in mro(cls)]
+            found = any(name.startswith(_PLUMBING) and not name.startswith(_USERS_WIDGETS) for name in modules)
+            self._plumbing_classes[id(cls)] = found
+        return self._plumbing_classes[id(cls)]
+
+    def _children(self, positions: Integers) -> tuple[Objects, Integers]:
+        if positions.max() < len(self._census):
+            objects = self._objects[positions]
+        else:
+            objects = object_array((self._at(position)[0] for position in positions.tolist()), len(positions))
+        children, holders = referents_of(objects)
+        hiding = self._hidden.keys() & positions.tolist() if self._hidden else ()
+        hidden = [(child, position) for position in sorted(hiding) for child in self._hidden.pop(position)]
+        return (
+            np.concatenate((children, object_array((child for child, _ in hidden), len(hidden)))),
+            np.concatenate((positions[holders], np.array([position for _, position in hidden], np.int64))),
+        )
 
     def routes(self) -> Iterator[Route]:
         yield from (self._route(position) for position in self._grown)
@@ -228,11 +274,6 @@ def _can_be_looked_through(obj: object) -> bool:
 
 def _is_namespace(step: Step) -> bool:
     return step in (Step(Via.ATTRIBUTE, "__dict__"), Step(Via.ATTRIBUTE, "__globals__"))
-
-
-def _is_plumbing(cls: type) -> bool:
-    modules = [class_module(base) for base in mro(cls)]
-    return any(module.startswith(_PLUMBING) and not module.startswith(_USERS_WIDGETS) for module in modules)
 
 
 def _fold_siblings(routes: Iterator[Route]) -> list[Route]:
