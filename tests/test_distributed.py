@@ -63,5 +63,5 @@ def test_each_engine_gives_its_report(kernel):
 
     shown = shown.stdout + "".join(data["text/plain"] for data in shown.displays + shown.updates)
     assert "CLEAN" in shown
-    assert "kept keeps a bytes each run" in shown
+    assert "kept keeps one bytes each run" in shown
     assert pulled == "[('Report', 'clean'), ('Report', 'leak')]\n"

@@ -63,6 +63,13 @@ def test_path_leads_through_a_random_chain_of_holders(check, chain, name):
         ("text = ''", "text += 'x' * 4000", "text = text[:9] + 'x' * 4000", "text", 4000),
         ("head = None", "head = (head, bytes(4000))", "head = (None, bytes(4000))", "head[1]", 4000),
         ("d = {'s': b''}", "d['s'] += bytes(4000)", "d['s'] = bytes(4000)", "d['s']", 4000),
+        (
+            "d = dict.fromkeys('abcd', b'')",
+            "for k in d: d[k] += bytes(1000)",
+            "for k in d: d[k] = bytes(1000)",
+            "d[*]",
+            4000,
+        ),
         ("one = []; refs = []", "refs.extend([one] * 500)", "refs[:] = [one] * 500", "refs[-1]", 4000),
         ("import io; log = io.StringIO()", "log.write('x' * 4000)", "log.seek(0); log.write('x' * 4000)", "log", 4000),
         (
@@ -120,6 +127,13 @@ def test_declared_capacity_counts_until_it_is_passed(check):
     assert check(CACHE + "cache = Cache(1000, True)", "cache.add()").verdict == "bounded"
     assert check(CACHE + "cache = Cache(8, False)", "cache.add()").verdict == "leak"
     assert check(CACHE + "cache = Cache(1000, True); cache.log = []", "cache.log.append([])").verdict == "leak"
+
+
+def test_dead_weak_references_count_in_the_users_list_but_not_in_one_that_c_code_sweeps(check):
+    setup = "import sqlite3, weakref; db = sqlite3.connect(':memory:'); mine = []"
+
+    assert check(setup, "db.execute('select 1');", "").verdict in ("bounded", "clean")
+    assert check(setup, "mine.append(weakref.ref(set()))").verdict == "leak"
 
 
 def test_growth_that_keeps_slowing_is_inconclusive(check):

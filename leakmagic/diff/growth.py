@@ -19,6 +19,7 @@ from leakmagic.diff.trend import (
     slope,
     trend,
 )
+from leakmagic.heap.links import Via
 from leakmagic.heap.route import Tier
 from leakmagic.measure.gauges import Gauge
 from leakmagic.measure.holders import Holder, Sample
@@ -66,6 +67,8 @@ class Growth:
     opaque: float = 0.0
     kinds: frozenset[str] = frozenset()
     """Of orphans: the classes and functions that multiply."""
+    is_swept: bool = False
+    """We take it to be emptied now and then, though we may not have seen that."""
     limit: int | None = None
     """The entries at which it must stop, if we could read that."""
 
@@ -192,6 +195,10 @@ def _holder_growth(holder: Holder, record: Record) -> Growth:
         filled = _series(samples, lambda sample: sample.new_entries)
         limit = samples[-1].length or None
         return _measured(Place.HOLDER, Trend.LEVELLED, samples, filled, holder=holder, limit=limit)
+    # pandas and sqlite3, for two, track objects in such lists, and sweep them only every few hundred entries.
+    is_kept_by_c = any(step.via is Via.UNNAMED for step in holder.route.steps[-1:])
+    if by_length is Trend.GROWING and is_kept_by_c and samples[-1].dead_references > samples[-1].new_entries / 2:
+        return _measured(Place.HOLDER, Trend.LEVELLED, samples, lengths, holder=holder, is_swept=True)
     sizes = [sample.total for sample in samples]
     is_notable = max(sizes) - min(sizes) > _KERNEL_STEP
     trends = [Trend.GROWING, Trend.DOUBTFUL]

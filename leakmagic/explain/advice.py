@@ -439,6 +439,4 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
 
 
 def _some(count: float, name: str) -> str:
-    if count >= 1.5:
-        return f"{count:,.0f} {name} objects"
-    return ("an " if name[0].lower() in "aeio" else "a ") + name
+    return f"{count:,.0f} {name} objects" if count >= 1.5 else f"one {name}"

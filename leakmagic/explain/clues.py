@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from types import CodeType
 
 from leakmagic.explain.source import Site, Spot
@@ -63,13 +64,18 @@ def _fits(clue: Clue, line: list[dis.Instruction]) -> bool:
     return has_argument and any(one.opname.startswith(clue.beside) for one in line)
 
 
+def _stores_on_self(code: CodeType, line: list[dis.Instruction]) -> bool:
+    owners = (before for before, one in pairwise(line) if one.opname == "STORE_ATTR")
+    return any((list(_arguments(owner))[-1],) == code.co_varnames[:1] for owner in owners)
+
+
 def blame(clues: Sequence[Clue], visits: Iterable[Visit]) -> Site | None:
     """The reference that was made last closed the ring. The user's own lines come first."""
     by_code: dict[int, list[tuple[Spot, Visit]]] = defaultdict(list)
     for visit in visits:
         if spot := (visit.site.calls[-1] if visit.site.calls else visit.site.top):
             by_code[id(spot.code)].append((spot, visit))
-    found: list[tuple[tuple[bool, int, int], Spot]] = []
+    found: list[tuple[tuple[bool, int, bool, int], Spot]] = []
     for rows in by_code.values():
         code = rows[0][0].code
         if possible := [clue for clue in clues if clue.could_be_in(code)]:
@@ -79,7 +85,9 @@ def blame(clues: Sequence[Clue], visits: Iterable[Visit]) -> Site | None:
             }
             # A function that makes several of the references is surer than one that shares a name with one.
             support = len({clue for _, _, clue in fits})
-            found += [((not is_library(code.co_filename), support, last), spot) for spot, last, _ in fits]
+            is_users = not is_library(code.co_filename)
+            for spot, last, _ in fits:
+                found.append(((is_users, support, is_users or _stores_on_self(code, lines[spot.line]), last), spot))
     if not found:
         return None
     best = max(found, key=lambda row: row[0])[1]

@@ -85,6 +85,8 @@ def _bounded(exhibit: Exhibit, growth: Growth) -> tuple[str, str]:
     name = (
         exhibit.holder or exhibit.place or (f"the number of {growth.resource}s" if growth.resource else "native memory")
     )
+    if growth.is_swept:
+        return f"{name} gathers dead weak references", "nothing: extension libraries sweep such lists in batches"
     if growth.limit is None:
         return f"{name} grew for a while, then stopped or fell back", "nothing, unless that level is too high"
     full = spell_bytes(growth.bytes_per_run / growth.count * growth.limit) if growth.count > 0 else ""

@@ -30,10 +30,12 @@ def _weighed(whole: Scale, objects: list[Any]) -> tuple[Scale, int]:
 
 
 def _growing_part(scale: Scale, holder: Holder) -> Route:
-    """In a container of fixed length, the entry that grows."""
+    """In a container of fixed length, the entry that grows, or all if none stands out."""
     targets = holder.route.resolve(scale.reader)
     if len(targets) != 1 or not scale.reader.is_container(targets[0]) or scale.is_new(targets[0]):
         return holder.route
+    if holder.samples[-1].largest_entry < holder.samples[-1].total / 2:
+        return holder.route.then(Step(Via.EACH))
     for step, entry in links(scale.reader, targets[0]):
         if step.via in (Via.KEY, Via.INDEX) and mark_of(scale.reader, entry) == holder.samples[-1].mark:
             return holder.route.then(step)

@@ -13,6 +13,7 @@ from leakmagic.measure.scale import Scale
 _MOST_BRANCHES = 100_000
 _LONGEST_PERIOD = 24
 _FEWEST_REPEATS = 4
+_OWN_DICT = Step(Via.ATTRIBUTE, "__dict__")
 
 
 @dataclass(eq=False)
@@ -68,11 +69,14 @@ def grow(scale: Scale, start: Any) -> Branch:
         for step, child in named_edges(scale.reader, branch.obj):
             if id(child) in scale.sizes and id(child) not in seen:
                 seen.add(id(child))
-                branch.children.append(Branch(child, step, scale.sizes[id(child)], branch))
+                if step == _OWN_DICT and branch.children:  # its entries are there already, as attributes
+                    branch.weight += scale.sizes[id(child)]
+                else:
+                    branch.children.append(Branch(child, step, scale.sizes[id(child)], branch))
         branches += branch.children
     for branch in reversed(branches):
         branch.children.sort(key=lambda child: -child.weight)
-        branch.weight = branch.size + sum(child.weight for child in branch.children)
+        branch.weight += branch.size + sum(child.weight for child in branch.children)
         branch.objects = 1 + sum(child.objects for child in branch.children)
         branch.nodes = (scale.reader.family(branch.obj) is Family.NODE) + sum(child.nodes for child in branch.children)
     _fold_repeats(scale.reader, root)

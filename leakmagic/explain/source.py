@@ -56,6 +56,8 @@ def deeper_spot(site: Site | None) -> Spot | None:
         return None
     calls = [spot for spot in site.calls if not _is_same_line(spot, site.top)]
     own = [spot for spot in calls if not is_library(spot.code.co_filename)]
+    # Every assignment to a torch module goes through its __setattr__. The assignment itself says more.
+    calls = [spot for spot in calls if spot.code.co_name != "__setattr__"]
     return (own or calls or [None])[-1]  # type: ignore[list-item]
 
 

@@ -1,6 +1,7 @@
 """A place where the heap changed, and its weight after each run."""
 
 import sys
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ class Sample(NamedTuple):
     """The bytes of the heaviest entry, or of the object itself if it is no container."""
     mark: int | None = None
     """Of the heaviest entry: see `mark_of`."""
+    dead_references: int = 0
+    """New entries that are weak references to what is gone."""
     opaque: int = 0
     """Objects that may own native memory."""
 
@@ -96,7 +99,7 @@ def mark_of(reader: Reader, obj: object) -> int:
 def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Sample:
     reader = scale.reader
     weight = Weight()
-    length = count = largest = 0
+    length = count = largest = dead = 0
     heaviest = None
     for target in targets:
         entries = [target]
@@ -119,5 +122,8 @@ def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Samp
             if weight.total - before >= largest:
                 largest, heaviest = weight.total - before, entry
         count += len(entries)
+        dead += sum(type(entry) is weakref.ref and entry() is None for entry in entries)
     mark = None if heaviest is None else mark_of(reader, heaviest)
-    return Sample(run, weight.by_device, weight.objects, weight.nodes, length, count, largest, mark, weight.opaque)
+    return Sample(
+        run, weight.by_device, weight.objects, weight.nodes, length, count, largest, mark, dead, weight.opaque
+    )
