@@ -207,7 +207,7 @@ def _holder_growth(holder: Holder, record: Record) -> Growth:
         trends.append(Trend.STIRRED)
     for found in trends + [Trend.LEVELLED] * is_notable:
         if by_length is found:
-            return _measured(Place.HOLDER, found, samples, lengths, holder=holder, period=period(lengths))
+            return _measured(Place.HOLDER, found, samples, lengths, holder=holder, period=period(lengths[-len(samples) :]))
         if by_entry is found:
             return _measured(Place.HOLDER, found, samples, [], holder=holder, period=period(largest))
     return Growth(Place.HOLDER, Trend.STEADY, [])
