@@ -48,6 +48,7 @@ class Checker:
         self._cleanup = ExitStack()
         self._collector: Collector | None = None
         self._native_offset = 0
+        self._is_executing = plan.may_end_early  # the code before a loop is the cell's
         self.outcome = Outcome(subject, plan.warmup, plan.ignore, [WatchProbe(*watch) for watch in plan.watches])
         self.stage = "warming up"
         self.runs = self._all_runs()
@@ -64,6 +65,10 @@ class Checker:
         if isinstance(error, KeyboardInterrupt):
             self.outcome.cut_short = (
                 f"interrupted at run {self.outcome.executions}; let it finish, or ask for fewer runs"
+            )
+        elif error is not None and not self._is_executing:
+            self.outcome.cut_short = (
+                f"the check itself failed, with {class_name(type(error))}; this is not your code's fault"
             )
         elif error is not None:
             name, run = class_name(type(error)), self.outcome.executions
@@ -109,7 +114,9 @@ class Checker:
         if self._collector:
             self._inquiry.note_run_start()
         with tracer or watching or nullcontext():
+            self._is_executing = True
             yield
+            self._is_executing = False
         for watch in watches:
             watch.end_run(watching)
         self._headroom.after_run()

@@ -35,7 +35,9 @@ async def iterate_loop(cell: Cell, line: int, checker: Checker, before_run: Call
 
     cell.compile((line, tick))
     outcome = checker.outcome
-    outcome.preface = f"Each run was one iteration of the loop on line {line}: {cell.lines[line - 1].strip()}"
+    outcome.preface = (
+        f"Each run was one iteration of the loop on line {line}: {cell.lines[line - 1].strip().rstrip(':')}."
+    )
     with suppress(StopCell):
         await cell.run()
     if has_enough:

@@ -188,6 +188,8 @@ def _holder_growth(holder: Holder, record: Record) -> Growth:
     largest = _series(samples, lambda sample: sample.largest_entry)
     by_length, by_entry = trend(lengths, could_be_chance=not was_there), trend(largest)
 
+    if holder.replays and not samples[-1].new_entries:  # its source is older than the check, and so has an end
+        return Growth(Place.HOLDER, Trend.STEADY, [])
     is_within_limit = holder.limit is not None and lengths[-1][1] <= holder.limit
     if is_within_limit and len(highs(lengths)) > 1 and by_entry is not Trend.GROWING:
         return _measured(Place.HOLDER, Trend.LEVELLED, samples, lengths, holder=holder, limit=holder.limit)
@@ -207,7 +209,9 @@ def _holder_growth(holder: Holder, record: Record) -> Growth:
         trends.append(Trend.STIRRED)
     for found in trends + [Trend.LEVELLED] * is_notable:
         if by_length is found:
-            return _measured(Place.HOLDER, found, samples, lengths, holder=holder, period=period(lengths[-len(samples) :]))
+            return _measured(
+                Place.HOLDER, found, samples, lengths, holder=holder, period=period(lengths[-len(samples) :])
+            )
         if by_entry is found:
             return _measured(Place.HOLDER, found, samples, [], holder=holder, period=period(largest))
     return Growth(Place.HOLDER, Trend.STEADY, [])

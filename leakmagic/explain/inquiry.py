@@ -144,9 +144,9 @@ class Inquiry:
                 )
         if suspect.probe is None:
             site = clues.blame(exhibit.clues, self._visits) or self._maker_of(exhibit.newest_node)
-        for native in (one.growth for one in suspect.joined if one.growth.place is Place.NATIVE):
-            size = spell_bytes(native.bytes_per_run)
-            exhibit.remarks.append(f"{size} per run is native memory, which the extension objects kept here likely own")
+        if unseen := sum(one.growth.bytes_per_run for one in suspect.joined if not one.route):
+            size = spell_bytes(unseen)
+            exhibit.remarks.append(f"{size} per run is held from C or C++, likely by the objects that are kept here")
         others = [one.route.spell() for one in suspect.joined if one.route]
         growths = [growth, *(one.growth for one in suspect.joined)]
         return Cause(exhibit, growths, site, self._maker_of(exhibit.largest_node), others)
@@ -180,12 +180,14 @@ class Inquiry:
                 )
             if is_one and leader[second] is second and leader[first] is not second:
                 leader = {one: leader[first] if top is second else top for one, top in leader.items()}
-        # An extension's objects do not report what they own. If one cause alone keeps such objects, it has that too.
-        keepers = {
-            leader[one] for one in ranked if one.growth.opaque > 0 and one.route and one.route.root.tier is Tier.USER
-        }
-        for suspect in ranked:
-            if len(keepers) == 1 and _is_ours_and_native(suspect.growth) and not suspect.operator:
+        # An extension's objects do not report what they own, nor an old torch's nodes what they save.
+        # If one cause alone keeps such objects, it has that memory too.
+        hides_saved = bool(scale.reader.torch and not scale.reader.torch.shows_saved)
+        named = [one for one in ranked if one.route and one.route.root.tier is Tier.USER]
+        keepers = {leader[one] for one in named if one.growth.opaque > 0 or (hides_saved and one.growth.nodes > 0)}
+        for suspect in ranked if len(keepers) == 1 else ():
+            is_saved = hides_saved and "Tensor" in suspect.growth.kinds
+            if is_saved or (_is_ours_and_native(suspect.growth) and not suspect.operator):
                 leader |= {one: next(iter(keepers)) for one, top in leader.items() if top is suspect}
         for suspect, top in leader.items():
             if top is not suspect:

@@ -7,6 +7,7 @@ descriptors, inside `Torch.unobserved`, so that no subclass, mode or hook runs.
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
@@ -74,7 +75,7 @@ class Torch:
         """Enough for reading a tensor's size. It leaves the grad mode alone, so it can be used mid-operation."""
         with ExitStack() as stack:
             for name in ("DisableTorchFunction", "_DisableTorchDispatch"):
-                if hasattr(self._core, name):
+                if hasattr(getattr(self._core, name, None), "__enter__"):
                     stack.enter_context(getattr(self._core, name)())
             yield
 
@@ -128,6 +129,12 @@ class Torch:
         dense = [self._read(tensor, name) for name in names] if names else [tensor]
         getter = "untyped_storage" if "untyped_storage" in self._tensor_api else "_storage"
         return [storage for part in dense if (storage := self._read(part, getter)) is not None]
+
+    @cached_property
+    def storages_last(self) -> bool:
+        """Whether a storage keeps its wrapper. Old releases make another each time, whose address means nothing."""
+        tensor = self._module.empty(1, device="cpu")
+        return any(first is second for first, second in zip(self.storages(tensor), self.storages(tensor), strict=True))
 
     def storage_facts(self, storage: Any) -> tuple[str, int, int]:
         """Its device, address and bytes. A storage with no memory behind it has no bytes."""
@@ -223,6 +230,10 @@ class Torch:
             except _REFUSALS:
                 continue
         return [(name, value) for name, value in found if value is not None] if found else found
+
+    @property
+    def shows_saved(self) -> bool:
+        return hasattr(getattr(self._core._autograd, "SavedTensor", None), "data")
 
     def has_pack_hook(self, node: object) -> bool:
         """Whether `saved_tensors_hooks` chose what the node saves."""

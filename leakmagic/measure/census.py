@@ -125,7 +125,9 @@ def _everything(reader: Reader, others_are_frozen: bool) -> Iterator[tuple[Batch
             lengths[group] = batch.lengths(kind, group)
             for obj in batch.objects[group] if kind.family in HIDES_REFERENCES else ():
                 # A storage's wrapper lasts as long as the storage, so having it here tells old storages from new.
-                hidden += reader.unseen(obj) + reader.storages(obj)
+                hidden += reader.unseen(obj) + (
+                    reader.storages(obj) if reader.torch and reader.torch.storages_last else []
+                )
         yield batch, lengths
 
         found = gc.get_referents(*chunk) + hidden

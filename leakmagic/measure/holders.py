@@ -1,5 +1,6 @@
 """A place where the heap changed, and its weight after each run."""
 
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -44,6 +45,8 @@ class Holder:
     """The length at the census, for containers that were there."""
     limit: int | None
     """The most entries that it says it will take."""
+    replays: bool = False
+    """It is the list in which an `itertools.cycle` saves its source."""
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
@@ -54,7 +57,8 @@ class Holder:
         first_length = sum(filter(None, lengths)) if lengths and None not in lengths else None
         owners = Route(route.root, route.steps[:-1]).resolve(reader)
         limits = [reader.limit(container, owners[0]) for container in containers] if owners else []
-        return cls(route, first_length, sum(filter(None, limits)) if limits and None not in limits else None)
+        limit = sum(filter(None, limits)) if limits and None not in limits else None
+        return cls(route, first_length, limit, any(type(owner) is itertools.cycle for owner in owners))
 
     @property
     def is_plumbing(self) -> bool:
