@@ -101,7 +101,8 @@ def large():
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         del globals()["ballast"]
     print(
-        f"{times[1]:.1f} s ({times[1] / collection:.1f} collections), {times[1] / times[0]:.1f}× the time at 1,000,000; "
+        f"{times[1]:.1f} s ({times[1] / collection:.1f} collections), "
+        f"{times[1] / times[0]:.1f}× the time at 1,000,000; "
         f"{(peak - before) / objects:.0f} bytes of extra peak memory per object"
     )
 

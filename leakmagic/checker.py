@@ -6,7 +6,8 @@ from contextlib import ExitStack, nullcontext
 from types import TracebackType
 from typing import TypeVar
 
-from leakmagic.diff.growth import CYCLE_BYTES, Assessment, Growth, Place, assess
+from leakmagic.diff.assess import CYCLE_BYTES, assess
+from leakmagic.diff.growth import Assessment, Growth, Place
 from leakmagic.diff.trend import Trend, slope
 from leakmagic.explain.inquiry import Inquiry
 from leakmagic.explain.trace import Tracer
@@ -100,6 +101,8 @@ class Checker:
         outcome = self.outcome
         is_explained = bool(outcome.explained) and bool(outcome.assessment.having(Trend.GROWING))
         is_quiet = outcome.assessment.is_settled and not deciding_growths(outcome.assessment)
+        if is_quiet:
+            outcome.explained = [one for one in outcome.explained if outcome.is_ignored(one)]
         if len(outcome.record.runs) < FEWEST_RUNS or not (is_explained or is_quiet):
             outcome.cut_short = (
                 f"the loop ended after {plural(outcome.executions, 'iteration')}, too few to tell; "
@@ -226,6 +229,7 @@ class Checker:
     def _explain(self, collector: Collector) -> Iterator[None]:
         growths = _to_explain(self.outcome.assessment)
         if not growths:
+            self.outcome.explained = []  # what a loop showed early has not lasted
             return
         for tracer in self._inquiry.tracers(growths):
             if self._schedule.remaining(self._run) <= 0 or not self._has_room():

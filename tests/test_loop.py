@@ -17,7 +17,7 @@ def notes(report):
         (f"for epoch in range(10**6):\n    for i in range(3):\n        x = i\n        {LEAK}", 5),
         (f"for i in range(10**6):\n    {LEAK}\n    if i % 2:\n        continue\n    if i < 0:\n        break", 3),
         (f"for i in range(10**6):\n    try:\n        {LEAK}\n    except Exception:\n        pass", 4),
-        (f"for i in range(10**6):\n    (kept\n        .append(bytes(50_000)))", 4),
+        ("for i in range(10**6):\n    (kept\n        .append(bytes(50_000)))", 4),
     ],
 )
 def test_each_iteration_is_a_run(shell, check, cell, line):
@@ -96,6 +96,13 @@ def test_short_loop_that_was_long_enough_is_explained(shell, check):
     report = check("kept = []", f"for i in range(15):\n    {LEAK}\nafter = True", "--loop")
 
     assert (report.verdict, report.findings[0].cell_line.line, shell.user_ns["after"]) == ("leak", 3, True)
+
+
+@pytest.mark.parametrize("iterations", [25, 10**6])
+def test_growth_that_stops_is_not_reported_as_a_leak(check, iterations):
+    report = check("kept = []", f"for i in range({iterations}):\n    if i < 12: kept.append(i / 7)", "--loop")
+
+    assert (report.verdict, report.findings) == ("clean", ())
 
 
 def test_cell_that_climbs_only_inside_gets_a_hint(check):

@@ -3,9 +3,10 @@
 from collections import Counter
 
 import pytest
-from support import needs_torch
+import tomli
+from support import ROOT, needs_torch
 
-from leakmagic.diff.growth import assess
+from leakmagic.diff.assess import assess
 from leakmagic.diff.trend import Trend
 from leakmagic.measure.gauges import Gauge
 from leakmagic.measure.holders import Sample
@@ -78,10 +79,22 @@ def test_operator_and_its_layouts_are_named(kernel):
 
     report = kernel.check("mixed = sparse @ dense\nboth = (sparse @ sparse) @ dense")
 
-    assert "aten.mm(sparse_csr, sparse_csr)" in report.findings[0].advice
+    assert "aten.mm(sparse_csr, sparse_csr)" in report.findings[0].summary
     assert report.findings[0].cell_line.line == 3
     state = "print(torch._C._len_torch_dispatch_stack(), 'torch._dynamo' in sys.modules)"
     assert kernel.ok(state).stdout == "0 False\n"
+
+
+def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel):
+    pytest.importorskip("torch_geometric")
+    case = tomli.loads((ROOT / "tests" / "cases" / "core_sparse_addmetapaths_csr_matmul.toml").read_text("utf-8"))
+    kernel.ok(case["setup"])
+
+    finding = kernel.check(case["cell"], "-n 12").findings[0]
+
+    assert "aten.mm(sparse_csr, sparse_csr)" in finding.summary
+    assert finding.source_line.file.startswith("torch_geometric")
+    assert "torch.matmul(" in finding.source_line.code
 
 
 @needs_torch

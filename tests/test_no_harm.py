@@ -75,7 +75,8 @@ def spying(name, real):
         return real(self, *args)
     return method
 def spy_methods(base):
-    found = {f"__{n}__": spying(n, getattr(base, f"__{n}__", None) if n != "getattr" else None) for n in NAMES if hasattr(base, f"__{n}__") or n == "getattr"}
+    found = {f"__{n}__": spying(n, getattr(base, f"__{n}__")) for n in NAMES if hasattr(base, f"__{n}__")}
+    found["__getattr__"] = spying("getattr", None)
     found["__class__"] = property(spying("class", type))
     return found
 armed = False

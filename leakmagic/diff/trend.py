@@ -138,3 +138,7 @@ def _deepest_fall(points: Points) -> int:
         highest = max(highest, value)
         fall = max(fall, highest - value)
     return fall
+
+
+def while_rising(points: Points) -> Points:
+    return points[: 1 + max(range(len(points)), key=lambda index: points[index][1])]

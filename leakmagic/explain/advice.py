@@ -79,8 +79,8 @@ _WITHOUT_A_NAME = [
     Rule(
         "native",
         lambda case: case.is_by("native"),
-        "native memory grows, and no Python object or tensor accounts for it",
-        "C or C++ code keeps or loses this memory{operator}: look for a missing free or close call, or a cycle of "
+        "native memory grows{operator}, and no Python object or tensor accounts for it",
+        "C or C++ code keeps or loses this memory: look for a missing free or close call, or a cycle of "
         "shared_ptr; in a library, try another release or operation, or do this work in a subprocess",
     ),
     Rule(

@@ -1,25 +1,22 @@
-"""From what grows to findings: traces the lines, describes the holders, and joins what has one cause."""
+"""From what grows to findings: traces the lines, and describes each cause."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import combinations
 
 from leakmagic.diff.growth import Growth, Place
 from leakmagic.diff.trend import Trend
 from leakmagic.explain import clues
-from leakmagic.explain.exhibit import Exhibit, Manner
+from leakmagic.explain.exhibit import Exhibit
 from leakmagic.explain.findings import Cause, Explained, finding_of
 from leakmagic.explain.holders import exhibit_holder, locate
-from leakmagic.explain.operators import OperatorTracer
-from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe, NodeProbe, holder_probe, native_probe
+from leakmagic.explain.operators import CounterTracer, OperatorTracer
+from leakmagic.explain.probes import CounterProbe, NodeProbe, holder_probe, native_probe
 from leakmagic.explain.rings import exhibit_unnamed
 from leakmagic.explain.source import Site, deeper_spot
+from leakmagic.explain.suspects import Suspect, join
 from leakmagic.explain.trace import Tracer, Visit
 from leakmagic.heap import pytorch
 from leakmagic.heap.origin import is_library
 from leakmagic.heap.reader import Family, reading
-from leakmagic.heap.route import Route, Tier
 from leakmagic.measure import process
 from leakmagic.measure.recorder import GARBAGE, ORPHANS, Recorder
 from leakmagic.measure.scale import Scale
@@ -31,24 +28,14 @@ MOST_SUSPECTS = 24
 _IN_PYTHON = (Place.HOLDER, Place.ORPHANS, Place.GARBAGE)
 
 
-@dataclass(eq=False)
-class _Suspect:
-    growth: Growth
-    manner: Manner = "unknown"
-    route: Route | None = None
-    probe: ContainerProbe | BindingProbe | CounterProbe | None = None
-    site: Site | None = None
-    operator: str = ""
-    joined: list["_Suspect"] = field(default_factory=list)
-
-
 class Inquiry:
     def __init__(self, subject: Subject, recorder: Recorder) -> None:
         self._subject, self._recorder = subject, recorder
-        self._suspects: list[_Suspect] = []
+        self._suspects: list[Suspect] = []
         self._garbage: tuple[int, Exhibit] | None = None
         self._run_starts: list[int] = []
         self._nodes: NodeProbe | None = None
+        self._recording_lines: set[int] = set()
         self._visits: list[Visit] = []
 
     @staticmethod
@@ -69,7 +56,7 @@ class Inquiry:
     def tracers(self, growths: Sequence[Growth]) -> Iterator[Tracer]:
         """One for each run to trace. Counters are traced apart, since tracing in depth would move them."""
         ranked = sorted(growths, key=lambda growth: (growth.place in _IN_PYTHON, -growth.bytes_per_run))
-        self._suspects = [_Suspect(growth) for growth in ranked[:MOST_SUSPECTS]]
+        self._suspects = [Suspect(growth) for growth in ranked[:MOST_SUSPECTS]]
         self._set_probes()
         for in_python in (True, False):
             suspects = [one for one in self._suspects if (one.growth.place in _IN_PYTHON) is in_python]
@@ -78,6 +65,8 @@ class Inquiry:
                     yield from self._trace(probed, in_python)
         for suspect in self._suspects:
             torch, site = pytorch.loaded(), suspect.site
+            if site and site.top and site.top.line in self._recording_lines:
+                continue
             if _may_be_an_operators(suspect.growth) and torch and site and site.top:
                 tracer = OperatorTracer(self._subject.is_top, torch, site.top.line)
                 yield tracer
@@ -97,19 +86,17 @@ class Inquiry:
                     suspect.manner = "resource"
                     suspect.probe = CounterProbe(process.RESOURCES[growth.resource], max(1, growth.count))
 
-    def _trace(self, suspects: list[_Suspect], in_python: bool) -> Iterator[Tracer]:
-        torch = pytorch.loaded()
-        nodes = [NodeProbe(torch, self._run_starts)] if torch and in_python else []
-        tracer = Tracer(
-            self._subject.is_top,
-            [suspect.probe for suspect in suspects if suspect.probe],
-            nodes,
-            top_only=not in_python,
-            lists_visits=any(suspect.probe is None for suspect in suspects),
-        )
-        yield tracer
-        self._nodes = nodes[0] if nodes else self._nodes
-        self._visits += tracer.visits.values()
+    def _trace(self, suspects: list[Suspect], in_python: bool) -> Iterator[Tracer]:
+        probes = [suspect.probe for suspect in suspects if suspect.probe]
+        if in_python:
+            torch = pytorch.loaded()
+            nodes = [NodeProbe(torch, self._run_starts)] if torch else []
+            yield (tracer := Tracer(self._subject.is_top, probes, nodes, lists_visits=len(probes) < len(suspects)))
+            self._nodes = nodes[0] if nodes else None
+            self._visits += tracer.visits.values()
+        else:
+            yield (counting := CounterTracer(self._subject.is_top, probes))
+            self._recording_lines |= counting.recording_lines
         for suspect in suspects:
             suspect.site = suspect.probe.blame() if suspect.probe else None
 
@@ -118,12 +105,12 @@ class Inquiry:
             scale = self._recorder.weigh_holders(reader, 0)[0]
             if any(suspect.growth.place is Place.ORPHANS for suspect in self._suspects):
                 self._recorder.weigh_orphans(scale)
-            causes = [self._cause(scale, suspect) for suspect in self._join(scale)]
+            causes = [self._cause(scale, one) for one in join(self._suspects, self._recorder.record.holders, scale)]
         self._suspects = []
         found = [Explained(finding_of(one, self._subject, warmups), one.growths, one.exhibit.handles) for one in causes]
         return sorted(found, key=lambda one: -one.finding.bytes_per_run)
 
-    def _cause(self, scale: Scale, suspect: _Suspect) -> Cause:
+    def _cause(self, scale: Scale, suspect: Suspect) -> Cause:
         growth, site = suspect.growth, suspect.site
         if suspect.route:
             exhibit = exhibit_holder(scale, self._subject, suspect.route, suspect.manner, growth)
@@ -153,62 +140,6 @@ class Inquiry:
 
     def _maker_of(self, node: int | None) -> Site | None:
         return self._nodes.maker_of(node) if self._nodes else None
-
-    def _join(self, scale: Scale) -> list[_Suspect]:
-        """The leading suspect of each cause, with the others in its `joined`."""
-        holders = self._recorder.record.holders
-        owner_of = {one: holders.index(one.growth.holder) for one in self._suspects if one.growth.holder}
-        owner_of |= {one: ORPHANS for one in self._suspects if one.growth.place is Place.ORPHANS}
-        ranked = sorted(self._suspects, key=lambda suspect: -suspect.growth.bytes_per_run)
-        leader = {suspect: suspect for suspect in ranked}
-
-        def reaches(met: dict[int, set[int]], one: _Suspect, other: _Suspect) -> bool:
-            counts = Counter(scale.owners.get(address) for address in met.get(owner_of[one], ()))
-            return counts[owner_of[other]] > 1  # once could be the last run's variable
-
-        for first, second in combinations(ranked, 2):
-            same_line = bool(first.site and second.site and first.site.top == second.site.top)
-            if first in owner_of and second in owner_of:
-                if reaches(scale.weakly_met, first, second) and not reaches(scale.weakly_met, second, first):
-                    first, second = second, first
-                shares = reaches(scale.met, first, second) or reaches(scale.met, second, first)
-                is_related = shares or _are_nested(first, second) or _share_their_store(first, second)
-                is_one = reaches(scale.weakly_met, second, first) or (same_line and is_related)
-            else:
-                is_one = (
-                    same_line and first.growth.place is not Place.RESOURCE and second.growth.place is Place.RESOURCE
-                )
-            if is_one and leader[second] is second and leader[first] is not second:
-                leader = {one: leader[first] if top is second else top for one, top in leader.items()}
-        # An extension's objects do not report what they own, nor an old torch's nodes what they save.
-        # If one cause alone keeps such objects, it has that memory too.
-        hides_saved = bool(scale.reader.torch and not scale.reader.torch.shows_saved)
-        named = [one for one in ranked if one.route and one.route.root.tier is Tier.USER]
-        keepers = {leader[one] for one in named if one.growth.opaque > 0 or (hides_saved and one.growth.nodes > 0)}
-        for suspect in ranked if len(keepers) == 1 else ():
-            is_saved = hides_saved and "Tensor" in suspect.growth.kinds
-            if is_saved or (_is_ours_and_native(suspect.growth) and not suspect.operator):
-                leader |= {one: next(iter(keepers)) for one, top in leader.items() if top is suspect}
-        for suspect, top in leader.items():
-            if top is not suspect:
-                top.joined.append(suspect)
-        return [suspect for suspect in ranked if leader[suspect] is suspect]
-
-
-def _are_nested(first: _Suspect, second: _Suspect) -> bool:
-    if not (first.route and second.route) or first.route.root is not second.route.root:
-        return False
-    return all(one == other for one, other in zip(first.route.steps, second.route.steps, strict=False))
-
-
-def _share_their_store(first: _Suspect, second: _Suspect) -> bool:
-    """One statement that fills the same attribute of several objects."""
-    same_name = first.route and second.route and first.route.steps[-1:] == second.route.steps[-1:]
-    return bool(same_name) and deeper_spot(first.site) == deeper_spot(second.site)
-
-
-def _is_ours_and_native(growth: Growth) -> bool:
-    return growth.place is Place.NATIVE and (growth.gauge is None or growth.gauge.kind == "resident")
 
 
 def _may_be_an_operators(growth: Growth) -> bool:

@@ -157,7 +157,8 @@ class CounterProbe:
                 return None
         # Of lines that take about as much, the later ones may only be adding to what the first one lost.
         blamed = next((site for site, net in rises.items() if net >= 0.75 * max(rises.values())), None)
-        self._rises = {site: net for site, net in rises.items() if site != blamed}
+        if blamed and rises[blamed] < 0.75 * self._per_run:
+            self._rises = {site: net for site, net in rises.items() if site != blamed}
         return blamed
 
     def other_lines(self) -> list[tuple[int, float]]:

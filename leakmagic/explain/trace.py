@@ -82,6 +82,8 @@ class Tracer:
         """The coarsest level at which this frame is traced."""
         if self._is_top(frame):
             return _TOP_FRAME
+        if self._level >= _TOP_FRAME:
+            return _EVERY_FRAME
         return _EVERY_FRAME if is_library(frame.f_code.co_filename) else _USERS_FRAMES
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:

@@ -89,7 +89,7 @@ class Torch:
         except _REFUSALS:
             return None
 
-    def _is_python_wrapper(self, tensor: object) -> bool:
+    def is_python_wrapper(self, tensor: object) -> bool:
         """Such a tensor answers even `shape` with Python code. Its data is in its attributes."""
         return bool(self._read(tensor, "_python_dispatch"))
 
@@ -123,7 +123,7 @@ class Torch:
         return self._read(tensor, "grad_fn") if self._grad_fn_is_current(tensor) else None
 
     def storages(self, tensor: object) -> list[Any]:
-        if self._is_python_wrapper(tensor) or self._unwrapped(tensor) is not None:
+        if self.is_python_wrapper(tensor) or self._unwrapped(tensor) is not None:
             return []
         names = _SPARSE_PARTS.get(str(self._read(tensor, "layout")))
         dense = [self._read(tensor, name) for name in names] if names else [tensor]
@@ -161,14 +161,14 @@ class Torch:
 
     def element_bytes(self, tensor: object) -> int:
         """The bytes of a tensor's own elements: less than its storage's, for a slice."""
-        if self._is_python_wrapper(tensor):
+        if self.is_python_wrapper(tensor):
             return 0
         return int((self._read(tensor, "numel") or 0) * (self._read(tensor, "element_size") or 0))
 
     def spell(self, tensor: object) -> str:
         """Such as `float32[128, 10] on cuda:0, requires grad`. Never its values."""
         text = str(self._read(tensor, "dtype")).removeprefix("torch.")
-        if self._is_python_wrapper(tensor):
+        if self.is_python_wrapper(tensor):
             return text
         shape = None if self._read(tensor, "is_nested") else self._read(tensor, "shape")
         if shape is not None:
@@ -282,15 +282,14 @@ class Torch:
             self._core._push_on_torch_dispatch_stack(mode)
         return bool(is_alone)
 
-    def remove_mode(self, mode: object) -> bool:
-        """From under any that the cell has entered since. False while torch has taken it off to call it."""
+    def remove_mode(self, mode: object) -> None:
+        """From under any that the cell has entered since."""
         core = self._core
         modes = [core._get_dispatch_stack_at(index) for index in range(core._len_torch_dispatch_stack())]
         position = next((index for index, other in enumerate(modes) if other is mode), None)
         if position is not None:
             for other in [core._pop_torch_dispatch_stack(None) for _ in modes[position:]][-2::-1]:
                 core._push_on_torch_dispatch_stack(other)
-        return position is not None
 
     def device_memory(self, with_free: bool = True) -> dict[str, tuple[int, int, int]]:
         """Used, peak and free bytes of each CUDA device in use. Asking any other would initialise it."""

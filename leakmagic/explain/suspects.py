@@ -1,0 +1,89 @@
+"""Things that grow, and which of them have one cause."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from leakmagic.diff.growth import Growth, Place
+from leakmagic.explain.exhibit import Manner
+from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe
+from leakmagic.explain.source import Site, deeper_spot
+from leakmagic.heap.route import Route, Tier
+from leakmagic.measure.holders import Holder
+from leakmagic.measure.recorder import ORPHANS
+from leakmagic.measure.scale import Scale
+
+
+@dataclass(eq=False)
+class Suspect:
+    growth: Growth
+    manner: Manner = "unknown"
+    route: Route | None = None
+    probe: ContainerProbe | BindingProbe | CounterProbe | None = None
+    site: Site | None = None
+    operator: str = ""
+    joined: list["Suspect"] = field(default_factory=list)
+
+
+def join(suspects: Sequence[Suspect], holders: list[Holder], scale: Scale) -> list[Suspect]:
+    """The leading suspect of each cause, with the others in its `joined`. `scale` has just weighed `holders`."""
+    ranked = sorted(suspects, key=lambda suspect: -suspect.growth.bytes_per_run)
+    leader = {suspect: suspect for suspect in ranked}
+
+    def follow(first: Suspect, second: Suspect) -> None:
+        if leader[second] is second:
+            leader.update({one: leader[first] for one, top in leader.items() if top is second})
+
+    owners = {one: holders.index(one.growth.holder) for one in ranked if one.growth.holder}
+    owners |= {one: ORPHANS for one in ranked if one.growth.place is Place.ORPHANS}
+    strong, weak = (_reaching(scale, met, owners) for met in (scale.met, scale.weakly_met))
+    for first, second in combinations(ranked, 2):
+        is_same_line = bool(first.site and second.site and first.site.top == second.site.top)
+        is_linked = (first, second) in strong or (second, first) in strong
+        is_its_resource = first.growth.place is not Place.RESOURCE and second.growth.place is Place.RESOURCE
+        if (second, first) in weak:
+            follow(first, second)
+        elif (first, second) in weak:
+            follow(second, first)
+        elif is_same_line and (
+            is_linked or is_its_resource or _are_nested(first, second) or _share_a_store(first, second)
+        ):
+            follow(first, second)
+
+    # An extension's objects do not report what they own, nor an old torch's nodes what they save.
+    # If one cause alone keeps such objects, it has that memory too.
+    hides_saved = bool(scale.reader.torch and not scale.reader.torch.shows_saved)
+    named = [one for one in ranked if one.route and one.route.root.tier is Tier.USER]
+    keepers = {leader[one] for one in named if one.growth.opaque > 0 or (hides_saved and one.growth.nodes > 0)}
+    for suspect in ranked if len(keepers) == 1 else ():
+        if (hides_saved and "Tensor" in suspect.growth.kinds) or _is_unplaced_native(suspect):
+            follow(next(iter(keepers)), suspect)
+
+    for suspect, top in leader.items():
+        if top is not suspect:
+            top.joined.append(suspect)
+    return [suspect for suspect in ranked if leader[suspect] is suspect]
+
+
+def _reaching(scale: Scale, met: dict[int, set[int]], owners: dict[Suspect, int]) -> set[tuple[Suspect, Suspect]]:
+    """Pairs of which the first refers to the second's objects. Just one could be the last run's variable."""
+    counts = {one: Counter(map(scale.owners.get, met.get(owner, ()))) for one, owner in owners.items()}
+    return {(one, other) for one in owners for other, owner in owners.items() if counts[one][owner] > 1}
+
+
+def _are_nested(first: Suspect, second: Suspect) -> bool:
+    if not (first.route and second.route) or first.route.root is not second.route.root:
+        return False
+    return all(one == other for one, other in zip(first.route.steps, second.route.steps, strict=False))
+
+
+def _share_a_store(first: Suspect, second: Suspect) -> bool:
+    """One statement that fills the same attribute of several objects."""
+    same_name = first.route and second.route and first.route.steps[-1:] == second.route.steps[-1:]
+    return bool(same_name) and deeper_spot(first.site) == deeper_spot(second.site)
+
+
+def _is_unplaced_native(suspect: Suspect) -> bool:
+    gauge = suspect.growth.gauge
+    return suspect.growth.place is Place.NATIVE and not suspect.operator and (gauge is None or gauge.kind == "resident")
