@@ -24,7 +24,10 @@ _WRAP = 56
 _LOOKS = {
     "name": ("your variable", {"shape": "box", "style": "filled,bold", "fillcolor": "#fff3c4", "color": "#9a7400"}),
     "container": ("container", {"shape": "folder", "style": "filled", "fillcolor": "#eef0f3", "color": "#69707b"}),
-    "tensor": ("tensor or array", {"shape": "box3d", "style": "filled", "fillcolor": "#d9ebff", "color": "#2f6fb5"}),
+    "tensor": (
+        "tensor or array",
+        {"shape": "box3d", "margin": "0.18,0.09", "style": "filled", "fillcolor": "#d9ebff", "color": "#2f6fb5"},
+    ),
     "node": ("autograd node", {"shape": "box", "style": "filled,rounded", "fillcolor": "#ece0fb", "color": "#7b4fb8"}),
     "closure": (
         "closure or frame",

@@ -13,8 +13,12 @@ THIS_CELL = "this cell"
 
 def printable(text: str) -> str:
     """Control characters would act on a terminal, and make XML invalid."""
-    hidden = ("Cc", "Cs", "Cn", "Zl", "Zp", "Cf")
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
+    return "".join(ascii(char)[1:-1] if _is_hidden(char) else char for char in text)
+
+
+def _is_hidden(char: str) -> bool:
+    """The two joiners are part of Persian, Indic and emoji spelling."""
+    return unicodedata.category(char) in ("Cc", "Cs", "Cn", "Zl", "Zp", "Cf") and char not in "\u200c\u200d"
 
 
 def markup(text: str) -> str:
