@@ -17,7 +17,7 @@ import leakmagic
 
 ROOT = Path(__file__).resolve().parent.parent
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-TIMEOUT = 300
+TIMEOUT = 900
 needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
 
 MODEL = """

@@ -215,7 +215,9 @@ class Scale:
         return is_first
 
     def is_bare_wrapper(self, obj: object) -> bool:
-        """A Python face that we may have given to a C++ object just by looking at it."""
+        """A face of some other object, which we may have made just by looking at that."""
         family = self.reader.family(obj)
         is_built_in_node = family is Family.NODE and not gc.get_referents(obj)
-        return family is Family.STORAGE or is_built_in_node
+        # From 3.13 an instance's __dict__ can be a mere view of it, which the collector links to neither.
+        is_view = type(obj) is dict and len(obj) > 0 and not gc.get_referents(obj)
+        return family is Family.STORAGE or is_built_in_node or is_view
