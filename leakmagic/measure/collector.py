@@ -43,6 +43,7 @@ class Collector:
             self.census = Census(reader, others_are_frozen=not may_freeze)
             del reader
             if may_freeze:
+                self._canary = []  # so that an interrupt just after the freeze still undoes it
                 gc.freeze()
                 self._canary = [object()]
 
@@ -58,7 +59,7 @@ class Collector:
         if canary is None:
             return False
         # If the canary is frozen too, the cell called gc.freeze(), and undoing ours would undo its own.
-        if gc.get_referrers(canary[0]):
+        if not canary or gc.get_referrers(canary[0]):
             gc.unfreeze()
         return True
 
