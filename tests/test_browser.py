@@ -35,7 +35,9 @@ def test_choose_a_finding_drill_down_and_save_an_image(lab, expect):
     panel = lab.page.locator(".lm-panel")
     expect(panel.locator(".lm-verdict")).to_have_text("LEAK")
     expect(panel.locator(".lm-blamed")).to_contain_text("rows.append")
-    expect(panel.locator(".lm-chart circle title").last).to_contain_text("rows, run 9: 630 kB")
+    expect(panel.locator(".lm-chart circle title").last).to_contain_text(
+        "rows, run 9: 631 kB"
+    )  # 7 arrays, with headers
 
     panel.locator("select").first.select_option(index=1)
     expect(panel.locator(".lm-blamed")).to_contain_text("probes.append(probe(bytes(30_000)))  # <b>$x$</b>")
