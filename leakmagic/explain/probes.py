@@ -125,7 +125,7 @@ class CounterProbe:
     """Watches a counter of the process, such as the native heap, on each line of the cell."""
 
     def __init__(self, read: Callable[[], int], per_run: float, runs: int = 1, collections: int = 0) -> None:
-        """It takes the median of `runs` traced runs. In each it may collect so many times."""
+        """It takes the median of `runs` traced runs. In all it may collect so many times."""
         self._read, self._per_run, self._runs, self._collections = read, per_run, runs, collections
         self._last: int | None = None
         self._nets: list[Counter[Site]] = [Counter()]

@@ -191,6 +191,11 @@ class Reader:
             size += self.length(obj)
         return (size + 15) & ~15
 
+    def size_with_data(self, obj: object) -> int:
+        """Like `size`, with a tensor's storages, whoever else shares them."""
+        is_tensor = self.family(obj) is Family.TENSOR
+        return self.size(obj) + (self.torch.storage_bytes(obj) if self.torch and is_tensor else 0)
+
     def steady_size(self, obj: object) -> int:
         """Like `size`, but rising evenly with the length, with no steps from resizing."""
         family = self.family(obj)

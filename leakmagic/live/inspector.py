@@ -39,8 +39,7 @@ class Inspector:
         if reader.family(obj) is Family.MODULE:
             name = attributes(obj).get("__name__")
             return "the notebook" if name == "__main__" else f"module {excerpt(name) if type(name) is str else ''}"
-        data = reader.torch.storage_bytes(obj) if reader.torch and reader.family(obj) is Family.TENSOR else 0
-        return one_line(describe(reader, self._cell_names, obj, reader.size(obj) + data))
+        return one_line(describe(reader, self._cell_names, obj, reader.size_with_data(obj)))
 
     def _contents(self, reader: Reader, obj: Any, handle: Handle) -> Iterator[Neighbour]:
         seen = {id(None)}

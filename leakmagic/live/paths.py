@@ -40,8 +40,7 @@ def _inventory(shell: InteractiveShell, reader: Reader, name: str, target: objec
     ways = list(islice(_ways(graph, places, goals), _MOST_PATHS + 1))
 
     sketch = Sketch(reader, cell_names(shell))
-    data = sum(reader.torch.storage_facts(one)[2] for one in reader.storages(target)) if reader.torch else 0
-    box = sketch.describe(target, reader.size(target) + data)
+    box = sketch.describe(target, reader.size_with_data(target))
     end = sketch.add_object(target, box)
     holdings = []
     for place, vertices in ways[:_MOST_PATHS]:

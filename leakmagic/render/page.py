@@ -27,6 +27,10 @@ def framed(html: str) -> str:
     return f'<div class="lm tex2jax_ignore mathjax_ignore">{html}</div>'
 
 
+def _faint(*texts: str) -> str:
+    return "".join(f'<p class="lm-faint">{markup(text)}</p>' for text in texts)
+
+
 def data_url(media_type: str, content: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
@@ -44,9 +48,7 @@ def headline_html(report: Report) -> str:
 
 
 def notes_html(report: Report) -> str:
-    return "".join(
-        f'<p class="lm-faint">{markup(note)}</p>' for note in (*wording.ignored_lines(report), *report._notes)
-    )
+    return _faint(*wording.ignored_lines(report), *report._notes)
 
 
 def watches_html(report: Report, as_images: bool) -> str:
@@ -61,7 +63,7 @@ def watches_html(report: Report, as_images: bool) -> str:
             for row in watch.lines
         )
         title = f'<p class="lm-title">watch <code>{markup(watch.expression)}</code></p>'
-        table = f'<p class="lm-faint">{markup(wording.watch_summary(watch))}</p><table class="lm-left">{rows}</table>'
+        table = f'{_faint(wording.watch_summary(watch))}<table class="lm-left">{rows}</table>'
         parts.append(f'<div class="lm-finding lm-columns"><div>{title}{table}</div>{chart}</div>')
     return "".join(parts)
 
@@ -73,7 +75,7 @@ def inventory_html(inventory: Inventory) -> str:
         for one in inventory.holdings
     )
     table = f'<table class="lm-left"><tr><th>Held by</th><th></th><th>To let go</th></tr>{rows}</table>' if rows else ""
-    notes = "".join(f'<p class="lm-faint">{markup(note)}</p>' for note in inventory.notes)
+    notes = _faint(*inventory.notes)
     picture = f'<div class="lm-diagram">{_drawn_image(diagram.inventory_dot(inventory))}</div>' if rows else ""
     if not any(arrow.grows for arrow in inventory.graph.arrows):  # no paths to one object: the table says it all
         picture = f'<details><summary class="lm-faint">Diagram</summary>{picture}</details>'
@@ -98,7 +100,7 @@ def overview_html(report: Report, as_images: bool) -> str:
 def _source_html(finding: Finding, source: Sequence[str]) -> Iterator[str]:
     blamed = finding.cell_line.line if finding.cell_line else 0
     for index, (introduction, code) in enumerate(wording.blamed_lines(finding)):
-        yield f'<p class="lm-faint">{markup(introduction)}</p>'
+        yield _faint(introduction)
         if index == 0 and 0 < blamed <= len(source):
             numbers = range(max(1, blamed - _CONTEXT_LINES), min(len(source), blamed + 2) + 1)
             rows = {n: f"{'▶' if n == blamed else ' '}{n:3}  {markup(source[n - 1].expandtabs(4))}" for n in numbers}
@@ -118,7 +120,7 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
     parts.append(f'<p class="lm-fix"><b>Fix:</b> {markup(finding.advice)}</p>')
     if finding._chain:
         parts.append('<p class="lm-faint">held by:</p><pre>' + "\n".join(map(markup, chain_lines(finding))) + "</pre>")
-    parts += (f'<p class="lm-faint">{markup(remark)}</p>' for remark in finding._remarks)
+    parts.append(_faint(*finding._remarks))
     if report is None or len(report.findings) > 1:
         warmups = report._warmups if report else 0
         parts.append(charts_html(finding._series, warmups, as_images=as_images, height=64, title="This finding"))
@@ -135,7 +137,7 @@ def diagram_html(graph: Graph, boxes: int | None = None) -> str:
     # Only inside tags: a user's text may look like an attribute too.
     svg = re.sub(r"<[^>]*>", lambda tag: _themed(tag[0]), svg)
     left_out = diagram.left_out_text(graph, diagram.shown_boxes(graph, boxes))
-    return f'{svg}<p class="lm-faint">{left_out}</p>'
+    return svg + _faint(left_out)
 
 
 def _themed(tag: str) -> str:
@@ -159,7 +161,7 @@ def _drawn_image(dot: str) -> str:
 
 def _diagram_image(graph: Graph) -> str:
     left_out = diagram.left_out_text(graph, diagram.shown_boxes(graph))
-    return f'{_drawn_image(diagram.bare_dot(graph, background="white"))}<p class="lm-faint">{left_out}</p>'
+    return _drawn_image(diagram.bare_dot(graph, background="white")) + _faint(left_out)
 
 
 def types_html(changes: Sequence[TypeChange]) -> str:
@@ -204,7 +206,7 @@ def document(subject: Report | Finding | Inventory) -> str:
     if isinstance(subject, Report):
         versions = ", ".join(f"{name} {version}" for name, version in subject._versions.items())
         title = wording.verdict_label(subject)
-        body = f'{headline_html(subject)}{_body(subject, as_images=False)}<p class="lm-faint">{markup(versions)}</p>'
+        body = f"{headline_html(subject)}{_body(subject, as_images=False)}{_faint(versions)}"
     elif isinstance(subject, Inventory):
         title, body = subject.title, inventory_html(subject)
     else:
