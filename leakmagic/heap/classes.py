@@ -19,6 +19,10 @@ def class_name(cls: type) -> str:
     return str.__str__(_TYPE["__name__"].__get__(cls))
 
 
+def class_flags(cls: type) -> int:
+    return int(_TYPE["__flags__"].__get__(cls))
+
+
 def class_module(cls: type) -> str:
     try:
         module = _TYPE["__module__"].__get__(cls)

@@ -15,15 +15,22 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from itertools import compress
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodType, ModuleType
-from typing import Any
+from types import (
+    BuiltinFunctionType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from leakmagic.heap import pytorch
-from leakmagic.heap.classes import attributes, class_module, class_name, is_a, members, mro
+from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, is_a, members, mro
 from leakmagic.heap.origin import is_users_class
 
 
@@ -95,8 +102,7 @@ _BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class Kind:
+class Kind(NamedTuple):
     """How to read the instances of one class."""
 
     name: str
@@ -106,8 +112,11 @@ class Kind:
     sizeof: Callable[[Any], int]
     header: int
     is_ours: bool
-    is_opaque: bool
-    """An extension's object, which may own memory that it does not report."""
+
+    @property
+    def holds_others(self) -> bool:
+        """As far as we can see."""
+        return bool(self.header) or self.family is Family.ARRAY
 
 
 def array_field(values: object, name: str) -> Any:
@@ -121,7 +130,7 @@ def holds_objects(values: object) -> bool:
 def _is_an_extensions(cls: type) -> bool:
     module = class_module(cls).partition(".")[0]
     # Rust's bindings leave their classes in "builtins", where Python's own are all static.
-    is_misfiled = module == "builtins" and members(type)["__flags__"].__get__(cls) & _IS_ON_HEAP
+    is_misfiled = module == "builtins" and class_flags(cls) & _IS_ON_HEAP
     if module in _FULLY_SEEN and not is_misfiled:
         return False
     own = members(cls)
@@ -134,6 +143,7 @@ class Reader:
     def __init__(self) -> None:
         self.torch = pytorch.loaded()
         self._kinds: dict[int, Kind] = {}
+        self._opaque: dict[int, bool] = {}
         self._bases = {id(base): (base, family, length) for base, family, length in _BUILT_IN}
         if self.torch:
             tensor, storage = self.torch.tensor_class, self.torch.storage_class
@@ -163,13 +173,22 @@ class Reader:
 
     def _classify(self, cls: type) -> Kind:
         lineage = mro(cls)
-        unknown = (object, Family.NODE if self.torch and self.torch.is_node_class(cls) else Family.OTHER, None)
-        base, family, length = next((self._bases[id(b)] for b in lineage if id(b) in self._bases), unknown)
+        known = next(filter(None, map(self._bases.get, map(id, lineage))), None)
+        is_node = not known and self.torch and self.torch.is_node_class(cls)
+        base, family, length = known or (object, Family.NODE if is_node else Family.OTHER, None)
+        if cls is base and type(length) is WrapperDescriptorType:
+            length = len  # twice as quick as the slot, and no subclass is there to override it
         in_c = (m for b in lineage if type(m := members(b).get("__sizeof__")) is MethodDescriptorType)
-        tracked = members(type)["__flags__"].__get__(cls) & _HAS_GC
-        sizeof, is_ours = next(in_c, object.__sizeof__), class_module(cls).startswith("leakmagic.")
-        is_opaque = family is Family.OTHER and any(map(_is_an_extensions, lineage))
-        return Kind(class_name(cls), family, base, length, sizeof, _GC_HEADER if tracked else 0, is_ours, is_opaque)
+        header = _GC_HEADER if class_flags(cls) & _HAS_GC else 0
+        is_ours = class_module(cls).startswith("leakmagic.")
+        return Kind(class_name(cls), family, base, length, next(in_c, object.__sizeof__), header, is_ours)
+
+    def is_opaque(self, obj: object) -> bool:
+        """An extension's object, which may own memory that it does not report."""
+        cls = type(obj)
+        if id(cls) not in self._opaque:
+            self._opaque[id(cls)] = self.family(obj) is Family.OTHER and any(map(_is_an_extensions, mro(cls)))
+        return self._opaque[id(cls)]
 
     def length(self, obj: object) -> int:
         """Entries for a container, characters for a string, `Torch.extent` for a tensor; else 0."""

@@ -3,43 +3,53 @@
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, filterfalse, repeat
+from itertools import chain, compress, repeat
 from operator import is_not
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from leakmagic.heap.batch import CHUNK, HIDES_REFERENCES, Batch, Integers, addresses_of, first_of_each, object_array
+from leakmagic.heap.batch import (
+    HIDES_REFERENCES,
+    KEY_MASK,
+    SPARE_BITS,
+    Batch,
+    Integers,
+    KeySet,
+    Mask,
+    distinct,
+    in_chunks,
+    key_at,
+    keys_of,
+    look_up,
+    starts_a_run,
+)
 from leakmagic.heap.reader import Family, Reader, array_field
 
 OLDEST = 2
-_RETIRED = -1
 _LARGE_LENGTH = 1 << 17
-_CLASS_BITS = 2**31 - 1
+# A record is one number: a key, then a tag for the class, then the length or this sign that it is in another table.
+_LENGTH_BITS = 6
+_LONG = (1 << _LENGTH_BITS) - 1
 
 # A thread that is building a tuple fails if we hold a reference to it while that thread runs. So
 # the collector's list is made and dropped inside one C call, where no other thread gets a turn.
 
 
-def _collectors_list(generation: int | None) -> Iterator[Any]:
-    return chain.from_iterable(map(gc.get_objects, [generation]))
-
-
 def youngest_addresses() -> list[int]:
     """Of the objects made since the last collection."""
-    return list(map(id, _collectors_list(0)))
+    return list(map(id, chain.from_iterable(map(gc.get_objects, [0]))))
 
 
-def _tracked(generation: int | None, wanted: Callable[[list[Any]], Iterator[bool]]) -> list[Any]:
-    everything: list[Any] = []
+def _tracked(generation: int | None, wanted: Callable[[Iterator[Any]], Iterator[bool]]) -> list[Any]:
+    box: list[list[Any]] = []
     kept: list[Any] = []
-    fill = map(everything.extend, [_collectors_list(generation)])
-    pick = map(kept.extend, [compress(everything, wanted(everything))])
+    fill = map(box.append, map(gc.get_objects, [generation]))
+    pick = map(kept.extend, [compress(chain.from_iterable(box), wanted(chain.from_iterable(box)))])
     try:
-        deque(chain(fill, pick, map(list.clear, [everything])), maxlen=0)
+        deque(chain(fill, pick, map(list.clear, box)), maxlen=0)
     finally:
-        everything.clear()
+        deque(map(list.clear, box), maxlen=0)
     return kept
 
 
@@ -56,101 +66,112 @@ def tracked_at(address: int) -> list[Any]:
 
 
 class Census:
-    def __init__(self, reader: Reader, others_are_frozen: bool) -> None:
-        self.large_buffers: list[tuple[int, int]] = []
+    """It takes 8 bytes an object, and 16 more for a long one."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.large_buffers: set[tuple[int, int]] = set()
         """Addresses and sizes."""
-        columns: tuple[list[Any], ...] = ([], [], [])
-        for batch, lengths in _everything(reader, others_are_frozen):
-            self.large_buffers += _large_buffers(reader, batch.objects[lengths >= _LARGE_LENGTH].tolist())
-            for column, values in zip(columns, (batch.addresses, _short(batch.classes), lengths), strict=True):
-                column.append(values)
-        self.large_buffers = sorted(set(self.large_buffers))
-        first = first_of_each(np.concatenate(columns[0]))
-        self._addresses, self._classes, self._lengths = (_drained(column)[first] for column in columns)
+        records, long_keys, long_lengths = [], [], []
+        for batch, lengths in _everything(reader):
+            records.append(batch.keys | _tag(batch.classes) | np.minimum(lengths, _LONG))
+            is_long = lengths >= _LONG
+            long_keys.append(batch.keys[is_long])
+            long_lengths.append(lengths[is_long])
+            self.large_buffers |= _large_buffers(reader, batch.objects[lengths >= _LARGE_LENGTH].tolist())
+        everything = np.concatenate(records)
+        del records
+        everything.sort()
+        self._records = everything[starts_a_run(everything)]
+        self._long_keys, firsts = np.unique(np.concatenate(long_keys), return_index=True)
+        self._long_lengths = np.concatenate(long_lengths)[firsts]
         self.first_new_node = reader.torch.next_node_number() if reader.torch else 0
 
     def __len__(self) -> int:
-        return len(self._addresses)
+        return len(self._records)
 
-    def nearest(self, wanted: Integers) -> tuple[Integers, NDArray[np.bool_]]:
-        """For each address a position, and whether the census has just that address there."""
-        positions = np.minimum(np.searchsorted(self._addresses, wanted), len(self) - 1)
-        return positions, self._addresses[positions] == wanted
+    def look_up(self, keys: Integers) -> tuple[Integers, Mask]:
+        """For each key a position, and whether the census has just that address there."""
+        return look_up(self._records, keys)
 
-    def find(self, batch: Batch, positions: Integers) -> Integers:
-        """Each object's position in the census, or -1 for one made since. `positions` are from `nearest`."""
-        is_old = (self._addresses[positions] == batch.addresses) & (self._classes[positions] == _short(batch.classes))
-        return np.where(is_old, positions, -1)
+    def has(self, batch: Batch, positions: Integers) -> Mask:
+        """Which of these objects are old. `positions` are from `look_up`."""
+        return np.asarray(self._records[positions] & ~_LONG == batch.keys | _tag(batch.classes))
 
-    def find_objects(self, objects: Sequence[object]) -> Integers:
-        batch = Batch.of(objects)
-        return self.find(batch, self.nearest(batch.addresses)[0])
+    def lacks(self, objects: Sequence[object]) -> Mask:
+        """Which of these objects were made since."""
+        found = [self.has(batch, self.look_up(batch.keys)[0]) for batch in map(Batch, in_chunks(objects))]
+        return ~np.concatenate([np.zeros(0, bool), *found])
+
+    def position_of(self, obj: object) -> int | None:
+        """None for an object made since."""
+        key = key_at(id(obj))
+        position = int(self._records.searchsorted(key))
+        is_there = position < len(self) and self._records.item(position) & ~_LONG == key | _tag(key_at(id(type(obj))))
+        return position if is_there else None
 
     def lengths_at(self, positions: Integers) -> Integers:
-        return np.asarray(self._lengths[positions])
+        records: Integers = self._records[positions]
+        lengths = records & _LONG
+        is_long = lengths == _LONG
+        lengths[is_long] = self._long_lengths[self._long_keys.searchsorted(records[is_long] & KEY_MASK)]
+        return lengths
 
     def length_of(self, obj: object) -> int | None:
         """The length that this object had, or None for one made since."""
-        position = self._addresses.searchsorted(id(obj))
-        is_there = position < len(self._addresses) and self._addresses[position] == id(obj)
-        if is_there and self._classes[position] == id(type(obj)) >> 4 & _CLASS_BITS:
-            return int(self._lengths[position])
-        return None
+        if (position := self.position_of(obj)) is None:
+            return None
+        length: int = self._records.item(position) & _LONG
+        return length if length < _LONG else self._long_lengths.item(self._long_keys.searchsorted(key_at(id(obj))))
 
     def retire(self, reused: Sequence[int]) -> None:
         """New objects have these addresses, so whatever had them at the census is dead."""
-        positions, is_there = self.nearest(np.array(reused, np.int64))
-        self._classes[positions[is_there]] = _RETIRED
+        positions, is_there = self.look_up(key_at(np.array(reused, np.int64)))
+        self._records[positions[is_there]] &= KEY_MASK
 
 
-def _short(classes: Integers) -> NDArray[np.int32]:
-    """Enough of their addresses to tell classes apart."""
-    return (classes >> 4 & _CLASS_BITS).astype(np.int32)
+def _tag(class_key: Any) -> Any:
+    """For one class or an array of them. Two classes in 2,048 share a tag, and none has a retired record's zero."""
+    return (class_key >> SPARE_BITS + 4 << 1 | 1) << _LENGTH_BITS & ~KEY_MASK
 
 
-def _drained(column: list[Any]) -> Any:
-    whole = np.concatenate(column)
-    column.clear()
-    return whole
-
-
-def _everything(reader: Reader, others_are_frozen: bool) -> Iterator[tuple[Batch, Integers]]:
+def _everything(reader: Reader) -> Iterator[tuple[Batch, Integers]]:
     """The tracked objects and all that they hold, some more than once, with their lengths."""
-    pending = survivors()
-    expanded = set(map(id, pending)) if others_are_frozen else set()
-    while chunk := pending[-CHUNK:]:
-        del pending[-CHUNK:]
-        batch, lengths, hidden = Batch.of(chunk), np.zeros(len(chunk), np.int64), []
+    chunks, pending = list(in_chunks(survivors())), list[Any]()
+    listed = np.concatenate(list(map(keys_of, chunks)))
+    listed.sort()
+    unlisted = KeySet()  # tuples, untracked containers, and what the program has frozen
+    while chunks or pending:
+        if not chunks:
+            chunks, pending = list(in_chunks(pending)), []
+        chunk = chunks.pop()
+        batch, lengths, hidden = Batch(chunk), np.zeros(len(chunk), np.int64), []
         for kind, group in batch.by_class(reader):
-            lengths[group] = batch.lengths(kind, group)
+            if kind.length:
+                lengths[group] = batch.lengths(kind, group)
             for obj in batch.objects[group] if kind.family in HIDES_REFERENCES else ():
+                hidden += reader.unseen(obj)
                 # A storage's wrapper lasts as long as the storage, so having it here tells old storages from new.
-                hidden += reader.unseen(obj) + (
-                    reader.storages(obj) if reader.torch and reader.torch.storages_last else []
-                )
+                hidden += reader.storages(obj) if reader.torch and reader.torch.storages_last else []
         yield batch, lengths
 
-        found = gc.get_referents(*chunk) + hidden
-        children = object_array(found, len(found))
-        batch = Batch(children[first_of_each(addresses_of(children))])
-        lengths, is_leaf = np.zeros(len(batch.objects), np.int64), np.zeros(len(batch.objects), bool)
-        for kind, group in batch.by_class(reader):
-            if not kind.header and kind.family is not Family.ARRAY:
-                lengths[group], is_leaf[group] = batch.lengths(kind, group), True
-                continue
-            branches = batch.objects[group].tolist()
-            if not others_are_frozen and type(branches[0]) is not tuple and kind.family is not Family.STORAGE:
-                branches = list(filterfalse(gc.is_tracked, branches))
-            pending += [obj for obj in branches if id(obj) not in expanded]
-            expanded.update(map(id, branches))
-        batch.keep(is_leaf)
-        yield batch, lengths[is_leaf]
+        for children in chain(in_chunks(gc.get_referents(*chunk.flat)), in_chunks(hidden)):
+            keys, places = distinct(keys_of(children))
+            is_unlisted = ~look_up(listed, keys)[1]
+            batch = Batch(children[places[is_unlisted]], keys[is_unlisted])
+            lengths, is_leaf = np.zeros(len(batch.keys), np.int64), np.zeros(len(batch.keys), bool)
+            for kind, group in batch.by_class(reader):
+                is_leaf[group] = not kind.holds_others
+                if kind.length and not kind.holds_others:
+                    lengths[group] = batch.lengths(kind, group)
+            pending += batch.objects[~is_leaf][unlisted.add(batch.keys[~is_leaf])].tolist()
+            batch.keep(is_leaf)
+            yield batch, lengths[is_leaf]
 
 
-def _large_buffers(reader: Reader, objects: list[Any]) -> list[tuple[int, int]]:
+def _large_buffers(reader: Reader, objects: list[Any]) -> set[tuple[int, int]]:
     arrays = [one for one in reader.select(objects, Family.ARRAY) if array_field(one, "base") is None]
     buffers = {(array_field(one, "__array_interface__")["data"][0], array_field(one, "nbytes")) for one in arrays}
     if reader.torch:
         facts = [reader.torch.storage_facts(storage) for obj in objects for storage in reader.storages(obj)]
         buffers |= {(address, size) for device, address, size in facts if device == "cpu"}
-    return sorted(buffers)
+    return buffers

@@ -40,7 +40,7 @@ class Collector:
         may_freeze = gc.get_freeze_count() < _FROZEN_BY_CPYTHON
         with reading() as reader:
             gc.callbacks.append(self._on_collection)
-            self.census = Census(reader, others_are_frozen=not may_freeze)
+            self.census = Census(reader)
             del reader
             if may_freeze:
                 self._canary = []  # so that an interrupt just after the freeze still undoes it

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -27,7 +27,7 @@ RESIDENT = Gauge("resident", "memory outside malloc")
 
 
 class Gauges:
-    def __init__(self, old_buffers: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, old_buffers: Collection[tuple[int, int]]) -> None:
         """`old_buffers` are the addresses and sizes of large arrays. Filling one makes it resident, but is no leak."""
         self._old_buffers = old_buffers
         self._libc = ctypes.PyDLL(None) if process.native_is_exact() and _STATUS.exists() else None

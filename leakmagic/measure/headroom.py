@@ -10,6 +10,7 @@ from leakmagic.heap import pytorch
 
 _MARGIN = 1.2
 _RESERVE = 64 << 20
+_UNLIMITED = 1 << 62
 # For cgroups v2 and v1: the folder, the limit, the use, and the cache that the kernel can drop.
 _CGROUPS = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -81,9 +82,11 @@ def container_free(membership: Path, mount: Path) -> list[int]:
         group = Path(groups.get(controller, "/").lstrip("/"))
         for folder in (mount / controller / part for part in (group, *group.parents)):
             try:
+                if (most := int((folder / limit).read_text())) >= _UNLIMITED:
+                    continue
                 stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 used = int((folder / usage).read_text()) - int(stat.get(droppable, 0))
-                room.append(int((folder / limit).read_text()) - used)
+                room.append(most - used)
             except (OSError, ValueError):  # no such controller here, or the limit is "max"
                 continue
     return room

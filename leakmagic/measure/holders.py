@@ -77,7 +77,7 @@ class Holder:
 def new_entries(scale: Scale, container: Any) -> list[Any]:
     """What a container has taken in since the census, oldest first where it keeps an order."""
     entries = scale.reader.entries(container)
-    is_new = scale.census.find_objects(entries) < 0
+    is_new = scale.census.lacks(entries)
     # A float or a string at a dead one's address looks old. At the growing end, being held once gives it away.
     added = range(min(scale.census.length_of(container) or 0, len(entries)), len(entries))
     family = scale.reader.family(container)

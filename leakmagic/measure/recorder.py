@@ -5,9 +5,8 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
-
-import numpy as np
 
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.route import Root, Tier, module_roots
@@ -58,7 +57,6 @@ class Recorder:
         self.record = Record()
         self._census = census
         self._roots = [*roots, *_recorded_warnings()]
-        self._modules: dict[str, Root] = {}
         self._discovered = 0
         self.gauges = Gauges(census.large_buffers)
         self.count_resources(0)
@@ -66,11 +64,12 @@ class Recorder:
     def survey(self, reader: Reader, run: int) -> None:
         """Look for holders. Those already known keep their samples and their precedence."""
         self.record.surveys.append(run)
-        for root in module_roots():
-            self._modules.setdefault(root.name, root)
         known = {holder.route for holder in self.record.holders}
+        # Routes are equal only if their root is the same object.
+        in_use = {id(route.root.obj): route.root for route in known if route.root.tier is Tier.LIBRARY}
+        modules = [in_use.get(id(root.obj), root) for root in module_roots()]
         scale = Scale(reader, self._census)
-        routes = find_holders(reader, self._census, self._roots + list(self._modules.values()))
+        routes = find_holders(reader, self._census, self._roots + modules)
         found = [Holder.at(route, scale) for route in dict.fromkeys(routes) if route not in known]
         self.record.holders += found
         self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
@@ -97,7 +96,7 @@ class Recorder:
     def weigh_orphans(self, scale: Scale) -> Weight:
         """Call after a full collection, once the holders are weighed."""
         alive = survivors()
-        new = [alive[index] for index in np.flatnonzero(self._census.find_objects(alive) < 0).tolist()]
+        new = compress(alive, self._census.lacks(alive).tobytes())
         unclaimed = {id(obj): obj for obj in new if id(obj) not in scale.owners}
         ours = [obj for obj in unclaimed.values() if scale.is_ours(obj)]
         while ours:

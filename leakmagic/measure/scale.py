@@ -177,7 +177,7 @@ class Scale:
             if not self._take_buffer("cpu", address):
                 size -= array_field(obj, "nbytes")
         weight.objects += 1
-        weight.opaque += self.reader.kind(obj).is_opaque
+        weight.opaque += self.reader.is_opaque(obj)
         weight.by_device["cpu"] += size
         if family is Family.TENSOR:
             size += self._charge_storages(obj, owner, weight)
