@@ -1,11 +1,11 @@
 """The two ways to take a cell through a check: repeat all of it, or count the iterations of one loop."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from leakmagic.checker import Checker
 from leakmagic.run.cell import Cell
-from leakmagic.run.loop import ClimbMeter, StopCell, default_loop
+from leakmagic.run.loop import ClimbMeter, StopCell, Ticker, default_loop
 from leakmagic.units import plural, spell_bytes
 
 
@@ -14,7 +14,7 @@ async def repeat_cell(cell: Cell, checker: Checker, before_run: Callable[[], Non
     for _ in checker.runs:
         before_run()
         if line and checker.outcome.executions <= 2:
-            cell.compile((line, meter.tick) if checker.outcome.executions == 1 else None)
+            cell.compile((line, Ticker(meter.tick)) if checker.outcome.executions == 1 else None)
         await cell.run()
     if climb := meter.climb():
         checker.outcome.hint = (
@@ -33,17 +33,18 @@ async def iterate_loop(cell: Cell, line: int, checker: Checker, before_run: Call
             raise StopCell
         before_run()
 
-    cell.compile((line, tick))
+    ticker = Ticker(tick)
+    cell.compile((line, ticker))
     outcome = checker.outcome
     outcome.preface = (
         f"Each run was one iteration of the loop on line {line}: {cell.lines[line - 1].strip().rstrip(':')}."
     )
-    with suppress(StopCell):
+    with closing(ticker), suppress(StopCell):
         await cell.run()
     if has_enough:
         outcome.preface += (
             " The check then stopped the cell, so the rest of the loop and the code after it did not run."
         )
     else:
-        outcome.preface += f" It ended by itself, after {plural(outcome.executions, 'iteration')}."
+        outcome.preface += f" The loop ended after {plural(outcome.executions, 'iteration')}."
         checker.note_loop_ended()

@@ -29,6 +29,7 @@ from leakmagic.run.cell import Cell, cell_names
 from leakmagic.run.errors import show_from_cell
 from leakmagic.run.loop import chosen_loop
 from leakmagic.run.progress import Progress
+from leakmagic.run.subject import as_raised
 
 
 @magics_class
@@ -107,7 +108,7 @@ class LeakMagics(Magics):
                 raise UsageError(str(error)) from None
             if problem := self._deliver(checker, options)[1]:
                 print(problem, file=sys.stderr)
-            show_from_cell(self.shell, error, cell.codes)
+            show_from_cell(self.shell, as_raised(error), cell.codes)
             raise
         report, problem = self._deliver(checker, options)
         if problem:

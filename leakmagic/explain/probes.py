@@ -31,7 +31,9 @@ class ContainerProbe:
 
     def __init__(self, reader: Reader, container: Any) -> None:
         self._reader, self._container = reader, container
-        self.read: Callable[[], int] = partial(reader.kind(container).length or len, container)
+        length = reader.kind(container).length
+        assert length
+        self.read: Callable[[], int] = partial(length, container)
         self._added: Counter[Site] = Counter()
         self._net: Counter[Spot | None] = Counter()
         self._stored: dict[int, Site] = {}

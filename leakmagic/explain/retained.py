@@ -1,11 +1,11 @@
 """What one object retains, as a tree with named branches and their weights."""
 
-import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from leakmagic.explain.labels import NOTABLE_BYTES
+from leakmagic.heap.interpreter import referents
 from leakmagic.heap.links import Link, Step, Via, links
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.measure.scale import Scale
@@ -55,7 +55,7 @@ def named_edges(reader: Reader, obj: Any) -> Iterator[Link]:
             Step(Via.SAVED, name.removeprefix("saved_")) if name.startswith("saved_") else Step(Via.ATTRIBUTE, name),
             child,
         )
-    if reader.family(obj) is not Family.NODE or gc.get_referents(obj):  # only a custom Function's has more
+    if reader.family(obj) is not Family.NODE or referents(obj):  # only a custom Function's has more
         yield from links(reader, obj)
 
 

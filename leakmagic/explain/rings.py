@@ -17,6 +17,7 @@ from leakmagic.explain.retained import Branch, dismantle, grow, named_edges, spi
 from leakmagic.explain.sketch import Sketch, label
 from leakmagic.heap.classes import attributes, class_module, class_name, members, mro
 from leakmagic.heap.handle import handles_along
+from leakmagic.heap.interpreter import referents
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.origin import is_library, is_users_class
 from leakmagic.heap.reader import Family, Reader
@@ -68,7 +69,7 @@ def exhibit_unnamed(scale: Scale, subject: Subject, owner: int, kinds: frozenset
 
 
 def _held_from_outside(component: list[Any]) -> Any:
-    explained = Counter(map(id, gc.get_referents(*component)))
+    explained = Counter(map(id, referents(*component)))
     return max(component, key=lambda obj: sys.getrefcount(obj) - explained[id(obj)])
 
 

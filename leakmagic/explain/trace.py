@@ -8,13 +8,13 @@ from types import FrameType
 from typing import Any, Protocol
 
 from leakmagic.explain.source import Site, Spot
-from leakmagic.heap.origin import is_library
+from leakmagic.heap.origin import is_library, is_our_code
 from leakmagic.heap.pytorch import hide_from_compiler
-from leakmagic.heap.reader import OUR_FOLDER
 
 # What we may spend at each level of detail, before we go to the next.
 _SECONDS_PER_LEVEL = 2.0
 _EVERY_FRAME, _USERS_FRAMES, _TOP_FRAME, _NO_FRAME = range(4)
+_TraceFunction = Callable[[FrameType, str, object], Any]
 
 
 class Probe(Protocol):
@@ -29,6 +29,19 @@ class Visit:
     count: int = 0
     last: int = 0
     """Higher for a line that ran later."""
+
+
+def _callback(function: _TraceFunction) -> _TraceFunction:
+    """After each event Python 3.10 writes back a copy of the frame's variables, undoing other threads' writes."""
+    if sys.version_info >= (3, 11):
+        return function
+
+    def with_a_fresh_copy(frame: FrameType, event: str, argument: object) -> Any:
+        result = function(frame, event, argument)
+        _ = frame.f_locals
+        return result
+
+    return with_a_fresh_copy
 
 
 class Tracer:
@@ -60,7 +73,8 @@ class Tracer:
         """Of the top frame."""
 
     def __enter__(self) -> None:
-        hide_from_compiler(self._on_call, self._on_top_event, self._on_users_event, self._on_library_event)
+        on_call = _callback(self._on_call)
+        hide_from_compiler(on_call, self._on_call, self._on_top_event, self._on_users_event, self._on_library_event)
         self._previous = sys.gettrace()
         frame: FrameType | None = sys._getframe()
         while frame is not None and not self._is_top(frame):
@@ -68,7 +82,7 @@ class Tracer:
         if frame is not None:  # a run is an iteration, so the cell is running already
             self._joined = frame, frame.f_trace
             frame.f_trace = self._on_call(frame, "call", None)
-        sys.settrace(self._on_call)
+        sys.settrace(on_call)
 
     def __exit__(self, *error: object) -> None:
         sys.settrace(self._previous)
@@ -77,6 +91,8 @@ class Tracer:
         self.saw_every_line = self._level <= _TOP_FRAME
         self._level = _NO_FRAME
         self._previous = self._joined = None
+        # After an interrupt, the frames of its traceback still have our callbacks. The probes hold the user's objects.
+        self._probes, self._all_probes, self._values = [], [], []
 
     def _level_of(self, frame: FrameType) -> int:
         """The coarsest level at which this frame is traced."""
@@ -87,7 +103,7 @@ class Tracer:
         return _EVERY_FRAME if is_library(frame.f_code.co_filename) else _USERS_FRAMES
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        if frame.f_code.co_filename.startswith(OUR_FOLDER):
+        if is_our_code(frame.f_code):
             return None
         level = self._level_of(frame)
         if level == _TOP_FRAME and not self._values:
@@ -100,8 +116,8 @@ class Tracer:
         self._lines[id(frame)] = frame.f_lineno
         if level == _TOP_FRAME:
             self._top = Spot(frame.f_code, frame.f_lineno)
-            return self._on_top_event
-        return self._on_library_event if level == _EVERY_FRAME else self._on_users_event
+            return _callback(self._on_top_event)
+        return _callback(self._on_library_event if level == _EVERY_FRAME else self._on_users_event)
 
     def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
         self._on_event(frame, event, _TOP_FRAME, self._all_probes)
@@ -113,8 +129,11 @@ class Tracer:
         self._on_event(frame, event, _EVERY_FRAME, self._probes)
 
     def _on_event(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
-        if level < self._level:
+        if event == "return":  # a generator's frame outlives it, and so does one in a traceback
+            frame.f_trace, frame.f_trace_lines = None, True
+        elif level < self._level:
             frame.f_trace_lines = False
+        if level < self._level:
             return
         started = time.perf_counter()
         line = frame.f_lineno or 0
@@ -159,7 +178,7 @@ class Tracer:
         calls: list[Spot] = []
         frame: FrameType | None = innermost
         while frame is not None and not self._is_top(frame):
-            if not frame.f_code.co_filename.startswith(OUR_FOLDER):
+            if not is_our_code(frame.f_code):
                 calls.append(Spot(frame.f_code, (line if frame is innermost else frame.f_lineno) or 0))
             frame = frame.f_back
         if frame is None:  # a task that ran while the cell awaited: the event loop's frames are not its callers

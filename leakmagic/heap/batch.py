@@ -4,7 +4,6 @@ An object is known by its key: its address, moved up so that `SPARE_BITS` are fr
 there is carried along by a plain sort of numbers, which is several times quicker than `argsort`.
 """
 
-import gc
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from leakmagic.heap.interpreter import referents
 from leakmagic.heap.reader import Family, Kind, Reader
 
 Integers = NDArray[np.int64]
@@ -128,7 +128,7 @@ def referents_of(objects: list[Any]) -> Iterator[tuple[Objects, Integers]]:
     marked: list[Any] = [(_SEPARATOR,)] * (2 * len(objects))
     marked[::2] = objects
     finished = 0
-    for children in in_chunks(gc.get_referents(*marked)):
+    for children in in_chunks(referents(*marked)):
         places = np.flatnonzero(np.frombuffer(children.tobytes(), np.uintp) != id(_SEPARATOR))
         yield children[places], finished + places - np.arange(len(places))
         finished += len(children) - len(places)

@@ -1,10 +1,13 @@
 """Facts about a class, read past its metaclass."""
 
+import ctypes
 from collections.abc import Mapping
-from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 _TYPE = vars(type)
+_generic_get_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
 
 
 def mro(cls: type) -> tuple[type, ...]:
@@ -37,15 +40,8 @@ def is_a(obj: object, base: type) -> bool:
 
 
 def attributes(obj: object) -> dict[Any, Any]:
-    """The object's own `__dict__`, or an empty one if only its code could supply it."""
-    for cls in mro(type(obj)):
-        slot = members(cls).get("__dict__")
-        if type(slot) is GetSetDescriptorType or type(slot) is MemberDescriptorType:
-            try:
-                found = slot.__get__(obj)
-            except (AttributeError, TypeError):
-                break
-            if type(found) is dict:
-                return found
-            break
-    return {}
+    """The object's own `__dict__`, or an empty one. Asking for it by name would let a proxy forward the question."""
+    if not _TYPE["__dictoffset__"].__get__(type(obj)) or is_a(obj, type):
+        return {}
+    found = _generic_get_dict(ctypes.py_object(obj), None)  # wrapped here, or ctypes would ask for its __class__
+    return found if type(found) is dict else {}

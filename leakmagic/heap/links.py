@@ -10,11 +10,14 @@ from types import FrameType, MemberDescriptorType, TracebackType
 from typing import Any, NamedTuple
 
 from leakmagic.heap.classes import attributes, class_name, is_a, members, mro
+from leakmagic.heap.interpreter import local_variables, referents
 from leakmagic.heap.reader import Family, Reader, array_field
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _EXCEPTION_FIELDS = ("__traceback__", "__cause__", "__context__", "args")
 _LONGEST_KEY = 200
+# A named reference can pass through this many objects: a function's closure tuple, a cell, the value.
+LONGEST_LINK = 3
 
 
 class Via(enum.Enum):
@@ -56,7 +59,7 @@ def follow(reader: Reader, obj: Any, step: Step) -> list[Any]:
         return reader.entries(obj) if reader.is_container(obj) else []
     if step.via is Via.UNNAMED:
         name, place = step.key
-        alike = [child for child in gc.get_referents(obj) if class_name(type(child)) == name]
+        alike = [child for child in referents(obj) if class_name(type(child)) == name]
         return [child for rank, child in enumerate(alike) if place in (rank, id(child))][:1]
     try:
         if step.via is Via.KEY:
@@ -90,9 +93,9 @@ def _fields(reader: Reader, obj: Any) -> Iterator[Link]:
     family = reader.family(obj)
     if family is Family.FUNCTION:
         for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=False):
-            yield from ((Step(Via.CLOSURE, name), value) for value in gc.get_referents(cell))
+            yield from ((Step(Via.CLOSURE, name), value) for value in referents(cell))
     elif family is Family.FRAME and _has_returned(obj):
-        yield from ((Step(Via.LOCAL, name), value) for name, value in obj.f_locals.items())
+        yield from ((Step(Via.LOCAL, name), value) for name, value in local_variables(obj))
     for name, value in _named_fields(reader, obj):
         if type(name) is str and value is not None:
             yield Step(Via.ATTRIBUTE, name), value
@@ -130,7 +133,7 @@ def _named_fields(reader: Reader, obj: Any) -> Iterator[tuple[Any, Any]]:
 
 def _unnamed(obj: object) -> Iterator[Link]:
     ranks: dict[str, int] = {}
-    for child in gc.get_referents(obj):
+    for child in referents(obj):
         name = class_name(type(child))
         ranks[name] = rank = ranks.get(name, -1) + 1
         yield Step(Via.UNNAMED, (name, rank)), child

@@ -1,15 +1,22 @@
-"""Whether code is the user's own, or a library's."""
+"""Whether code is the user's own, a library's, or ours."""
 
+import os
 import re
 import sys
 import sysconfig
 from functools import lru_cache
+from types import CodeType
 
 from leakmagic.heap.classes import attributes, class_module
 
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<decorator-gen")
+
+
+def is_our_code(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OUR_FOLDER)
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,6 @@ import enum
 import functools
 import gc
 import io
-import os
 import sys
 import weakref
 from collections import deque
@@ -31,6 +30,7 @@ import numpy as np
 
 from leakmagic.heap import pytorch
 from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, is_a, members, mro
+from leakmagic.heap.interpreter import referents, stream_length
 from leakmagic.heap.origin import is_users_class
 
 
@@ -55,7 +55,6 @@ class Family(enum.Enum):
     WEAKREF = enum.auto()
 
 
-OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # A container resizes in jumps, so it is charged this much for each entry: a slot at a typical load.
 _SLOT_BYTES = {Family.LIST: 8, Family.TUPLE: 8, Family.DEQUE: 8, Family.DICT: 48, Family.SET: 32}
 _LRU_CACHE: Any = functools._lru_cache_wrapper
@@ -66,16 +65,6 @@ _NO_LIMIT = 10**9
 _IS_ON_HEAP = 1 << 9
 _GC_HEADER = 16
 _HAS_GC = 1 << 14
-
-
-def _measurer(function: Callable[[Any], int]) -> Callable[[Any], int]:
-    def measure(stream: Any) -> int:
-        try:
-            return function(stream)
-        except ValueError:  # it is closed
-            return 0
-
-    return measure
 
 
 _BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
@@ -90,8 +79,8 @@ _BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
     (bytes, Family.BUFFER, bytes.__len__),
     (bytearray, Family.BUFFER, bytearray.__len__),
     (array.array, Family.BUFFER, lambda items: array.array.__len__(items) * array.array.itemsize.__get__(items)),
-    (io.BytesIO, Family.BUFFER, _measurer(io.BytesIO.tell)),
-    (io.StringIO, Family.BUFFER, _measurer(io.StringIO.tell)),
+    (io.BytesIO, Family.BUFFER, functools.partial(stream_length, io.BytesIO)),
+    (io.StringIO, Family.BUFFER, functools.partial(stream_length, io.StringIO)),
     (np.ndarray, Family.ARRAY, _ARRAY["size"].__get__),
     (FunctionType, Family.FUNCTION, None),
     (MethodType, Family.METHOD, None),
@@ -234,7 +223,7 @@ class Reader:
         if kind.family is Family.ARRAY:
             return list(array_field(container, "flat")) if holds_objects(container) else []
         if kind.family is Family.LRU_CACHE:
-            return gc.get_referents(container)
+            return referents(container)
         return list(kind.base.__iter__(container))
 
     def limit(self, container: Any, owner: object) -> int | None:
@@ -280,7 +269,7 @@ class Reader:
 
     def referents(self, obj: Any) -> list[Any]:
         """Every object that this one keeps alive, storages apart."""
-        found = gc.get_referents(obj)
+        found = referents(obj)
         family = self.family(obj)
         if family is Family.DICT:
             found += dict.keys(obj)  # the collector skips keys that are all strings

@@ -1,6 +1,5 @@
 """All that some names reach, as a graph over numbers. It holds the objects, so drop it before returning."""
 
-import gc
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,18 +9,17 @@ from IPython.core.error import UsageError
 
 from leakmagic.explain.retained import named_edges
 from leakmagic.heap.classes import attributes
-from leakmagic.heap.links import Step, Via
+from leakmagic.heap.interpreter import HELD_ONCE, referents
+from leakmagic.heap.links import LONGEST_LINK, Step, Via
 from leakmagic.heap.origin import is_users_class
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Root, Route
 from leakmagic.measure.headroom import host_free
-from leakmagic.measure.scale import HELD_ONCE
 from leakmagic.units import spell_bytes
 
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, complex, type(None))))
 _LARGE_ATOM = 4096
 _BYTES_PER_OBJECT = 200
-_LONGEST_LINK = 3
 
 
 class HeapGraph:
@@ -60,7 +58,7 @@ class HeapGraph:
         elif id(obj) in self._fences or reader.kind(obj).is_ours:
             children = []
         else:
-            children = gc.get_referents(obj) if family is Family.CLASS else reader.referents(obj) + reader.storages(obj)
+            children = referents(obj) if family is Family.CLASS else reader.referents(obj) + reader.storages(obj)
         for child in children:
             if id(type(child)) in _ATOMS:
                 size = sys.getsizeof(child)
@@ -107,7 +105,7 @@ class HeapGraph:
         ]
         steps, reached, position = [], objects[:1] or [root.obj], 0
         while position < len(objects) - 1:
-            ahead = {id(obj): n for n, obj in enumerate(objects[position + 1 :][:_LONGEST_LINK], position + 1)}
+            ahead = {id(obj): n for n, obj in enumerate(objects[position + 1 :][:LONGEST_LINK], position + 1)}
             options = [
                 (step.via is not Via.UNNAMED, ahead[id(child)], step)
                 for step, child in named_edges(self.reader, objects[position])

@@ -13,7 +13,8 @@ from leakmagic.explain.source import CellNames
 from leakmagic.heap.classes import attributes
 from leakmagic.heap.handle import MOST_NEIGHBOURS, Handle, Neighbour, View
 from leakmagic.heap.links import Step, Via
-from leakmagic.heap.reader import OUR_FOLDER, Family, Reader, reading
+from leakmagic.heap.origin import is_our_code
+from leakmagic.heap.reader import Family, Reader, reading
 from leakmagic.heap.route import excerpt, join_path, spell_step
 from leakmagic.measure.census import tracked_at
 
@@ -69,7 +70,7 @@ class Inspector:
 
 
 def _is_our_frame(obj: object) -> bool:
-    return type(obj) is FrameType and obj.f_code.co_filename.startswith(OUR_FOLDER)
+    return type(obj) is FrameType and is_our_code(obj.f_code)
 
 
 def _find(reader: Reader, handle: Handle) -> Any:

@@ -24,6 +24,7 @@ from leakmagic.heap.batch import (
     look_up,
     starts_a_run,
 )
+from leakmagic.heap.interpreter import referents
 from leakmagic.heap.reader import Family, Reader, array_field
 
 OLDEST = 2
@@ -154,7 +155,7 @@ def _everything(reader: Reader) -> Iterator[tuple[Batch, Integers]]:
                 hidden += reader.storages(obj) if reader.torch and reader.torch.storages_last else []
         yield batch, lengths
 
-        for children in chain(in_chunks(gc.get_referents(*chunk.flat)), in_chunks(hidden)):
+        for children in chain(in_chunks(referents(*chunk.flat)), in_chunks(hidden)):
             keys, places = distinct(keys_of(children))
             is_unlisted = ~look_up(listed, keys)[1]
             batch = Batch(children[places[is_unlisted]], keys[is_unlisted])

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from leakmagic.heap.interpreter import HELD_ONCE
 from leakmagic.heap.links import Via
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route, Tier
-from leakmagic.measure.scale import HELD_ONCE, Scale, Weight
+from leakmagic.measure.scale import Scale, Weight
 
 
 class Sample(NamedTuple):

@@ -11,8 +11,8 @@ import psutil
 from leakmagic.heap.classes import attributes
 
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-# glibc's per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each.
-_CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(7)]
+# glibc's per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each, or 16 in recent releases.
+_CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(16)]
 _OVERSIZED = [size + 64 for size in _CACHE_FILLERS]
 
 

@@ -1,6 +1,5 @@
 """Takes the measurements after each run, and keeps nothing but numbers and routes."""
 
-import gc
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
+from leakmagic.heap.interpreter import referents
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.route import Root, Tier, module_roots
 from leakmagic.heap.unwind import Relay
@@ -105,7 +105,7 @@ class Recorder:
             if type(obj) is Relay:
                 unclaimed.pop(id(obj.children), None)
             elif scale.reserve(obj, OURS):
-                ours += [child for child in gc.get_referents(obj) if id(child) in unclaimed or type(child) is tuple]
+                ours += [child for child in referents(obj) if id(child) in unclaimed or type(child) is tuple]
         weight = Weight()
         scale.weigh([obj for obj in unclaimed.values() if not scale.is_bare_wrapper(obj)], ORPHANS, weight)
         return weight

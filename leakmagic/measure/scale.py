@@ -10,7 +10,9 @@ from types import FrameType, GeneratorType
 from typing import Any
 
 from leakmagic.heap import pytorch
-from leakmagic.heap.reader import OUR_FOLDER, Family, Reader, array_field
+from leakmagic.heap.interpreter import HELD_ONCE, referents
+from leakmagic.heap.origin import is_our_code
+from leakmagic.heap.reader import Family, Reader, array_field
 from leakmagic.heap.unwind import METADATA_KEY
 from leakmagic.measure.census import Census
 
@@ -53,16 +55,6 @@ class Tally:
         self.storages.update(other.storages)
         self.nodes += other.nodes
         self.closures += other.closures
-
-
-def _references_when_held_once() -> int:
-    holder = [object()]
-    for child in gc.get_referents(holder):
-        return sys.getrefcount(child)
-    raise AssertionError
-
-
-HELD_ONCE = _references_when_held_once()
 
 
 class Scale:
@@ -162,7 +154,7 @@ class Scale:
         if cls is dict:
             return len(obj) == 1 and next(iter(obj), None) is METADATA_KEY
         if cls is FrameType or cls is GeneratorType:
-            return bool((obj.f_code if cls is FrameType else obj.gi_code).co_filename.startswith(OUR_FOLDER))
+            return is_our_code(obj.f_code if cls is FrameType else obj.gi_code)
         return self.reader.kind(obj).is_ours
 
     def _charge(self, obj: Any, family: Family, owner: int, weight: Weight) -> None:
@@ -217,7 +209,7 @@ class Scale:
     def is_bare_wrapper(self, obj: object) -> bool:
         """A face of some other object, which we may have made just by looking at that."""
         family = self.reader.family(obj)
-        is_built_in_node = family is Family.NODE and not gc.get_referents(obj)
+        is_built_in_node = family is Family.NODE and not referents(obj)
         # From 3.13 an instance's __dict__ can be a mere view of it, which the collector links to neither.
-        is_view = type(obj) is dict and len(obj) > 0 and not gc.get_referents(obj)
+        is_view = type(obj) is dict and len(obj) > 0 and not referents(obj)
         return family is Family.STORAGE or is_built_in_node or is_view

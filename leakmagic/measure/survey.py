@@ -28,7 +28,7 @@ from leakmagic.measure.census import Census
 from leakmagic.measure.tree import Router, Tree
 
 DEEPEST_HOLDER = 500
-_PLUMBING = ("ipykernel.", "jupyter_client.", "IPython.core.history", "prompt_toolkit.", "_pytest.")
+_PLUMBING = ("ipykernel.", "jupyter_client.", "IPython.core.history", "prompt_toolkit.", "_pytest.", "coverage.")
 _USERS_WIDGETS = "ipykernel.comm"
 _FIXED_SIZE = frozenset(map(id, (int, float, bool, complex, type(None))))
 # This many sibling holders become one, such as `particles[*].trail`.

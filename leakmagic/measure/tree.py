@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from leakmagic.heap.batch import Integers
-from leakmagic.heap.links import Step, Via, links
+from leakmagic.heap.links import LONGEST_LINK, Step, Via, links
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.route import Root, Route
 from leakmagic.measure.census import Census
 
 _NO_PARENT = -1
-# A named reference can pass through this many objects: a function's closure tuple, a cell, the value.
-LONGEST_LINK = 3
 
 
 class Tree:

@@ -6,6 +6,8 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from leakmagic.run.subject import CarriedError, as_raised
+
 _CALL = "get_ipython().run_cell_magic('leakcheck', "
 _AWAIT = "await get_ipython().find_cell_magic('leakcheck').__self__.leakcheck_awaiting("
 
@@ -28,5 +30,11 @@ class AwaitTransformer:
 
 def finish(coroutine: Coroutine[Any, Any, None]) -> None:
     """Run one that never suspends. This needs no event loop, so the cell finds the loop as it would be."""
-    for _ in coroutine.__await__():
-        raise RuntimeError("the cell suspended, though it has no await")
+    try:
+        for _ in coroutine.__await__():
+            raise RuntimeError("the cell suspended, though it has no await")
+    except CarriedError as carrier:
+        carried = [as_raised(carrier)]
+    else:
+        return
+    raise carried.pop()  # out here it gains no context, and no variable ties it to this frame

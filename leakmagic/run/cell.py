@@ -16,7 +16,7 @@ from leakmagic.heap.route import Root, Tier
 from leakmagic.render.wording import THIS_CELL
 from leakmagic.run import loop
 from leakmagic.run.mute import muted
-from leakmagic.run.subject import Subject
+from leakmagic.run.subject import CarriedError, Subject
 
 _WARNINGS = "__warningregistry__"
 
@@ -29,7 +29,21 @@ def split_lines(text: str) -> list[str]:
 def cell_names(shell: InteractiveShell) -> Callable[[str], str | None]:
     """From the file name that a cell was compiled under, to the user's name for it."""
     numbers = getattr(shell.compile, "_filename_map", {})
-    return lambda filename: f"In[{numbers[filename]}]" if filename in numbers else None
+
+    def name(filename: str) -> str | None:
+        if filename in numbers:
+            return f"In[{numbers[filename]}]"
+        numbered = re.match(r"<ipython-input-(\d+)-", filename)  # IPython 7 keeps no table
+        return f"In[{numbered[1]}]" if numbered else None
+
+    return name
+
+
+def _as_one_module(tree: ast.Module) -> ast.Module:
+    """IPython compiles each statement apart, so it takes these two anywhere. At the top, `global` does nothing."""
+    body = [ast.copy_location(ast.Pass(), one) if isinstance(one, ast.Global) else one for one in tree.body]
+    body.sort(key=lambda one: not (isinstance(one, ast.ImportFrom) and one.module == "__future__"))
+    return ast.Module(body, [])
 
 
 class Cell:
@@ -43,14 +57,14 @@ class Cell:
         # IPython joins a magic's continuation lines. The editor's lines then no longer match the numbers.
         self.lines = tuple(lines if len(split_lines(source)) == len(lines) else [lines[0], *split_lines(source)[1:]])
         self._filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
-        self.tree = shell.transform_ast(shell.compile.ast_parse(source, filename=self._filename))
+        self.tree = _as_one_module(shell.transform_ast(shell.compile.ast_parse(source, filename=self._filename)))
         if not self.tree.body:
             raise UsageError("the cell is empty: put the code to check below the %%leakcheck line")
         self._source = source
         self._has_run = False
         self.compile()
 
-    def compile(self, ticks: tuple[int, Callable[[], None]] | None = None) -> None:
+    def compile(self, ticks: tuple[int, loop.Ticker] | None = None) -> None:
         """`ticks` is a loop's line, and what each iteration calls. The last expression goes apart, to be shown."""
         body = (loop.with_ticks(self.tree, ticks[0]) if ticks else self.tree).body
         *statements, last = body
@@ -90,20 +104,31 @@ class Cell:
             if not is_first:
                 # IPython forgets past warnings here, to show them again. That would hide a leak in a loop.
                 registry = self._shell.user_global_ns.get(_WARNINGS)
-                self._shell.events.trigger("pre_execute")
+                self._trigger("pre_execute")
                 if registry is not None:
                     self._shell.user_global_ns[_WARNINGS] = registry
             try:
                 yield
             finally:
-                self._shell.events.trigger("post_execute")
+                self._trigger("post_execute")
+
+    def _trigger(self, event: str) -> None:
+        """IPython's own way would swallow an interrupt, and drawing a figure takes long enough to get one."""
+        for callback in self._shell.events.callbacks[event][:]:
+            try:
+                callback()
+            except Exception:
+                self._shell.showtraceback()
 
     async def run(self) -> None:
         """It suspends only if the cell does."""
         is_first, self._has_run = not self._has_run, True
         with self._as_one_execution(is_first):
             for code in self.codes:
-                value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+                try:
+                    value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+                except StopIteration as error:
+                    raise CarriedError from error
                 if code.co_flags & inspect.CO_COROUTINE:
                     value = await value
             if is_first and value is not None:

@@ -10,11 +10,16 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from leakmagic.run.mute import overridden
 
+_pending: dict[int, ExitStack] = {}
+"""By shell, what undoes our change to it."""
+
 
 def show_from_cell(shell: InteractiveShell, error: BaseException, codes: Sequence[CodeType]) -> None:
     """Call before raising `error` on. IPython will then leave out the frames above those of `codes`."""
+    if earlier := _pending.pop(id(shell), None):  # the cell caught an error of ours before this one
+        earlier.close()
     original, address = shell.showtraceback, id(error)
-    cleanup = ExitStack()
+    cleanup = _pending[id(shell)] = ExitStack()
 
     def show(*args: Any, **kwargs: Any) -> None:
         _, value, traceback = sys.exc_info()
@@ -32,7 +37,7 @@ def show_from_cell(shell: InteractiveShell, error: BaseException, codes: Sequenc
             original(*args, **{**kwargs, "exception_only": isinstance(value, KeyboardInterrupt)})
 
     def restore(_: object) -> None:
-        cleanup.close()
+        _pending.pop(id(shell)).close()
 
     cleanup.enter_context(overridden(shell, "showtraceback", show))
     shell.events.register("post_run_cell", restore)

@@ -28,6 +28,10 @@ class Ticker:
     def __init__(self, tick: Callable[[], None]) -> None:
         self.tick = tick
 
+    def close(self) -> None:
+        """The collector does not look into code, so it could never free a cycle through this constant."""
+        self.tick = lambda: None
+
 
 def _outside_scopes(node: ast.AST) -> Iterator[ast.AST]:
     for child in ast.iter_child_nodes(node):
@@ -76,8 +80,8 @@ def with_ticks(tree: ast.Module, line: int) -> ast.Module:
     return tree
 
 
-def bind(code: CodeType, tick: Callable[[], None]) -> CodeType:
-    constants = (Ticker(tick) if type(value) is str and value == _MARKER else value for value in code.co_consts)
+def bind(code: CodeType, ticker: Ticker) -> CodeType:
+    constants = (ticker if type(value) is str and value == _MARKER else value for value in code.co_consts)
     return code.replace(co_consts=tuple(constants))
 
 
