@@ -115,8 +115,9 @@ def _orphan_growth(record: Record) -> Growth:
     kinds = {kind: [(one.run, row[kind]) for one, row in zip(samples, by_kind, strict=True)] for kind in risen}
     trends = {kind: trend(points) for kind, points in kinds.items()}
     growing = {kind: period(kinds[kind]) for kind in risen if trends[kind] is Trend.GROWING and slope(kinds[kind]) > 0}
-    is_proven = len(samples) >= ENOUGH_POINTS or trend(counts) is Trend.GROWING
-    if growing and is_proven and slope(_series(samples, lambda sample: sample.total)) > 0:
+    sizes = _series(samples, lambda sample: sample.total)
+    is_proven = len(samples) >= ENOUGH_POINTS or Trend.GROWING in (trend(counts), trend(sizes))
+    if growing and is_proven and slope(sizes) > 0:
         return _measured(
             Place.ORPHANS, Trend.GROWING, samples, counts, period=min(growing.values()), kinds=frozenset(growing)
         )

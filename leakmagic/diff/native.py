@@ -36,7 +36,7 @@ def gauge_growth(record: Record, gauge: Gauge, since: int) -> Growth:
         explained = slope([(run, tensors[run]) for run, _ in points])
         points = [(run, value - tensors[run]) for run, value in points]
         floor = _DEVICE_BLOCK * (1 + max(0, blocks)) + _ESTIMATE_ERROR * abs(explained)
-        found = native_trend(points, floor) if len(points) >= 3 else Trend.STEADY
+        found = native_trend(points, floor)
     else:
         # What malloc or Python took may become resident too.
         counted = [list(zip(record.runs, values, strict=True)) for values in (record.native, record.retained)]

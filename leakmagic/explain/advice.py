@@ -74,7 +74,7 @@ _WITHOUT_A_NAME = [
         lambda case: case.is_by("native") and case.exhibit.gauge == "device",
         "the {place} grows, and no tensor that Python can reach accounts for it",
         "C++ code holds these tensors, such as an extension, a compiled graph or a cache by shape: "
-        "torch.cuda.memory._record_memory_history() shows where they are made",
+        "on CUDA, torch.cuda.memory._record_memory_history() shows where they are made",
     ),
     Rule(
         "native",
@@ -268,6 +268,12 @@ _WITH_A_NAME = [
     ),
     Rule(
         "resource",
+        lambda case: "descriptor" in case.resources and case.stores("torch.Tensor"),
+        "{holder} keeps a tensor in shared memory each run, which takes a file descriptor",
+        "a DataLoader's workers send their batches that way: store the tensor's .clone()",
+    ),
+    Rule(
+        "resource",
         lambda case: "descriptor" in case.resources,
         "{holder} keeps something open each run",
         "close it when you are done, with a with block, and do not keep it",
@@ -421,6 +427,7 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
     exhibit = case.exhibit
     view, pinned = exhibit.pinned or (0, 0)
     variable = re.search(r"(?:\.(?:append|add)\(|\] = )(\w+)\)?$", stored_by)
+    views = (family for family in exhibit.families if family in (Family.TENSOR, Family.ARRAY))
     stored = exhibit.stored or "object"
     return {
         "holder": exhibit.holder,
@@ -431,7 +438,7 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
         "variable": variable[1] if variable else "tensor",
         "view": spell_bytes(view),
         "pinned": spell_bytes(pinned),
-        "copy": ".clone()" if case.goes_through(Family.TENSOR) else ".copy()",
+        "copy": ".clone()" if next(views, None) is Family.TENSOR else ".copy()",
         "fate": ", until the collector runs" if case.is_garbage else ", which the collector cannot free",
         "place": exhibit.place,
         "operator": f" in {exhibit.operator}" if exhibit.operator else "",

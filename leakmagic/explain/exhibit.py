@@ -72,7 +72,9 @@ class Exhibit:
         views = [branch for branch in line if reader.family(branch.obj) in (Family.TENSOR, Family.ARRAY)]
         if views:
             own = _element_bytes(reader, views[0].obj)
-            self.is_scalar = reader.torch is not None and own <= 8 and self.families[0] is Family.TENSOR
+            self.is_scalar = bool(
+                reader.torch and self.families[0] is Family.TENSOR and reader.torch.is_scalar(line[0].obj)
+            )
             held = line[-1].size
             if not views[0].nodes and held >= NOTABLE_BYTES and 0 < own * _PINNING < held - NOTABLE_BYTES / 2:
                 self.pinned = own, held

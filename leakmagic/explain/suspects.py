@@ -51,14 +51,12 @@ def join(suspects: Sequence[Suspect], holders: list[Holder], scale: Scale) -> li
         ):
             follow(first, second)
 
-    # An extension's objects do not report what they own, nor an old torch's nodes what they save.
-    # If one cause alone keeps such objects, it has that memory too.
-    hides_saved = bool(scale.reader.torch and not scale.reader.torch.shows_saved)
+    # If one cause alone keeps objects that may hold more than they show, it has that memory too.
     named = [one for one in ranked if one.route and one.route.root.tier is Tier.USER]
-    keepers = {leader[one] for one in named if one.growth.opaque > 0 or (hides_saved and one.growth.nodes > 0)}
-    for suspect in ranked if len(keepers) == 1 else ():
-        if (hides_saved and "Tensor" in suspect.growth.kinds) or _is_unplaced_native(suspect):
-            follow(next(iter(keepers)), suspect)
+    for suspect in ranked:
+        keepers = {leader[one] for one in named if _may_hide(one.growth, suspect)}
+        if len(keepers) == 1:
+            follow(keepers.pop(), suspect)
 
     for suspect, top in leader.items():
         if top is not suspect:
@@ -84,6 +82,10 @@ def _share_a_store(first: Suspect, second: Suspect) -> bool:
     return bool(same_name) and deeper_spot(first.site) == deeper_spot(second.site)
 
 
-def _is_unplaced_native(suspect: Suspect) -> bool:
-    gauge = suspect.growth.gauge
-    return suspect.growth.place is Place.NATIVE and not suspect.operator and (gauge is None or gauge.kind == "resident")
+def _may_hide(keeper: Growth, suspect: Suspect) -> bool:
+    growth = suspect.growth
+    if growth.place is Place.ORPHANS:
+        # Any node can have hooks. But a graph that no name reaches is a ring, and its own cause.
+        return keeper.opaque > 0 or (keeper.nodes > 0 and growth.nodes <= 0)
+    is_ours = growth.gauge is None or growth.gauge.kind != "child"
+    return growth.place is Place.NATIVE and is_ours and not suspect.operator and keeper.opaque > 0

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from types import GetSetDescriptorType
+from types import FunctionType, GetSetDescriptorType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 from leakmagic.heap import unwind
-from leakmagic.heap.classes import attributes, members, mro
+from leakmagic.heap.classes import attributes, class_name, is_a, members, mro
 
 # What torch allocates besides the data: malloc's growth per object, on torch 2.13 for x86-64.
 TENSOR_OVERHEAD = 200
@@ -40,6 +40,8 @@ class _NodeApi(NamedTuple):
     next_functions: Callable[[object], Any]
     kept: Named
     is_leaf: bool
+    number: Callable[[object], int] | None
+    is_custom: bool
 
 
 def loaded() -> "Torch | None":
@@ -56,6 +58,11 @@ def hide_from_compiler(*functions: Any) -> None:
             api.set_code_exec_strategy(function.__code__, api._FrameExecStrategy(*[api._FrameAction.SKIP] * 2))
 
 
+def flattens_memory_stats(function: FunctionType) -> bool:
+    """Each `torch.cuda.memory_allocated()` leaves this closure in a cycle of 20 kB, which no leak hunter can avoid."""
+    return function.__code__.co_name == "_recurse_add_to_result"
+
+
 class Torch:
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -64,6 +71,7 @@ class Torch:
         self.storage_class: type | None = getattr(self._core, "StorageBase", None)
         self._tensor_api = members(self.tensor_class)
         self._node_apis: dict[int, _NodeApi] = {}
+        self._protected: dict[int, object] = {}
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
@@ -119,7 +127,7 @@ class Torch:
         return [(name, part) for name, part in found if part is not None]
 
     def grad_fn(self, tensor: object) -> Any:
-        """The caller must go on to `inputs`, which keeps the graph safe to free."""
+        """A caller that asks this of many tensors must go on to `inputs`, which keeps the graph safe to free."""
         return self._read(tensor, "grad_fn") if self._grad_fn_is_current(tensor) else None
 
     def storages(self, tensor: object) -> list[Any]:
@@ -128,7 +136,27 @@ class Torch:
         names = _SPARSE_PARTS.get(str(self._read(tensor, "layout")))
         dense = [self._read(tensor, name) for name in names] if names else [tensor]
         getter = "untyped_storage" if "untyped_storage" in self._tensor_api else "_storage"
-        return [storage for part in dense if (storage := self._read(part, getter)) is not None]
+        storages = (self._read(part, getter) for part in dense if not self._is_copy_on_write(part))
+        return [storage for storage in storages if storage is not None]
+
+    def _is_copy_on_write(self, tensor: object) -> bool:
+        """Asking for the address of such a storage would copy it."""
+        try:
+            return bool(self._core._is_cow_tensor(tensor))
+        except _REFUSALS:
+            return False
+
+    def is_foreign(self, storage: object) -> bool:
+        """Whether its memory may be someone else's, as with `from_numpy`."""
+        resizable = members(self.storage_class or object).get("resizable")
+        return resizable is not None and not resizable(storage)
+
+    def may_hide_data(self, tensor: object) -> bool:
+        """Such as an mkldnn tensor, one made from a slice of an array, or a view whose graph we may not read."""
+        storages = self.storages(tensor)
+        if not storages or any(map(self.is_foreign, storages)) or self.layout(tensor) != "dense":
+            return True
+        return bool(self._read(tensor, "requires_grad")) and not self._grad_fn_is_current(tensor)
 
     @cached_property
     def storages_last(self) -> bool:
@@ -160,10 +188,13 @@ class Torch:
         return self.storage_bytes(tensor) + (edits or 0)
 
     def element_bytes(self, tensor: object) -> int:
-        """The bytes of a tensor's own elements: less than its storage's, for a slice."""
-        if self.is_python_wrapper(tensor):
+        """The bytes of a plain dense tensor's own elements: less than its storage's, for a slice. Else 0."""
+        if self.is_python_wrapper(tensor) or self._unwrapped(tensor) is not None or self.layout(tensor) != "dense":
             return 0
         return int((self._read(tensor, "numel") or 0) * (self._read(tensor, "element_size") or 0))
+
+    def is_scalar(self, tensor: object) -> bool:
+        return not self.is_python_wrapper(tensor) and self._read(tensor, "numel") == 1
 
     def spell(self, tensor: object) -> str:
         """Such as `float32[128, 10] on cuda:0, requires grad`. Never its values."""
@@ -180,24 +211,27 @@ class Torch:
             text += f" on {device}"
         return text + (", requires grad" if self._read(tensor, "requires_grad") else "")
 
-    @staticmethod
-    def is_node_class(cls: type) -> bool:
-        return any(
+    def is_node_class(self, cls: type) -> bool:
+        """An instance of a Function itself has the same base as its nodes, but is none."""
+        has_the_api = (
             type(members(base).get("next_functions")) is GetSetDescriptorType and "_register_hook_dict" in members(base)
             for base in mro(cls)
         )
+        return any(has_the_api) and not type.__subclasscheck__(self._module.autograd.Function, cls)
 
     def _node_api(self, node: object) -> _NodeApi:
         api = self._node_apis.get(id(type(node)))
         if api is None:
-            own = {
+            own: dict[str, Any] = {
                 name: member
                 for base in mro(type(node))[::-1]
                 for name, member in members(base).items()
-                if type(member) is GetSetDescriptorType
+                if type(member) is GetSetDescriptorType or type(member) is MethodDescriptorType
             }
             kept = [(name, member) for name, member in own.items() if name == "variable" or name.startswith(_RAW_SAVED)]
-            api = self._node_apis[id(type(node))] = _NodeApi(own["next_functions"].__get__, kept, "variable" in own)
+            is_custom = is_a(node, self._core._FunctionBase)
+            api = _NodeApi(own["next_functions"].__get__, kept, "variable" in own, own.get("_sequence_nr"), is_custom)
+            self._node_apis[id(type(node))] = api
         return api
 
     def inputs(self, node: object) -> list[Any]:
@@ -208,9 +242,17 @@ class Torch:
             return []
         inner = [child for child in children if child is not None and not self._node_api(child).is_leaf]
         # Releases with no sequence numbers drop a node's wrapper when we do, and need no protection.
-        if inner and hasattr(node, "_sequence_nr"):
+        if inner and self._node_api(node).number:
             unwind.protect(node, inner)
         return children
+
+    def protect_below(self, node: object) -> None:
+        """For a node that we have looked at, and whose `inputs` we would otherwise not ask for."""
+        pending = [node]
+        while pending:
+            if (node := pending.pop()) is not None and id(node) not in self._protected:
+                self._protected[id(node)] = node
+                pending += self.inputs(node)
 
     def saved(self, node: object) -> Named:
         """What a node keeps for backward, without unpacking it: that would run hooks or recompute."""
@@ -235,6 +277,10 @@ class Torch:
     def shows_saved(self) -> bool:
         return hasattr(getattr(self._core._autograd, "SavedTensor", None), "data")
 
+    def may_hide_saved(self, node: object) -> bool:
+        """An in-place operation on a view keeps its real node in C++, and so does a function written in C++."""
+        return not self.shows_saved or class_name(type(node)) in ("CopySlices", "CppFunction")
+
     def has_pack_hook(self, node: object) -> bool:
         """Whether `saved_tensors_hooks` chose what the node saves."""
         for name, member in self._node_api(node).kept:
@@ -244,10 +290,15 @@ class Torch:
                     return True
         return False
 
-    @staticmethod
-    def node_number(node: Any) -> int | None:
+    def node_number(self, node: object) -> int | None:
         """Nodes that one thread makes are numbered in order. A leaf's accumulator has no number."""
-        number = int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else _UNNUMBERED
+        api = self._node_api(node)
+        try:
+            if api.is_custom:  # a ctx can outlive its node. This refuses then, where some releases crash below
+                members(self._core._FunctionBase)["name"](node)
+            number = api.number(node) if api.number else _UNNUMBERED
+        except _REFUSALS:
+            return None
         return number if number < _UNNUMBERED else None
 
     def next_node_number(self) -> int:
@@ -261,8 +312,9 @@ class Torch:
     def allocated(self, with_tensors: Collection[str]) -> dict[str, int]:
         """Each device allocator's own count. MPS cannot say if it is in use, so it must hold one of our tensors."""
         counts = {device: used for device, (used, _, _) in self.device_memory(with_free=False).items()}
-        if "mps:0" in with_tensors and hasattr(self._core, "_mps_currentAllocatedMemory"):
-            counts["mps:0"] = int(self._core._mps_currentAllocatedMemory())
+        if "mps:0" in with_tensors:
+            with suppress(*_REFUSALS):
+                counts["mps:0"] = int(self._core._mps_currentAllocatedMemory())
         return counts
 
     def layout(self, tensor: object) -> str:
@@ -293,13 +345,12 @@ class Torch:
 
     def device_memory(self, with_free: bool = True) -> dict[str, tuple[int, int, int]]:
         """Used, peak and free bytes of each CUDA device in use. Asking any other would initialise it."""
-        cuda = self._module.cuda
-        if not cuda.is_initialized():
-            return {}
-        memory = {}
-        for index in range(cuda.device_count()):
-            if reserved := cuda.memory_reserved(index):
-                used = cuda.memory_allocated(index)
-                free = cuda.mem_get_info(index)[0] + reserved - used if with_free else 0
-                memory[f"cuda:{index}"] = (used, cuda.max_memory_allocated(index), free)
+        cuda, memory = self._module.cuda, {}
+        for index in range(cuda.device_count() if cuda.is_initialized() else 0):
+            with suppress(*_REFUSALS, KeyError):  # a pluggable allocator keeps no counts
+                stats = cuda.memory_stats_as_nested_dict(index)  # the usual calls each leave a cycle
+                allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
+                if reserved:
+                    free = cuda.mem_get_info(index)[0] + reserved - allocated["current"] if with_free else 0
+                    memory[f"cuda:{index}"] = (allocated["current"], allocated["peak"], free)
         return memory

@@ -173,10 +173,17 @@ class Reader:
         return Kind(class_name(cls), family, base, length, next(in_c, object.__sizeof__), header, is_ours)
 
     def is_opaque(self, obj: object) -> bool:
-        """An extension's object, which may own memory that it does not report."""
-        cls = type(obj)
+        """Whether it may own memory that we cannot weigh, as an extension's object does."""
+        cls, family = type(obj), self.family(obj)
+        if self.torch and family is Family.TENSOR:
+            return self.torch.may_hide_data(obj)
+        if family is Family.ARRAY:
+            return array_field(obj, "dtype").hasobject and not holds_objects(obj)
         if id(cls) not in self._opaque:
-            self._opaque[id(cls)] = self.family(obj) is Family.OTHER and any(map(_is_an_extensions, mro(cls)))
+            hides_saved = self.torch and family is Family.NODE and self.torch.may_hide_saved(obj)
+            self._opaque[id(cls)] = bool(hides_saved) or (
+                family is Family.OTHER and any(map(_is_an_extensions, mro(cls)))
+            )
         return self._opaque[id(cls)]
 
     def length(self, obj: object) -> int:

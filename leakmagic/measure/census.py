@@ -1,10 +1,11 @@
 """The heap before the measured runs: addresses, classes and lengths in arrays, with no references."""
 
 import gc
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, compress, repeat
-from operator import is_not
+from operator import is_not, itemgetter
 from typing import Any
 
 import numpy as np
@@ -70,15 +71,16 @@ class Census:
     """It takes 8 bytes an object, and 16 more for a long one."""
 
     def __init__(self, reader: Reader) -> None:
-        self.large_buffers: set[tuple[int, int]] = set()
-        """Addresses and sizes."""
+        buffers: set[tuple[int, int]] = set()
         records, long_keys, long_lengths = [], [], []
         for batch, lengths in _everything(reader):
             records.append(batch.keys | _tag(batch.classes) | np.minimum(lengths, _LONG))
             is_long = lengths >= _LONG
             long_keys.append(batch.keys[is_long])
             long_lengths.append(lengths[is_long])
-            self.large_buffers |= _large_buffers(reader, batch.objects[lengths >= _LARGE_LENGTH].tolist())
+            buffers |= _large_buffers(reader, batch.objects[lengths >= _LARGE_LENGTH].tolist())
+        self.large_buffers = list(_outermost(buffers))
+        """Addresses and sizes."""
         everything = np.concatenate(records)
         del records
         everything.sort()
@@ -124,6 +126,10 @@ class Census:
         length: int = self._records.item(position) & _LONG
         return length if length < _LONG else self._long_lengths.item(self._long_keys.searchsorted(key_at(id(obj))))
 
+    def has_buffer_at(self, address: int) -> bool:
+        before = bisect_right(self.large_buffers, address, key=itemgetter(0))
+        return before > 0 and address < sum(self.large_buffers[before - 1])
+
     def retire(self, reused: Sequence[int]) -> None:
         """New objects have these addresses, so whatever had them at the census is dead."""
         positions, is_there = self.look_up(key_at(np.array(reused, np.int64)))
@@ -167,6 +173,15 @@ def _everything(reader: Reader) -> Iterator[tuple[Batch, Integers]]:
             pending += batch.objects[~is_leaf][unlisted.add(batch.keys[~is_leaf])].tolist()
             batch.keep(is_leaf)
             yield batch, lengths[is_leaf]
+
+
+def _outermost(buffers: set[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """In order. A tensor's buffer can be a part of an array's."""
+    end = 0
+    for address, size in sorted(buffers, key=lambda buffer: (buffer[0], -buffer[1])):
+        if address >= end:
+            end = address + size
+            yield address, size
 
 
 def _large_buffers(reader: Reader, objects: list[Any]) -> set[tuple[int, int]]:

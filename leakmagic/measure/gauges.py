@@ -2,10 +2,8 @@
 
 import ctypes
 import mmap
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,8 +11,6 @@ import psutil
 
 from leakmagic.heap import pytorch
 from leakmagic.measure import process
-
-_STATUS = Path("/proc/self/status")
 
 
 class Gauge(NamedTuple):
@@ -27,10 +23,10 @@ RESIDENT = Gauge("resident", "memory outside malloc")
 
 
 class Gauges:
-    def __init__(self, old_buffers: Collection[tuple[int, int]]) -> None:
+    def __init__(self, old_buffers: Sequence[tuple[int, int]]) -> None:
         """`old_buffers` are the addresses and sizes of large arrays. Filling one makes it resident, but is no leak."""
         self._old_buffers = old_buffers
-        self._libc = ctypes.PyDLL(None) if process.native_is_exact() and _STATUS.exists() else None
+        self._libc = ctypes.PyDLL(None) if process.native_is_exact() and process.resident_sizes() else None
         self._process = psutil.Process()
 
     def read_all(self, devices: Collection[str]) -> dict[Gauge, int]:
@@ -56,8 +52,9 @@ class Gauges:
 
     def _outside_malloc(self) -> int:
         """Mapped files are left out: reading a dataset makes them resident."""
-        anonymous = sum(map(int, re.findall(rb"^Rss(?:Anon|Shmem):\s*(\d+)", _STATUS.read_bytes(), re.MULTILINE)))
-        return anonymous * 1024 - process.malloc_footprint() - sum(map(self._resident_part, self._old_buffers))
+        sizes = process.resident_sizes()
+        anonymous = sizes.get("RssAnon", 0) + sizes.get("RssShmem", 0)
+        return anonymous - process.malloc_footprint() - sum(map(self._resident_part, self._old_buffers))
 
     def _resident_part(self, buffer: tuple[int, int]) -> int:
         assert self._libc

@@ -1,20 +1,25 @@
 """Whether there is memory for one more run, on the host and on each device."""
 
 import sys
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from leakmagic.heap import pytorch
+from leakmagic.measure import process
 
 _MARGIN = 1.2
 _RESERVE = 64 << 20
+# The census and a survey, for each of Python's own small allocations.
+_OURS_PER_BLOCK = 24
 _UNLIMITED = 1 << 62
-# For cgroups v2 and v1: the folder, the limit, the use, and the cache that the kernel can drop.
+# For cgroups v2 and v1: the folder, the limit, the use, and the prefix of the counts that include children.
 _CGROUPS = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -22,6 +27,8 @@ class Pool(NamedTuple):
     used: int
     peak: int
     free: int
+    mapped: int = 0
+    """Pages of files, which the system can drop. They are in `peak`, but not in `used`."""
 
 
 class Shortage(NamedTuple):
@@ -32,8 +39,9 @@ class Shortage(NamedTuple):
 
 class Headroom:
     def __init__(self) -> None:
-        self._before = _pools()
-        self._needs: dict[str, int] = {}
+        self._before: dict[str, Pool] = {}
+        self._kept: dict[str, list[int]] = defaultdict(list)
+        self._borrowed: dict[str, int] = defaultdict(int)
 
     def before_run(self) -> None:
         self._before = _pools()
@@ -41,21 +49,38 @@ class Headroom:
     def after_run(self) -> None:
         for device, after in _pools().items():
             before = self._before.get(device, Pool(0, 0, 0))
+            self._kept[device].append(after.used - before.used)
             # The peak is the process's own record, so it tells of this run only if this run broke it.
-            highest = after.peak if after.peak > before.peak else after.used
-            self._needs[device] = max(self._needs.get(device, 0), highest - before.used)
+            if after.peak > before.peak:
+                self._borrowed[device] = max(self._borrowed[device], after.peak - after.used - after.mapped)
 
     def shortage(self, runs: int = 1) -> Shortage | None:
         """The device that this many more runs could exhaust, each needing as much as the hungriest so far."""
         for device, pool in _pools().items():
-            need = self._needs.get(device, 0)
-            needed = int(need * runs * _MARGIN) + min(need, _RESERVE)
+            kept = self._kept[device]
+            # A first run also makes gradients and caches. Only on the host, where running out kills, must we count it.
+            growth = max([0, *(kept[1:] or (kept if device == "cpu" else []))])
+            needed = self._borrowed[device] + int(growth * runs * _MARGIN) + min(growth, _RESERVE)
             if needed > pool.free:
                 return Shortage(device, needed, pool.free)
         return None
 
 
+def census_shortage() -> Shortage | None:
+    """Whether the check's own tables would not fit."""
+    needed, free = sys.getallocatedblocks() * _OURS_PER_BLOCK, host_free()
+    return Shortage("cpu", needed, free) if needed > free else None
+
+
 def _pools() -> dict[str, Pool]:
+    torch = pytorch.loaded()
+    devices = {name: Pool(*numbers) for name, numbers in torch.device_memory().items()} if torch else {}
+    return {"cpu": _host_pool(), **devices}
+
+
+def _host_pool() -> Pool:
+    if "RssFile" in (sizes := process.resident_sizes()):
+        return Pool(sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"], host_free(), sizes["RssFile"])
     memory = psutil.Process().memory_info()
     if sys.platform == "win32":
         peak = memory.peak_wset
@@ -63,9 +88,7 @@ def _pools() -> dict[str, Pool]:
         import resource
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    torch = pytorch.loaded()
-    devices = {name: Pool(*numbers) for name, numbers in torch.device_memory().items()} if torch else {}
-    return {"cpu": Pool(memory.rss, peak, host_free()), **devices}
+    return Pool(memory.rss, peak, host_free())
 
 
 def host_free() -> int:
@@ -78,15 +101,22 @@ def container_free(membership: Path, mount: Path) -> list[int]:
         return []
     groups = dict(line.split(":", 2)[1:] for line in membership.read_text(errors="replace").splitlines())
     room = []
-    for controller, limit, usage, droppable in _CGROUPS:
+    for controller, limit, usage, prefix in _CGROUPS:
         group = Path(groups.get(controller, "/").lstrip("/"))
-        for folder in (mount / controller / part for part in (group, *group.parents)):
-            try:
-                if (most := int((folder / limit).read_text())) >= _UNLIMITED:
-                    continue
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                used = int((folder / usage).read_text()) - int(stat.get(droppable, 0))
-                room.append(most - used)
-            except (OSError, ValueError):  # no such controller here, or the limit is "max"
-                continue
+        for part in (group, *group.parents):
+            folder = mount / controller / part
+            with suppress(OSError, ValueError):  # no such controller here, or the limit is "max"
+                most = int((folder / limit).read_text())
+                # The topmost folder tells of the limits of parents that a container hides.
+                counts = _counts(folder / "memory.stat") if most < _UNLIMITED or not part.parts else {}
+                most = min(most, counts.get("hierarchical_memory_limit", most))
+                cached = sum(counts.get(f"{prefix}{state}_file", 0) for state in ("active", "inactive"))
+                if most < _UNLIMITED:
+                    room.append(most - int((folder / usage).read_text()) + cached)
     return room
+
+
+def _counts(file: Path) -> dict[str, int]:
+    """Some sandboxes have no such file."""
+    lines = file.read_text().splitlines() if file.exists() else []
+    return {name: int(count) for name, count in map(str.split, lines)}

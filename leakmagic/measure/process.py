@@ -2,14 +2,17 @@
 
 import ctypes
 import os
+import re
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from leakmagic.heap.classes import attributes
 
+_STATUS = Path("/proc/self/status")
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 # glibc's per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each, or 16 in recent releases.
 _CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(16)]
@@ -73,6 +76,12 @@ def native_bytes() -> int:
         for block in list(map(glibc.realloc, map(glibc.malloc, _OVERSIZED), _CACHE_FILLERS)):
             glibc.free(block)
     return rough_native_bytes()
+
+
+def resident_sizes() -> dict[str, int]:
+    """Linux's counts, such as VmRSS and RssFile, in bytes. Elsewhere there are none."""
+    status = _STATUS.read_text(errors="replace") if _STATUS.exists() else ""
+    return {name: int(size) * 1024 for name, size in re.findall(r"^(\w+):\s*(\d+) kB$", status, re.MULTILINE)}
 
 
 def descriptors() -> int:

@@ -8,7 +8,8 @@ from itertools import compress
 from typing import Any
 
 from leakmagic.heap.interpreter import referents
-from leakmagic.heap.reader import Reader
+from leakmagic.heap.pytorch import flattens_memory_stats
+from leakmagic.heap.reader import Family, Reader, reading
 from leakmagic.heap.route import Root, Tier, module_roots
 from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
@@ -61,18 +62,18 @@ class Recorder:
         self.gauges = Gauges(census.large_buffers)
         self.count_resources(0)
 
-    def survey(self, reader: Reader, run: int) -> None:
+    def survey(self, run: int) -> None:
         """Look for holders. Those already known keep their samples and their precedence."""
         self.record.surveys.append(run)
         known = {holder.route for holder in self.record.holders}
         # Routes are equal only if their root is the same object.
         in_use = {id(route.root.obj): route.root for route in known if route.root.tier is Tier.LIBRARY}
         modules = [in_use.get(id(root.obj), root) for root in module_roots()]
-        scale = Scale(reader, self._census)
-        routes = find_holders(reader, self._census, self._roots + modules)
-        found = [Holder.at(route, scale) for route in dict.fromkeys(routes) if route not in known]
-        self.record.holders += found
-        self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
+        with reading() as reader:
+            scale = Scale(reader, self._census)
+            routes = find_holders(reader, self._census, self._roots + modules)
+            self.record.holders += [Holder.at(route, scale) for route in dict.fromkeys(routes) if route not in known]
+            self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
 
     def weigh_holders(self, reader: Reader, run: int) -> tuple[Scale, list[Sample]]:
         scale = Scale(reader, self._census)
@@ -85,12 +86,12 @@ class Recorder:
 
     def weigh_garbage(self, reader: Reader, garbage: list[Any], run: int, notable: int) -> tuple[Scale, Sample]:
         """If it is notable, live holders go first, so that what garbage shares with them is not counted."""
-        scale, weight = Scale(reader, self._census), Weight()
-        scale.weigh(garbage, GARBAGE, weight, within=set(map(id, garbage)))
+        scale = Scale(reader, self._census)
+        weight = _weigh_garbage(scale, garbage)
         if weight.total >= notable:
             del scale  # its references would hide what is held only once
-            scale, weight = self.weigh_holders(reader, run)[0], Weight()
-            scale.weigh(garbage, GARBAGE, weight, within=set(map(id, garbage)))
+            scale = self.weigh_holders(reader, run)[0]
+            weight = _weigh_garbage(scale, garbage)
         return scale, Sample(run, weight.by_device, weight.objects, weight.nodes)
 
     def weigh_orphans(self, scale: Scale) -> Weight:
@@ -143,6 +144,14 @@ class Recorder:
     def count_resources(self, run: int) -> None:
         for name, count in process.RESOURCES.items():
             self.record.resources.setdefault(name, []).append((run, count()))
+
+
+def _weigh_garbage(scale: Scale, garbage: list[Any]) -> Weight:
+    addresses, weight = set(map(id, garbage)), Weight()
+    functions = scale.reader.select(garbage, Family.FUNCTION)
+    scale.weigh(filter(flattens_memory_stats, functions), OURS, Weight(), within=addresses)
+    scale.weigh(garbage, GARBAGE, weight, within=addresses)
+    return weight
 
 
 def _explains_rise(record: Record, counts: Counter[str]) -> bool:

@@ -19,6 +19,8 @@ from leakmagic.measure.census import Census
 OURS = -1
 # Nodes numbered before the census may still be new, made by another thread. We follow this many.
 _EARLY_NODES = 10_000
+# So few nodes that we have met and not followed cannot overflow the stack when they are freed.
+_LOOSE_ENDS = 64
 _SHARED_BUFFER = 1024
 
 
@@ -73,7 +75,7 @@ class Scale:
         self.tallies: dict[int, Tally] = defaultdict(Tally)
         self.kept: list[Any] = []
         self._buffers: set[tuple[str, int]] = set()
-        self._early_nodes = 0
+        self._early_nodes: set[int] = set()
 
     def is_new(self, obj: object) -> bool:
         length = self.census.length_of(obj)
@@ -107,6 +109,7 @@ class Scale:
             if family is Family.NODE:
                 nodes[self.reader.kind(obj).name] += 1  # charged all at once below: a graph can have millions
                 self.sizes[id(obj)] = pytorch.NODE_OVERHEAD
+                weight.opaque += self.reader.is_opaque(obj)
             elif self.is_ours(obj):
                 self.owners[id(obj)] = OURS
                 continue
@@ -143,10 +146,14 @@ class Scale:
             return True
         if not self.is_new(obj):
             return id(obj) in self._known_new
-        if number is not None and number < self.census.first_new_node:
-            self._early_nodes += 1
-            return self._early_nodes <= _EARLY_NODES
-        return True
+        return number is None or number >= self.census.first_new_node or self._follows_early_node(obj)
+
+    def _follows_early_node(self, node: object) -> bool:
+        assert self.reader.torch
+        self._early_nodes.add(id(node))
+        if len(self._early_nodes) > _EARLY_NODES + _LOOSE_ENDS:
+            self.reader.torch.protect_below(node)
+        return len(self._early_nodes) <= _EARLY_NODES
 
     def is_ours(self, obj: Any) -> bool:
         """The check's own state. A traceback leads to the frames that ran the cell, and a node to its relay."""
@@ -194,6 +201,8 @@ class Scale:
         device, address, size = self.reader.torch.storage_facts(storage)
         if not self._take_buffer(device, address):
             return 0
+        if self.census.has_buffer_at(address) and self.reader.torch.is_foreign(storage):
+            size = 0
         weight.by_device[device] += size
         self.tallies[owner].tensor_data[device] += size
         self.tallies[owner].storages[device] += 1
