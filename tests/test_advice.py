@@ -171,6 +171,12 @@ WITHOUT_TORCH = [
         "kept.append(probe(Box())); kept.pop()",
     ),
     ("remove it from {holder} after use, or make", "", "kept.append(lambda: 0)", "kept.append(lambda: 0); kept.pop()"),
+    (
+        "a DataLoader's workers",
+        "batches = iter(torch.utils.data.DataLoader(torch.ones(200, 20_000), 2, num_workers=1))",
+        "kept.append(next(batches)[0, :2])",
+        "kept.append(next(batches)[0, :2].clone())",
+    ),
     ("store a copy", "", "kept.append(np.ones(50_000)[:2])", "kept.append(np.ones(50_000)[:2].copy())"),
     (
         "nothing, if you want them all",
@@ -244,6 +250,12 @@ WITH_TORCH = [
     ("store {variable}.item()", "", "kept.append(w.exp().sum())", "kept.append(w.exp().sum().item())"),
     ("store the tensor's .detach()", "", "kept.append(w.exp()[:4] * 2)", "kept.append((w.exp()[:4] * 2).detach())"),
     ("detach() what goes", "total = fresh = 0", "total += w.exp().sum()", "fresh += w.exp().sum().item()"),
+    (
+        "a DataLoader's workers",
+        "batches = iter(torch.utils.data.DataLoader(torch.ones(200, 20_000), 2, num_workers=1))",
+        "kept.append(next(batches)[0, :2])",
+        "kept.append(next(batches)[0, :2].clone())",
+    ),
     ("store a copy", "", "kept.append(torch.ones(50_000)[:2])", "kept.append(torch.ones(50_000)[:2].clone())"),
     (
         "a sparse gradient grows",

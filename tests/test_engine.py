@@ -63,6 +63,7 @@ def test_path_leads_through_a_random_chain_of_holders(check, chain, name):
         ("text = ''", "text += 'x' * 4000", "text = text[:9] + 'x' * 4000", "text", 4000),
         ("head = None", "head = (head, bytes(4000))", "head = (None, bytes(4000))", "head[1]", 4000),
         ("d = {'s': b''}", "d['s'] += bytes(4000)", "d['s'] = bytes(4000)", "d['s']", 4000),
+        ("d = {'t': ()}", "d['t'] += (1.5,) * 500", "d['t'] = d['t'][:1] + (1.5,) * 500", "d['t']", 4000),
         (
             "d = dict.fromkeys('abcd', b'')",
             "for k in d: d[k] += bytes(1000)",
@@ -72,6 +73,13 @@ def test_path_leads_through_a_random_chain_of_holders(check, chain, name):
         ),
         ("one = []; refs = []", "refs.extend([one] * 500)", "refs[:] = [one] * 500", "refs[-1]", 4000),
         ("import io; log = io.StringIO()", "log.write('x' * 4000)", "log.seek(0); log.write('x' * 4000)", "log", 4000),
+        (
+            "import io; log = io.BytesIO(bytes(100_000))",
+            "log.seek(0, 2); log.write(bytes(4000)); log.seek(0)",
+            "log.read(4000)",
+            "log",
+            4000,
+        ),
         (
             "class P:\n    def __init__(self): self.trail = []\nps = [P() for _ in range(10)]",
             "for p in ps: p.trail.append(bytes(400))",
@@ -185,9 +193,77 @@ def test_each_storage_counts_once(check):
 
 
 @needs_torch
-@pytest.mark.parametrize("kept", ["base[:10]", "torch.ones(10**6, device='meta')", "torch.ones(1).expand(10**6)"])
+@pytest.mark.parametrize(
+    "kept",
+    [
+        "base[:10]",
+        "torch.ones(10**6, device='meta')",
+        "torch.ones(1).expand(10**6)",
+        "torch.from_numpy(rows[len(kept)])",
+    ],
+)
 def test_tensor_with_no_storage_of_its_own_weighs_little(check, kept):
-    assert 0 < check("import torch; kept = []; base = torch.ones(10**6)", f"kept.append({kept})").bytes_per_run < 1000
+    setup = "import numpy, torch; kept = []; base = torch.ones(10**6); rows = numpy.ones((20, 200_000))"
+
+    assert 0 < check(setup, f"kept.append({kept})").bytes_per_run < 1000
+
+
+HIDERS = """
+import numpy, torch
+w, kept = torch.ones(250_000, requires_grad=True), []
+def in_place_on_a_view():
+    out = w + 1
+    out[:].mul_(w)
+    return out.sum()
+def hook_that_captures():
+    out, scale = w.sum(), torch.ones(250_000)
+    out.register_hook(lambda grad: grad * scale[0])
+    return out
+def future():
+    result = torch.futures.Future()
+    result.set_result(torch.ones(250_000))
+    return result
+def slice_of_an_array():
+    return torch.from_numpy(numpy.ones(250_000, "float32")[:10])
+def record():
+    rows = numpy.zeros(1, [("data", "O")])
+    rows["data"][0] = b"x" * 10**6
+    return rows
+"""
+
+
+@needs_torch
+@pytest.mark.parametrize("make", ["in_place_on_a_view", "hook_that_captures", "future", "slice_of_an_array", "record"])
+def test_memory_that_a_kept_object_hides_is_credited_to_its_holder(kernel, make):
+    kernel.ok(HIDERS)
+
+    report = kernel.check(f"kept.append({make}())", "-n 8")
+
+    assert [finding.path[:8] for finding in report.findings] == ["kept[-1]"], report
+    assert report.bytes_per_run == pytest.approx(10**6, rel=0.05)
+    assert kernel.check(f"last = {make}()").verdict == "clean"
+
+
+@needs_torch
+def test_graph_that_hides_nothing_is_not_credited_with_native_memory(kernel):
+    kernel.ok(HIDERS + "import ctypes; libc = ctypes.CDLL(None)")
+
+    report = kernel.check("kept.append(w.sum())\nlibc.malloc(100_000)", "-n 12")
+
+    assert [(one.kind, one.cell_line.line) for one in report.findings] == [("native", 3), ("autograd-graph", 2)]
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("kept", "advice"),
+    [
+        ("w[:2].exp()", "store the tensor's .detach()"),
+        ("torch.ones(250_000)[:10].numpy()", "store a copy of the slice: .copy()"),
+        ("torch.ones(256, 256).to_sparse()", "empty or reset"),
+    ],
+)
+def test_advice_is_one_that_the_kept_object_takes(check, kept, advice):
+    assert check(HIDERS, f"kept.append({kept})").findings[0].advice.startswith(advice)
 
 
 @needs_torch

@@ -1,5 +1,7 @@
 """The magic as a notebook user meets it."""
 
+import time
+
 import pytest
 from support import MODEL, PNG_SIGNATURE, needs_torch
 
@@ -113,16 +115,57 @@ def test_syntax_error_has_the_cells_line_number(kernel):
     assert "leakmagic" not in result.traceback
 
 
-def test_interrupt_gives_a_partial_report(kernel):
+WAITING = """
+import asyncio, time
+def wait():
+    print('started', flush=True)
+    time.sleep(60)
+def wait_once():
+    get_ipython().events.unregister('post_execute', wait_once)
+    wait()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "errors"),
+    [
+        ("wait()", ["KeyboardInterrupt"]),
+        ("get_ipython().events.register('post_execute', wait_once)", ["KeyboardInterrupt"]),  # as when a plot is drawn
+        ("print('started', flush=True)\nawait asyncio.sleep(60)", ["CancelledError", "KeyboardInterrupt"]),
+    ],
+)
+def test_interrupt_gives_a_partial_report(kernel, cell, errors):
     def interrupt_once(result):
         if result.stdout == "started\n":
             result.stdout = ""
+            time.sleep(0.5)  # so that it is waiting
             kernel.manager.interrupt_kernel()
 
-    result = kernel.run("%%leakcheck --text\nprint('started', flush=True)\nimport time; time.sleep(60)", interrupt_once)
+    kernel.ok(WAITING)
 
-    assert result.error == "KeyboardInterrupt"
+    result = kernel.run(f"%%leakcheck --text\n{cell}", interrupt_once)
+
+    assert result.error in errors
     assert result.stdout.startswith("INCONCLUSIVE  interrupted at run 1")
+
+
+def test_stop_iteration_is_the_cells_own_error(kernel):
+    kernel.ok("batches = iter(range(3))")
+
+    result = kernel.run("%%leakcheck --text\nbatch = next(batches)")
+
+    assert result.error == "StopIteration"
+    assert result.stdout.startswith("INCONCLUSIVE  the cell raised StopIteration in run 4")
+    assert "----> 2 batch = next(batches)" in result.traceback
+    assert "leakmagic" not in result.traceback
+
+
+def test_function_from_another_cell_is_named_by_its_prompt(kernel):
+    kernel.ok("kept = []\ndef store():\n    kept.append(bytes(5000))")
+
+    deeper = kernel.check("store()", "-n 5").findings[0].source_line
+
+    assert (deeper.file, deeper.line) == ("In[2]", 3)
 
 
 def test_fail_raises_on_a_leak_only(kernel):

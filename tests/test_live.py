@@ -107,6 +107,40 @@ alias = {"view": shared[:1]}
         assert kernel.ok("print(sorted(alive))").stdout == f"{left}\n"
 
 
+MAKE = """
+import weakref
+class Big: pass
+def make():
+    global probe
+    probe = weakref.ref(big := Big())
+    return big
+"""
+
+
+@pytest.mark.parametrize(
+    ("cells", "path"),
+    [
+        (["def items():\n    big = make()\n    yield 1 / 0\nnext(items())"], "last traceback → items() → Big"),
+        (
+            ["def inner():\n    big = make()\n    1 / 0\ntry: inner()\nexcept Exception as e: raise ValueError from e"],
+            "last traceback → inner() → local 'big'",
+        ),
+        (["make()", "%reset -f out"], "get_ipython().user_ns_hidden['_']"),
+    ],
+)
+def test_holder_in_the_shells_own_state_is_named_and_can_be_released(kernel, cells, path):
+    kernel.ok(MAKE)
+    for cell in cells:
+        kernel.run(cell)
+
+    text = kernel.ok("%leakwhy probe()").displays[0]["text/plain"]
+    for statement in set(re.findall(r"to let go: +(.*)", text)):
+        kernel.ok(statement)
+
+    assert path in paths(text)
+    assert kernel.ok("print(probe())").stdout == "None\n"
+
+
 class Thing:
     pass
 

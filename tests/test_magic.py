@@ -66,6 +66,8 @@ def test_default_count_is_short_when_clean_and_capped_when_growing(check):
         (f"    x = 1\n    {KEEP}\n", 3),
         (f"if True:\n\t{KEEP}", 3),
         (f"%pwd\n{KEEP}", 3),
+        (f"import os\nfrom __future__ import division\n{KEEP}", 4),
+        (f"step = 0\nglobal step\n{KEEP}", 4),
     ],
 )
 def test_lines_are_numbered_as_the_editor_shows_them(shell, body, line):

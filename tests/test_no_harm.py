@@ -3,6 +3,9 @@
 import gc
 import logging
 import sys
+import threading
+import time
+import traceback
 import warnings
 import weakref
 
@@ -10,7 +13,8 @@ import pytest
 from support import needs_torch, run_script
 
 import leakmagic
-from leakmagic.measure import headroom, process
+from leakmagic.measure import process
+from leakmagic.run.cell import Cell
 
 SHELL = """
         from IPython.core.interactiveshell import InteractiveShell
@@ -43,6 +47,55 @@ def test_million_node_chain_can_be_freed_after_a_look(tmp_path, stage):
 
     assert "total chains each run's autograd graph" in printed
     assert printed.endswith("freed\n")
+
+
+@needs_torch
+def test_chain_that_another_thread_built_can_be_freed_after_a_look(tmp_path):
+    source = """
+        import concurrent.futures, torch, leakmagic
+        w, history = torch.ones((), requires_grad=True), []
+        total, pool = w + 0, concurrent.futures.ThreadPoolExecutor(1)
+        def work():
+            global total
+            for _ in range(30_000):
+                total = total + 1
+                history.append(total)
+        for _ in range(200_000): w + 1  # each thread numbers its own nodes, so now the other's look old
+        print(leakmagic.check(lambda: pool.submit(work).result(), runs=3).verdict)
+        history.clear(); del total; print("freed")
+    """
+
+    assert run_script(tmp_path, source) == "leak\nfreed\n"
+
+
+@needs_torch
+def test_context_that_outlives_its_node_can_be_looked_at(tmp_path):
+    source = """
+        import torch, leakmagic
+        w, kept = torch.ones(3, requires_grad=True), []
+        class Double(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                kept.append(ctx)
+                return x * 2
+        print(leakmagic.check(lambda: Double.apply(w), runs=6).findings[0].path)
+        print(leakmagic.check(lambda: kept.append(Double()), runs=6).findings[0].kind)
+    """
+
+    assert run_script(tmp_path, source) == "kept[-1]\ncontainer\n"
+
+
+def test_process_that_has_awaited_a_future_can_be_looked_at(tmp_path):
+    """Python 3.12.0 to 3.12.5 list freed objects among the referents of `_asyncio`."""
+    source = """
+        import asyncio, faulthandler, leakmagic
+        faulthandler.dump_traceback_later(60, exit=True)
+        asyncio.run(asyncio.sleep(0.01))
+        print(leakmagic.check(lambda: None).verdict)
+        asyncio.run(asyncio.sleep(0.01))
+    """
+
+    assert run_script(tmp_path, source) == "clean\n"
 
 
 def test_list_nested_a_million_deep(tmp_path):
@@ -125,6 +178,34 @@ def test_no_code_of_the_users_objects_runs(tmp_path):
 
     assert printed.startswith("LEAK")
     assert printed.endswith("\n[]\n")
+
+
+def test_proxy_written_in_c_is_not_asked_for_its_targets_dict():
+    wrapt = pytest.importorskip("wrapt")
+    asked = []
+
+    class Remote:
+        def __getattribute__(self, name):
+            asked.append(name)
+            return object.__getattribute__(self, name)
+
+    proxy = wrapt.ObjectProxy(Remote())
+    proxy.rows = rows = []
+    asked.clear()
+
+    leakmagic.check(lambda: rows.append([proxy]), runs=6)
+
+    assert asked == []
+
+
+@needs_torch
+def test_copy_on_write_tensor_is_not_copied():
+    import torch
+
+    snapshot = torch.ones(200_000)._lazy_clone()
+
+    assert leakmagic.check(lambda: snapshot.shape).verdict == "clean"
+    assert torch._C._is_cow_tensor(snapshot)
 
 
 @needs_torch
@@ -295,6 +376,74 @@ def test_report_and_panel_keep_nothing_alive(kernel):
     assert kernel.ok(alive + "print(sum(probe() is not None for probe in probes))").stdout == "0\n"
 
 
+def test_generator_that_was_traced_keeps_nothing_of_ours():
+    def count():
+        while True:
+            yield
+
+    counter, kept = count(), []
+    leakmagic.check(lambda: (next(counter), kept.append(Payload())), runs=6)
+    probe, kept = weakref.ref(kept[0]), None
+
+    assert (probe(), counter.gi_frame.f_trace, counter.gi_frame.f_trace_lines) == (None, None, True)
+
+
+def test_frames_that_we_looked_at_can_still_be_cleared():
+    errors, probes = [], []
+
+    def fail():
+        payload = Payload()
+        payload.data = bytes(50_000)
+        probes.append(weakref.ref(payload))
+        raise ValueError
+
+    def step():
+        try:
+            fail()
+        except ValueError as error:
+            errors.append(error)
+
+    leakmagic.check(step, runs=8)
+    for error in errors:
+        traceback.clear_frames(error.__traceback__)
+
+    assert [probe() for probe in probes] == [None] * 10
+
+
+def test_loop_check_and_caught_errors_leave_nothing_in_the_shell(shell):
+    shell.run_cell("%%leakcheck -q --loop\nfor i in range(100):\n    x = i").raise_error()
+    catching = "try: get_ipython().run_cell_magic('leakcheck', '-q', '1 / 0')\nexcept ZeroDivisionError: pass\n"
+    shell.run_cell(catching * 2).raise_error()
+    gc.collect()
+
+    assert "showtraceback" not in vars(shell)
+    assert [obj for obj in gc.get_objects() if type(obj) is Cell and obj.lines[-1] == "    x = i"] == []
+
+
+def test_tracing_undoes_no_other_threads_write_to_a_shared_variable():
+    kept, counts = [], []
+
+    def step():
+        count = 0
+
+        def work():
+            nonlocal count
+            for _ in range(20):
+                count += 1
+                time.sleep(0.0001)
+
+        kept.append([])
+        worker = threading.Thread(target=work)
+        worker.start()
+        while worker.is_alive():
+            pass
+        counts.append(count)
+
+    leakmagic.check(step, runs=3)
+
+    assert counts == [20] * 5
+
+
 def test_busy_threads_get_no_error_and_no_blame(tmp_path):
     source = """
         import sys, threading, leakmagic
@@ -322,40 +471,6 @@ def test_busy_threads_get_no_error_and_no_blame(tmp_path):
     assert run_script(tmp_path, source) == "[] {'kept[-1]'} []\n"
 
 
-@pytest.mark.parametrize("runs", [None, 50])
-def test_large_leak_is_reported_before_memory_runs_out(monkeypatch, runs):
-    """The limit is scaled down from 1 GB a run, and stands in for the machine's."""
-    kept, size = [], 40_000_000
-    monkeypatch.setattr(headroom, "host_free", lambda: (10 - len(kept)) * size)
-
-    report = leakmagic.check(lambda: kept.append(b"x" * size), runs=runs)
-
-    assert len(kept) < 10
-    assert (report.verdict, report.findings[0].path) == ("leak", "kept[-1]")
-    assert report.findings[0].cell_line
-    assert "Stopped early" in str(report)
-
-
-@pytest.mark.parametrize(
-    ("membership", "folder", "files"),
-    [
-        ("0::/job/step", "job", {"memory.max": 1000, "memory.current": 700, "memory.stat": "inactive_file 100"}),
-        (
-            "4:memory:/job",
-            "memory/job",
-            {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700, "memory.stat": "total_inactive_file 100"},
-        ),
-    ],
-)
-def test_containers_limit_is_read(tmp_path, membership, folder, files):
-    (tmp_path / "cgroup").write_text(membership + "\n")
-    (tmp_path / folder).mkdir(parents=True)
-    for name, content in files.items():
-        (tmp_path / folder / name).write_text(f"{content}\n")
-
-    assert headroom.container_free(tmp_path / "cgroup", tmp_path) == [400]
-
-
 def test_without_glibcs_counter_the_rest_works(monkeypatch):
     monkeypatch.setattr(process, "_glibc", lambda: None)
     kept = []
@@ -375,6 +490,7 @@ def test_without_torchs_private_features_the_rest_works(monkeypatch):
     report = leakmagic.check(lambda: kept.append(weight.exp().sum()), runs=6)
 
     assert (report.findings[0].kind, report.findings[0].path) == ("autograd-graph", "kept[-1].grad_fn")
+    assert "Not measured, since this torch does not tell: the line that built the graph." in str(report)
 
 
 def test_pytests_capture_is_not_a_leak(capsys, caplog, recwarn):

@@ -32,7 +32,11 @@ def _weighed(whole: Scale, objects: list[Any]) -> tuple[Scale, int]:
 def _growing_part(scale: Scale, holder: Holder) -> Route:
     """In a container of fixed length, the entry that grows, or all if none stands out."""
     targets = holder.route.resolve(scale.reader)
-    if len(targets) != 1 or not scale.reader.is_container(targets[0]) or scale.is_new(targets[0]):
+    if len(targets) != 1 or not scale.reader.is_container(targets[0]):
+        return holder.route
+    # An old dict of plain values looks new once the collector starts to track it.
+    is_the_same_dict = type(targets[0]) is dict and len({sample.address for sample in holder.samples}) == 1
+    if scale.is_new(targets[0]) and not is_the_same_dict:
         return holder.route
     if holder.samples[-1].largest_entry < holder.samples[-1].total / 2:
         return holder.route.then(Step(Via.EACH))

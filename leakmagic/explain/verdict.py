@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 
-from leakmagic.diff.growth import Assessment, Growth
+from leakmagic.diff.growth import Assessment, Growth, Place
 from leakmagic.diff.ignore import matches
 from leakmagic.diff.series import charted_series, type_changes
 from leakmagic.diff.trend import Trend
 from leakmagic.explain.findings import Explained, bytes_by_device
 from leakmagic.explain.inquiry import MOST_SUSPECTS
 from leakmagic.explain.watches import WatchProbe
+from leakmagic.heap import pytorch
 from leakmagic.measure import process
 from leakmagic.measure.headroom import Shortage
 from leakmagic.measure.recorder import Record
@@ -134,8 +135,22 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
         if assessment.native_sensitivity:
             native = f"and native growth from {spell_bytes(assessment.native_sensitivity)} per run"
         yield f"This check would have seen one Python object or tensor kept per run, {native}."
-        if not process.native_is_exact():
-            yield "On this platform, native memory is measured by the resident set, which is coarse."
+    if not process.native_is_exact():
+        yield "On this platform, native memory is measured by the resident set, which is coarse."
+    if (torch := pytorch.loaded()) and (details := list(_beyond(torch, growths))):
+        yield f"Not measured, since this torch does not tell: {'; '.join(details)}."
+
+
+def _beyond(torch: pytorch.Torch, growths: list[Growth]) -> Iterator[str]:
+    has_nodes = any(growth.nodes > 0 for growth in growths)
+    if has_nodes and not torch.shows_saved:
+        yield "what each autograd node saves"
+    if has_nodes and not torch.numbers_nodes:
+        yield "the line that built the graph"
+    if any(growth.place is Place.NATIVE for growth in growths) and not torch.has_mode_stack:
+        yield "the operator that takes native memory"
+    if torch.hides_device_memory():
+        yield "the CUDA allocator's own count, and how much of the device is free"
 
 
 def _ignoring(holders: list[str], subject: Subject) -> str:

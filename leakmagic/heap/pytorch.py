@@ -26,6 +26,12 @@ _SPARSE_PARTS = {
     "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
     "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
+_MODE_STACK = (
+    "_push_on_torch_dispatch_stack",
+    "_pop_torch_dispatch_stack",
+    "_len_torch_dispatch_stack",
+    "_get_dispatch_stack_at",
+)
 _UNNUMBERED = 2**63
 _RAW_SAVED = "_raw_saved_"
 # How torch refuses: a feature that this release lacks, or a tensor or node that has no such part.
@@ -301,9 +307,12 @@ class Torch:
             return None
         return number if number < _UNNUMBERED else None
 
+    @property
+    def numbers_nodes(self) -> bool:
+        return hasattr(self._core._autograd, "_get_sequence_nr")
+
     def next_node_number(self) -> int:
-        read = getattr(self._core._autograd, "_get_sequence_nr", None)
-        return int(read()) if read else 0
+        return int(self._core._autograd._get_sequence_nr()) if self.numbers_nodes else 0
 
     def is_distributed(self) -> bool:
         distributed = self._module.distributed
@@ -320,13 +329,14 @@ class Torch:
     def layout(self, tensor: object) -> str:
         return str(self._read(tensor, "layout")).removeprefix("torch.").replace("strided", "dense")
 
+    @property
+    def has_mode_stack(self) -> bool:
+        return all(hasattr(self._core, name) for name in _MODE_STACK)
+
     def can_watch_operators(self) -> bool:
         """Under a dispatch mode, compiled functions raise or stay uncompiled for good."""
-        names = ("_push_on_torch_dispatch_stack", "_pop_torch_dispatch_stack", "_len_torch_dispatch_stack")
         counters = attributes(sys.modules.get("torch._dynamo.utils")).get("counters", {})
-        return all(hasattr(self._core, name) for name in names) and not (
-            counters.get("frames") or counters.get("stats")
-        )
+        return self.has_mode_stack and not (counters.get("frames") or counters.get("stats"))
 
     def push_mode(self, mode: object) -> bool:
         """Any object with `__torch_dispatch__` will do. Subclassing torch's mode would import dynamo."""
@@ -342,6 +352,15 @@ class Torch:
         if position is not None:
             for other in [core._pop_torch_dispatch_stack(None) for _ in modes[position:]][-2::-1]:
                 core._push_on_torch_dispatch_stack(other)
+
+    def hides_device_memory(self) -> bool:
+        cuda = self._module.cuda
+        try:
+            if cuda.is_initialized():
+                cuda.memory_stats_as_nested_dict(0)
+        except _REFUSALS:
+            return True
+        return False
 
     def device_memory(self, with_free: bool = True) -> dict[str, tuple[int, int, int]]:
         """Used, peak and free bytes of each CUDA device in use. Asking any other would initialise it."""

@@ -33,6 +33,8 @@ class Sample(NamedTuple):
     """New entries that are weak references to what is gone."""
     opaque: int = 0
     """Objects that may own native memory."""
+    address: int = 0
+    """Of the first object at the end of the route."""
 
     @property
     def total(self) -> int:
@@ -129,6 +131,5 @@ def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Samp
         count += len(entries)
         dead += sum(type(entry) is weakref.ref and entry() is None for entry in entries)
     mark = None if heaviest is None else mark_of(reader, heaviest)
-    return Sample(
-        run, weight.by_device, weight.objects, weight.nodes, length, count, largest, mark, dead, weight.opaque
-    )
+    sizes = weight.by_device, weight.objects, weight.nodes
+    return Sample(run, *sizes, length, count, largest, mark, dead, weight.opaque, id(targets[0]) if targets else 0)
