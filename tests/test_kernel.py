@@ -131,7 +131,10 @@ def wait_once():
     [
         ("wait()", ["KeyboardInterrupt"]),
         ("get_ipython().events.register('post_execute', wait_once)", ["KeyboardInterrupt"]),  # as when a plot is drawn
-        ("print('started', flush=True)\nawait asyncio.sleep(60)", ["CancelledError", "KeyboardInterrupt"]),
+        (
+            "print('started', flush=True)\nwhile True: await asyncio.sleep(0.05)",
+            ["CancelledError", "KeyboardInterrupt"],
+        ),
     ],
 )
 def test_interrupt_gives_a_partial_report(kernel, cell, errors):
