@@ -9,8 +9,9 @@ from types import TracebackType
 from leakmagic.diff.growth import Assessment, Growth
 from leakmagic.diff.trend import Trend
 from leakmagic.explain.inquiry import Inquiry
+from leakmagic.explain.outcome import Outcome
 from leakmagic.explain.trace import Tracer
-from leakmagic.explain.verdict import Outcome, build_report, deciding_growths
+from leakmagic.explain.verdict import build_report, deciding_growths
 from leakmagic.explain.watches import WatchProbe
 from leakmagic.heap import pytorch
 from leakmagic.heap.classes import class_name
@@ -18,8 +19,9 @@ from leakmagic.measure.collector import Collector
 from leakmagic.measure.headroom import Headroom, census_shortage
 from leakmagic.observer import Observer
 from leakmagic.report import Report
+from leakmagic.run.carried import as_raised
 from leakmagic.run.schedule import CONFIRMING_RUNS, DISTRIBUTED_RUNS, FEWEST_RUNS, USUAL_RUNS, Plan, Schedule
-from leakmagic.run.subject import Subject, as_raised
+from leakmagic.run.subject import Subject
 from leakmagic.units import plural
 
 # A check changes the collector's settings, which the whole process shares.

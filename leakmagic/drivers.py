@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from leakmagic.checker import Checker
+from leakmagic.measure.climb import ClimbMeter
 from leakmagic.run.cell import Cell
-from leakmagic.run.loop import ClimbMeter, StopCell, Ticker, default_loop
+from leakmagic.run.loop import StopCell, Ticker, default_loop
 from leakmagic.units import plural, spell_bytes
 
 

@@ -25,11 +25,11 @@ from leakmagic.render.panel import Panels
 from leakmagic.render.text import inventory_text, report_text
 from leakmagic.report import Inventory, Report
 from leakmagic.run.awaiting import AwaitTransformer, finish
+from leakmagic.run.carried import as_raised
 from leakmagic.run.cell import Cell, cell_names
 from leakmagic.run.errors import show_from_cell
 from leakmagic.run.loop import chosen_loop
 from leakmagic.run.progress import Progress
-from leakmagic.run.subject import as_raised
 
 
 @magics_class

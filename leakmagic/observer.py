@@ -7,7 +7,7 @@ from leakmagic.diff.assess import CYCLE_BYTES, assess
 from leakmagic.diff.growth import Growth, Place
 from leakmagic.diff.trend import Trend, slope
 from leakmagic.explain.inquiry import Inquiry
-from leakmagic.explain.verdict import Outcome
+from leakmagic.explain.outcome import Outcome
 from leakmagic.heap.reader import reading
 from leakmagic.measure import process
 from leakmagic.measure.collector import Collector

@@ -245,12 +245,31 @@ def test_memory_that_a_kept_object_hides_is_credited_to_its_holder(kernel, make)
 
 
 @needs_torch
-def test_graph_that_hides_nothing_is_not_credited_with_native_memory(kernel):
+@pytest.mark.parametrize(
+    ("kept", "other", "kinds"),
+    [
+        ("w.sum()", "libc.malloc(100_000)", ["native", "autograd-graph"]),
+        ("torch.ones(4).numpy()", "libc.malloc(100_000)", ["native", "tensor"]),
+        ("w.sum()", "ring = numpy.full(2, None); ring[0] = [ring, bytes(100_000)]", ["cycle", "autograd-graph"]),
+    ],
+)
+def test_holder_is_not_credited_with_another_lines_leak(kernel, kept, other, kinds):
     kernel.ok(HIDERS + "import ctypes; libc = ctypes.CDLL(None)")
 
-    report = kernel.check("kept.append(w.sum())\nlibc.malloc(100_000)", "-n 12")
+    report = kernel.check(f"kept.append({kept})\n{other}", "-n 12")
 
-    assert [(one.kind, one.cell_line.line) for one in report.findings] == [("native", 3), ("autograd-graph", 2)]
+    assert [one.kind for one in report.findings] == kinds, report
+    assert report.findings[0].bytes_per_run == pytest.approx(100_000, rel=0.05)
+
+
+@needs_torch
+def test_tensor_where_an_old_array_was_is_weighed(kernel):
+    kernel.ok(HIDERS + "numpy.ones(3_500_000);  # from now on, malloc reuses blocks of this size")
+    kernel.ok("old = [numpy.ones(3_000_000)]; above = [numpy.ones(200_000) for _ in range(3)]")
+
+    report = kernel.check("if len(kept) == 2: old.clear()\nkept.append(torch.from_numpy(numpy.ones(125_000)))", "-n 12")
+
+    assert report.bytes_per_run == pytest.approx(10**6, rel=0.05)
 
 
 @needs_torch
@@ -260,6 +279,7 @@ def test_graph_that_hides_nothing_is_not_credited_with_native_memory(kernel):
         ("w[:2].exp()", "store the tensor's .detach()"),
         ("torch.ones(250_000)[:10].numpy()", "store a copy of the slice: .copy()"),
         ("torch.ones(256, 256).to_sparse()", "empty or reset"),
+        ("[torch.ones(9000), open(torch.__file__, 'rb', 0)]", "close it when you are done"),
     ],
 )
 def test_advice_is_one_that_the_kept_object_takes(check, kept, advice):

@@ -444,6 +444,24 @@ def test_tracing_undoes_no_other_threads_write_to_a_shared_variable():
     assert counts == [20] * 5
 
 
+def test_chain_that_a_thread_keeps_extending_is_not_followed_for_ever(tmp_path):
+    source = """
+        import faulthandler, threading, time, leakmagic
+        faulthandler.dump_traceback_later(300, exit=True)
+        newest = [[]]
+        def extend():
+            while True:
+                for _ in range(2000):
+                    newest[0].append([])
+                    newest[0] = newest[0][0]
+                time.sleep(0.001)
+        threading.Thread(target=extend, daemon=True).start()
+        print(leakmagic.check(lambda: None, runs=3).executions)
+    """
+
+    assert run_script(tmp_path, source) == "5\n"
+
+
 def test_busy_threads_get_no_error_and_no_blame(tmp_path):
     source = """
         import sys, threading, leakmagic

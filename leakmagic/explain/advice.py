@@ -268,7 +268,7 @@ _WITH_A_NAME = [
     ),
     Rule(
         "resource",
-        lambda case: "descriptor" in case.resources and case.stores("torch.Tensor"),
+        lambda case: "descriptor" in case.resources and case.exhibit.is_in_shared_memory,
         "{holder} keeps a tensor in shared memory each run, which takes a file descriptor",
         "a DataLoader's workers send their batches that way: store the tensor's .clone()",
     ),

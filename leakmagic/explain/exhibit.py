@@ -46,6 +46,7 @@ class Exhibit:
     captured: str = ""
     """The first closure on that way, and its variable."""
     is_scalar: bool = False
+    is_in_shared_memory: bool = False
     pinned: tuple[int, int] | None = None
     """A view's own bytes, and those that it keeps alive."""
     largest_node: int | None = None
@@ -69,6 +70,9 @@ class Exhibit:
         if reader.torch and Family.NODE in self.families:
             numbers = map(reader.torch.node_number, reader.select([branch.obj for branch in line[::-1]], Family.NODE))
             self.largest_node = next((number for number in numbers if number is not None), None)
+        if reader.torch:
+            tensors = reader.select([branch.obj for branch in line], Family.TENSOR)
+            self.is_in_shared_memory = any(map(reader.torch.is_in_shared_memory, tensors))
         views = [branch for branch in line if reader.family(branch.obj) in (Family.TENSOR, Family.ARRAY)]
         if views:
             own = _element_bytes(reader, views[0].obj)

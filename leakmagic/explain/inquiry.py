@@ -10,10 +10,10 @@ from leakmagic.explain.findings import Cause, Explained, finding_of
 from leakmagic.explain.holders import exhibit_holder, locate
 from leakmagic.explain.operators import CounterTracer, OperatorTracer
 from leakmagic.explain.probes import CounterProbe, NodeProbe, holder_probe, native_probe
-from leakmagic.explain.rings import exhibit_unnamed
 from leakmagic.explain.source import Site, deeper_spot
 from leakmagic.explain.suspects import Suspect, join
 from leakmagic.explain.trace import Tracer, Visit
+from leakmagic.explain.unnamed import exhibit_unnamed
 from leakmagic.heap import pytorch
 from leakmagic.heap.origin import is_library
 from leakmagic.heap.reader import Family, reading
@@ -103,8 +103,10 @@ class Inquiry:
     def findings(self, warmups: int) -> list[Explained]:
         with reading() as reader:
             scale = self._recorder.weigh_holders(reader, 0)[0]
-            if any(suspect.growth.place is Place.ORPHANS for suspect in self._suspects):
-                self._recorder.weigh_orphans(scale)
+            for suspect in self._suspects:
+                if suspect.growth.place is Place.ORPHANS:
+                    self._recorder.weigh_orphans(scale)
+                    suspect.exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, suspect.growth.kinds)
             causes = [self._cause(scale, one) for one in join(self._suspects, self._recorder.record.holders, scale)]
         self._suspects = []
         found = [Explained(finding_of(one, self._subject, warmups), one.growths, one.exhibit.handles) for one in causes]
@@ -118,8 +120,8 @@ class Inquiry:
                 site = clues.skip_registrars(site)
             if (spot := deeper_spot(site)) and is_library(spot.code.co_filename) and not clues.can_store(spot):
                 site = Site(site.top) if site else None
-        elif growth.place is Place.ORPHANS:
-            exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, growth.kinds)
+        elif suspect.exhibit:
+            exhibit = suspect.exhibit
         elif growth.place is Place.GARBAGE and self._garbage:
             exhibit = self._garbage[1]
         else:
@@ -144,5 +146,5 @@ class Inquiry:
 
 def _may_be_an_operators(growth: Growth) -> bool:
     torch = pytorch.loaded()
-    is_large_leak = growth.place is Place.NATIVE and growth.trend is Trend.GROWING and growth.period == 1
-    return is_large_leak and growth.gauge is None and torch is not None and torch.can_watch_operators()
+    grows_each_run = growth.place is Place.NATIVE and growth.trend is Trend.GROWING and growth.period == 1
+    return grows_each_run and growth.gauge is None and torch is not None and torch.can_watch_operators()

@@ -6,14 +6,13 @@ from typing import Any
 
 from leakmagic.explain.labels import NOTABLE_BYTES
 from leakmagic.heap.interpreter import referents
-from leakmagic.heap.links import Link, Step, Via, links
+from leakmagic.heap.links import OWN_DICT, Link, Step, Via, links
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.measure.scale import Scale
 
 _MOST_BRANCHES = 100_000
 _LONGEST_PERIOD = 24
 _FEWEST_REPEATS = 4
-_OWN_DICT = Step(Via.ATTRIBUTE, "__dict__")
 
 
 @dataclass(eq=False)
@@ -69,7 +68,7 @@ def grow(scale: Scale, start: Any) -> Branch:
         for step, child in named_edges(scale.reader, branch.obj):
             if id(child) in scale.sizes and id(child) not in seen:
                 seen.add(id(child))
-                if step == _OWN_DICT and branch.children:  # its entries are there already, as attributes
+                if step == OWN_DICT and branch.children:  # its entries are there already, as attributes
                     branch.weight += scale.sizes[id(child)]
                 else:
                     branch.children.append(Branch(child, step, scale.sizes[id(child)], branch))

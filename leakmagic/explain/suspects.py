@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from leakmagic.diff.growth import Growth, Place
-from leakmagic.explain.exhibit import Manner
+from leakmagic.explain.exhibit import Exhibit, Manner
 from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe
 from leakmagic.explain.source import Site, deeper_spot
 from leakmagic.heap.route import Route, Tier
@@ -23,6 +23,8 @@ class Suspect:
     probe: ContainerProbe | BindingProbe | CounterProbe | None = None
     site: Site | None = None
     operator: str = ""
+    exhibit: Exhibit | None = None
+    """For orphans, which must be described before we can tell if they have a cause of their own."""
     joined: list["Suspect"] = field(default_factory=list)
 
 
@@ -84,8 +86,11 @@ def _share_a_store(first: Suspect, second: Suspect) -> bool:
 
 def _may_hide(keeper: Growth, suspect: Suspect) -> bool:
     growth = suspect.growth
-    if growth.place is Place.ORPHANS:
-        # Any node can have hooks. But a graph that no name reaches is a ring, and its own cause.
-        return keeper.opaque > 0 or (keeper.nodes > 0 and growth.nodes <= 0)
-    is_ours = growth.gauge is None or growth.gauge.kind != "child"
-    return growth.place is Place.NATIVE and is_ours and not suspect.operator and keeper.opaque > 0
+    if growth.place is Place.ORPHANS:  # any node can have hooks; a ring or an unnamed container is its own cause
+        has_hooks = keeper.nodes > 0 and any(kind.startswith("function ") for kind in growth.kinds)
+        return bool(suspect.exhibit and suspect.exhibit.manner == "lost") and (keeper.opaque > 0 or has_hooks)
+    if growth.place is not Place.NATIVE or suspect.operator or keeper.opaque <= 0:
+        return False
+    if growth.gauge and growth.gauge.kind == "device":
+        return keeper.nodes > 0 or growth.gauge.device in keeper.by_device
+    return growth.gauge is None or growth.gauge.kind == "resident"

@@ -1,4 +1,4 @@
-"""A way back to an object that does not keep it alive. Not a weak reference, which torch would notice."""
+"""A way back to an object, and a view around it, that do not keep it alive. torch would notice a weak reference."""
 
 import gc
 from collections.abc import Sequence

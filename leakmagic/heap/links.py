@@ -41,6 +41,7 @@ class Step(NamedTuple):
 
 
 ENTRY_VIAS = (Via.INDEX, Via.KEY, Via.OBJECT_KEY, Via.MEMBER, Via.EACH)
+OWN_DICT = Step(Via.ATTRIBUTE, "__dict__")
 Link = tuple[Step, Any]
 
 

@@ -15,6 +15,10 @@ _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<decorator-gen")
 
 
+def is_our_module(name: str) -> bool:
+    return name.partition(".")[0] == "leakmagic"
+
+
 def is_our_code(code: CodeType) -> bool:
     return code.co_filename.startswith(_OUR_FOLDER)
 

@@ -31,7 +31,7 @@ import numpy as np
 from leakmagic.heap import pytorch
 from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, is_a, members, mro
 from leakmagic.heap.interpreter import referents, stream_length
-from leakmagic.heap.origin import is_users_class
+from leakmagic.heap.origin import is_our_module, is_users_class
 
 
 class Family(enum.Enum):
@@ -112,6 +112,10 @@ def array_field(values: object, name: str) -> Any:
     return _ARRAY[name].__get__(values)
 
 
+def array_address(values: object) -> int:
+    return int(array_field(values, "__array_interface__")["data"][0])
+
+
 def holds_objects(values: object) -> bool:
     return bool(array_field(values, "dtype").kind == "O")
 
@@ -169,7 +173,7 @@ class Reader:
             length = len  # twice as quick as the slot, and no subclass is there to override it
         in_c = (m for b in lineage if type(m := members(b).get("__sizeof__")) is MethodDescriptorType)
         header = _GC_HEADER if class_flags(cls) & _HAS_GC else 0
-        is_ours = class_module(cls).startswith("leakmagic.")
+        is_ours = is_our_module(class_module(cls))
         return Kind(class_name(cls), family, base, length, next(in_c, object.__sizeof__), header, is_ours)
 
     def is_opaque(self, obj: object) -> bool:
@@ -274,7 +278,7 @@ class Reader:
             return [("grad_fn", node)]
         return []
 
-    def referents(self, obj: Any) -> list[Any]:
+    def all_held(self, obj: Any) -> list[Any]:
         """Every object that this one keeps alive, storages apart."""
         found = referents(obj)
         family = self.family(obj)

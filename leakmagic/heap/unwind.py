@@ -3,7 +3,7 @@
 torch frees a chain of nodes in a loop, unless they have Python wrappers: then it recurses, and a
 long chain overflows the C stack. Looking at a node makes its wrapper. So at intervals along the
 graph we give a node a `Relay`, which holds its children and frees them from a loop of our own.
-This is the only thing that leakmagic writes to a user's objects.
+This is the only mark that leakmagic leaves on a user's objects.
 """
 
 import threading

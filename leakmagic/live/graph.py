@@ -58,7 +58,7 @@ class HeapGraph:
         elif id(obj) in self._fences or reader.kind(obj).is_ours:
             children = []
         else:
-            children = referents(obj) if family is Family.CLASS else reader.referents(obj) + reader.storages(obj)
+            children = referents(obj) if family is Family.CLASS else reader.all_held(obj) + reader.storages(obj)
         for child in children:
             if id(type(child)) in _ATOMS:
                 size = sys.getsizeof(child)

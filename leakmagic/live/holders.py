@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from leakmagic.explain.labels import NOTABLE_BYTES, one_line
 from leakmagic.explain.sketch import Sketch
-from leakmagic.heap.reader import Family, Reader, array_field, reading
+from leakmagic.heap.reader import Family, Reader, array_address, array_field, reading
 from leakmagic.heap.route import Tier
 from leakmagic.live.graph import HeapGraph, trail
 from leakmagic.live.namespace import Start, fences, starts
@@ -128,7 +128,7 @@ def _size(graph: HeapGraph, vertex: int, buffers: set[tuple[str, int]]) -> tuple
     if reader.torch and reader.family(obj) is Family.STORAGE:
         device, address, size = reader.torch.storage_facts(obj)
     elif reader.family(obj) is Family.ARRAY and array_field(obj, "base") is None:
-        device, address, size = "cpu", array_field(obj, "__array_interface__")["data"][0], reader.size(obj)
+        device, address, size = "cpu", array_address(obj), reader.size(obj)
     else:
         return "cpu", reader.size(obj) + graph.atom_bytes[vertex]
     is_first = (device, address) not in buffers

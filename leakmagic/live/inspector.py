@@ -16,7 +16,7 @@ from leakmagic.heap.links import Step, Via
 from leakmagic.heap.origin import is_our_code
 from leakmagic.heap.reader import Family, Reader, reading
 from leakmagic.heap.route import excerpt, join_path, spell_step
-from leakmagic.measure.census import tracked_at
+from leakmagic.heap.tracked import tracked_at
 
 _PLAIN_STEPS = [Step(Via.ATTRIBUTE, name) for name in ("__class__", "__dict__", "__globals__", "__builtins__")]
 _GONE = object()

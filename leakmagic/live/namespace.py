@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from leakmagic.heap.classes import attributes, is_a, members
 from leakmagic.heap.links import Via, links
+from leakmagic.heap.origin import is_our_module
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Root, Tier, module_roots, spell_step
 
@@ -51,14 +52,15 @@ def starts(shell: InteractiveShell, reader: Reader) -> Iterator[Start]:
             yield Start(Root(hidden, value, Tier.USER), f"del {hidden}")
     for source, frame in _last_errors_frames():
         where, release = f"last traceback → {frame.f_code.co_name}()", _CLEAR_TRACEBACK.format(source)
-        named = [(step, value) for step, value in links(reader, frame) if step.via is Via.LOCAL]
+        held = list(links(reader, frame))
+        named = [(step, value) for step, value in held if step.via is Via.LOCAL]
         # A generator's variables cannot be named safely.
-        unnamed = [(step, value) for step, value in links(reader, frame) if step.via is Via.UNNAMED]
+        unnamed = [(step, value) for step, value in held if step.via is Via.UNNAMED]
         for step, value in named or (unnamed if frame.f_code.co_flags & inspect.CO_OPTIMIZED else []):
             if value is not frame.f_globals and reader.family(value) is not Family.FRAME:
                 yield Start(Root(where + spell_step(step), value, Tier.USER), release)
     for root in module_roots():
-        if attributes(root.obj) is not shell.user_ns and not root.name.startswith("leakmagic"):
+        if attributes(root.obj) is not shell.user_ns and not is_our_module(root.name):
             yield Start(root, "")
     yield Start(Root("get_ipython()", shell, Tier.SHELL), "")
 
@@ -83,6 +85,6 @@ def fences(shell: InteractiveShell) -> list[Any]:
     """Objects that only lead to what `starts` has better names for."""
     frames = [frame for _, frame in _last_errors_frames()]
     tables = [shell.user_ns, shell.user_ns_hidden, shell.user_ns.get("_oh"), sys.modules]
-    ours = [attributes(root.obj) for root in module_roots() if root.name.startswith("leakmagic")]
+    ours = [attributes(root.obj) for root in module_roots() if is_our_module(root.name)]
     results = [shell.displayhook, shell.last_execution_result, shell.history_manager]
     return [*frames, *tables, *ours, *results]

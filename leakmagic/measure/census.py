@@ -1,11 +1,9 @@
 """The heap before the measured runs: addresses, classes and lengths in arrays, with no references."""
 
-import gc
 from bisect import bisect_right
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, repeat
-from operator import is_not, itemgetter
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,45 +24,15 @@ from leakmagic.heap.batch import (
     starts_a_run,
 )
 from leakmagic.heap.interpreter import referents
-from leakmagic.heap.reader import Family, Reader, array_field
+from leakmagic.heap.reader import Family, Reader, array_address, array_field
+from leakmagic.heap.tracked import survivors
 
-OLDEST = 2
-_LARGE_LENGTH = 1 << 17
+# Past any holder that a survey can reach. Another thread may be making a chain as fast as we follow it.
+_DEEPEST = 2000
+LARGE_LENGTH = 1 << 17
 # A record is one number: a key, then a tag for the class, then the length or this sign that it is in another table.
 _LENGTH_BITS = 6
 _LONG = (1 << _LENGTH_BITS) - 1
-
-# A thread that is building a tuple fails if we hold a reference to it while that thread runs. So
-# the collector's list is made and dropped inside one C call, where no other thread gets a turn.
-
-
-def youngest_addresses() -> list[int]:
-    """Of the objects made since the last collection."""
-    return list(map(id, chain.from_iterable(map(gc.get_objects, [0]))))
-
-
-def _tracked(generation: int | None, wanted: Callable[[Iterator[Any]], Iterator[bool]]) -> list[Any]:
-    box: list[list[Any]] = []
-    kept: list[Any] = []
-    fill = map(box.append, map(gc.get_objects, [generation]))
-    pick = map(kept.extend, [compress(chain.from_iterable(box), wanted(chain.from_iterable(box)))])
-    try:
-        deque(chain(fill, pick, map(list.clear, box)), maxlen=0)
-    finally:
-        deque(map(list.clear, box), maxlen=0)
-    return kept
-
-
-def survivors() -> list[Any]:
-    """What is not frozen and outlived the last full collection, less the tuples: finished ones are found as referents.
-
-    That leaves out what we have made since, such as this very list, which would then be a cycle that holds the heap.
-    """
-    return _tracked(OLDEST, lambda objects: map(is_not, map(type, objects), repeat(tuple)))
-
-
-def tracked_at(address: int) -> list[Any]:
-    return _tracked(None, lambda objects: map(address.__eq__, map(id, objects)))
 
 
 class Census:
@@ -78,15 +46,15 @@ class Census:
             is_long = lengths >= _LONG
             long_keys.append(batch.keys[is_long])
             long_lengths.append(lengths[is_long])
-            buffers |= _large_buffers(reader, batch.objects[lengths >= _LARGE_LENGTH].tolist())
+            buffers |= _large_buffers(reader, batch.objects[lengths >= LARGE_LENGTH].tolist())
         self.large_buffers = list(_outermost(buffers))
         """Addresses and sizes."""
         everything = np.concatenate(records)
         del records
         everything.sort()
         self._records = everything[starts_a_run(everything)]
-        self._long_keys, firsts = np.unique(np.concatenate(long_keys), return_index=True)
-        self._long_lengths = np.concatenate(long_lengths)[firsts]
+        order = np.concatenate(long_keys).argsort()
+        self._long_keys, self._long_lengths = np.concatenate(long_keys)[order], np.concatenate(long_lengths)[order]
         self.first_new_node = reader.torch.next_node_number() if reader.torch else 0
 
     def __len__(self) -> int:
@@ -126,6 +94,10 @@ class Census:
         length: int = self._records.item(position) & _LONG
         return length if length < _LONG else self._long_lengths.item(self._long_keys.searchsorted(key_at(id(obj))))
 
+    def keep_buffers_of(self, reader: Reader, alive: list[Any]) -> None:
+        """The other large buffers have gone, and new ones may have their addresses."""
+        self.large_buffers = sorted(_large_buffers(reader, alive).intersection(self.large_buffers))
+
     def has_buffer_at(self, address: int) -> bool:
         before = bisect_right(self.large_buffers, address, key=itemgetter(0))
         return before > 0 and address < sum(self.large_buffers[before - 1])
@@ -147,9 +119,10 @@ def _everything(reader: Reader) -> Iterator[tuple[Batch, Integers]]:
     listed = np.concatenate(list(map(keys_of, chunks)))
     listed.sort()
     unlisted = KeySet()  # tuples, untracked containers, and what the program has frozen
-    while chunks or pending:
+    depth = 0
+    while chunks or (pending and depth < _DEEPEST):
         if not chunks:
-            chunks, pending = list(in_chunks(pending)), []
+            chunks, pending, depth = list(in_chunks(pending)), [], depth + 1
         chunk = chunks.pop()
         batch, lengths, hidden = Batch(chunk), np.zeros(len(chunk), np.int64), []
         for kind, group in batch.by_class(reader):
@@ -186,7 +159,7 @@ def _outermost(buffers: set[tuple[int, int]]) -> Iterator[tuple[int, int]]:
 
 def _large_buffers(reader: Reader, objects: list[Any]) -> set[tuple[int, int]]:
     arrays = [one for one in reader.select(objects, Family.ARRAY) if array_field(one, "base") is None]
-    buffers = {(array_field(one, "__array_interface__")["data"][0], array_field(one, "nbytes")) for one in arrays}
+    buffers = {(array_address(one), array_field(one, "nbytes")) for one in arrays}
     if reader.torch:
         facts = [reader.torch.storage_facts(storage) for obj in objects for storage in reader.storages(obj)]
         buffers |= {(address, size) for device, address, size in facts if device == "cpu"}

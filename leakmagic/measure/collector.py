@@ -9,7 +9,8 @@ import psutil
 
 from leakmagic.heap.pytorch import hide_from_compiler
 from leakmagic.heap.reader import reading
-from leakmagic.measure.census import OLDEST, Census, youngest_addresses
+from leakmagic.heap.tracked import OLDEST, youngest_addresses
+from leakmagic.measure.census import Census
 
 # CPython 3.12 keeps a few hundred objects of its own frozen. A program that freezes has thousands.
 _FROZEN_BY_CPYTHON = 1000

@@ -55,10 +55,10 @@ class Headroom:
                 self._borrowed[device] = max(self._borrowed[device], after.peak - after.used - after.mapped)
 
     def shortage(self, runs: int = 1) -> Shortage | None:
-        """The device that this many more runs could exhaust, each needing as much as the hungriest so far."""
+        """The device that this many more runs could exhaust, judged by the most that one has borrowed and kept."""
         for device, pool in _pools().items():
             kept = self._kept[device]
-            # A first run also makes gradients and caches. Only on the host, where running out kills, must we count it.
+            # A first run also makes gradients and caches. On the host, where running out kills, it counts while alone.
             growth = max([0, *(kept[1:] or (kept if device == "cpu" else []))])
             needed = self._borrowed[device] + int(growth * runs * _MARGIN) + min(growth, _RESERVE)
             if needed > pool.free:

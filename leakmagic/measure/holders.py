@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leakmagic.heap.interpreter import HELD_ONCE
-from leakmagic.heap.links import Via
+from leakmagic.heap.links import OWN_DICT
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route, Tier
 from leakmagic.measure.scale import Scale, Weight
@@ -71,7 +71,7 @@ class Holder:
         """Who is credited with what several hold: a container that gained entries, before a variable."""
         targets = self.route.resolve(reader)
         steps = self.route.steps
-        if not steps or steps[-1] == (Via.ATTRIBUTE, "__dict__") or self.limit is not None:
+        if not steps or steps[-1] == OWN_DICT or self.limit is not None:
             return 2, self.route.root.tier
         gained = self.first_length is not None and sum(map(reader.length, targets)) > self.first_length
         return (0 if gained else 1), self.route.root.tier
@@ -131,5 +131,16 @@ def weigh_holder(scale: Scale, owner: int, targets: list[Any], run: int) -> Samp
         count += len(entries)
         dead += sum(type(entry) is weakref.ref and entry() is None for entry in entries)
     mark = None if heaviest is None else mark_of(reader, heaviest)
-    sizes = weight.by_device, weight.objects, weight.nodes
-    return Sample(run, *sizes, length, count, largest, mark, dead, weight.opaque, id(targets[0]) if targets else 0)
+    return Sample(
+        run,
+        weight.by_device,
+        weight.objects,
+        weight.nodes,
+        length=length,
+        new_entries=count,
+        largest_entry=largest,
+        mark=mark,
+        dead_references=dead,
+        opaque=weight.opaque,
+        address=id(targets[0]) if targets else 0,
+    )

@@ -13,6 +13,7 @@ import psutil
 from leakmagic.heap.classes import attributes
 
 _STATUS = Path("/proc/self/status")
+_SIZE_LINE = re.compile(r"^(\w+):\s*(\d+) kB$", re.MULTILINE)
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 # glibc's per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each, or 16 in recent releases.
 _CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(16)]
@@ -81,7 +82,7 @@ def native_bytes() -> int:
 def resident_sizes() -> dict[str, int]:
     """Linux's counts, such as VmRSS and RssFile, in bytes. Elsewhere there are none."""
     status = _STATUS.read_text(errors="replace") if _STATUS.exists() else ""
-    return {name: int(size) * 1024 for name, size in re.findall(r"^(\w+):\s*(\d+) kB$", status, re.MULTILINE)}
+    return {name: int(size) * 1024 for name, size in _SIZE_LINE.findall(status)}
 
 
 def descriptors() -> int:

@@ -11,9 +11,10 @@ from leakmagic.heap.interpreter import referents
 from leakmagic.heap.pytorch import flattens_memory_stats
 from leakmagic.heap.reader import Family, Reader, reading
 from leakmagic.heap.route import Root, Tier, module_roots
+from leakmagic.heap.tracked import survivors
 from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
-from leakmagic.measure.census import Census, survivors
+from leakmagic.measure.census import Census
 from leakmagic.measure.gauges import Gauge, Gauges
 from leakmagic.measure.holders import Holder, Sample, weigh_holder
 from leakmagic.measure.scale import OURS, Scale, Tally, Weight

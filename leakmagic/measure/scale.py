@@ -12,7 +12,7 @@ from typing import Any
 from leakmagic.heap import pytorch
 from leakmagic.heap.interpreter import HELD_ONCE, referents
 from leakmagic.heap.origin import is_our_code
-from leakmagic.heap.reader import Family, Reader, array_field
+from leakmagic.heap.reader import Family, Reader, array_address, array_field
 from leakmagic.heap.unwind import METADATA_KEY
 from leakmagic.measure.census import Census
 
@@ -75,6 +75,7 @@ class Scale:
         self.tallies: dict[int, Tally] = defaultdict(Tally)
         self.kept: list[Any] = []
         self._buffers: set[tuple[str, int]] = set()
+        self._exported: set[int] = set()
         self._early_nodes: set[int] = set()
 
     def is_new(self, obj: object) -> bool:
@@ -97,6 +98,7 @@ class Scale:
         """
         met = self.met.setdefault(owner, set())
         stack = []
+        declined: set[int] = set()
         nodes: dict[str, int] = defaultdict(int)
         for obj in starts:
             if self.reserve(obj, owner):
@@ -117,14 +119,18 @@ class Scale:
                 self._charge(obj, family, owner, weight)
             # torch's wrappers have one reference however many share them, so theirs say nothing.
             counts_tell = family is not Family.NODE and family is not Family.TENSOR
-            for child in self.reader.referents(obj):
+            for child in self.reader.all_held(obj):
                 if (other := self.owners.get(id(child))) is not None:
                     if other != owner:
                         met.add(id(child))
+                elif id(child) in declined:
+                    continue
                 # An old object that only a new one holds is part of it: it may be all that moved.
                 elif (counts_tell and sys.getrefcount(child) <= HELD_ONCE) or self._is_due(child, counts_tell, within):
                     self.reserve(child, owner)
                     stack.append(child)
+                elif counts_tell:  # torch's wrappers come and go, so their addresses say nothing either
+                    declined.add(id(child))
         for name, count in nodes.items():
             self._charge_nodes(name, count, self.tallies[owner], weight)
 
@@ -172,11 +178,14 @@ class Scale:
         elif family is Family.WEAKREF:
             self.weakly_met.setdefault(owner, set()).add(id(weakref.ref.__call__(obj)))
         elif family is Family.ARRAY and size >= _SHARED_BUFFER:
-            address = array_field(obj, "__array_interface__")["data"][0]
+            address = array_address(obj)
             if not self._take_buffer("cpu", address):
                 size -= array_field(obj, "nbytes")
         weight.objects += 1
-        weight.opaque += self.reader.is_opaque(obj)
+        # numpy() makes a tensor's own storage look foreign.
+        if family is Family.ARRAY:
+            self._exported.add(id(array_field(obj, "base")))
+        weight.opaque += id(obj) not in self._exported and self.reader.is_opaque(obj)
         weight.by_device["cpu"] += size
         if family is Family.TENSOR:
             size += self._charge_storages(obj, owner, weight)

@@ -1,8 +1,10 @@
 """One breadth-first walk from the roots, to find where the heap differs from the census."""
 
+import enum
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,16 @@ from leakmagic.heap.batch import (
     distinct,
     in_chunks,
     keys_of,
+    look_up,
     order_of,
     referents_of,
 )
 from leakmagic.heap.classes import attributes, class_module, mro
-from leakmagic.heap.links import ENTRY_VIAS, Step, Via
-from leakmagic.heap.origin import is_users_class
+from leakmagic.heap.links import ENTRY_VIAS, OWN_DICT, Step, Via
+from leakmagic.heap.origin import is_our_module, is_users_class
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Root, Route, Tier
-from leakmagic.measure.census import Census
+from leakmagic.measure.census import LARGE_LENGTH, Census
 from leakmagic.measure.tree import Router, Tree
 
 DEEPEST_HOLDER = 500
@@ -38,10 +41,20 @@ Held = tuple[int, Any]
 """A number in the tree, and an object that it holds."""
 
 
+class _Phase(enum.Enum):
+    USER = enum.auto()
+    # Any object leads to its class, and so into the depths of a library, which has shorter names for them.
+    LIBRARY = enum.auto()
+    # A route through new objects may not lead the same way after the next run.
+    NEW = enum.auto()
+    PLUMBING = enum.auto()
+
+
 def find_holders(reader: Reader, census: Census, roots: Sequence[Root]) -> list[Route]:
     """Routes to the old objects that grew, and to the new objects that old ones hold."""
     survey = _Survey(reader, census)
     survey.walk(roots)
+    census.keep_buffers_of(reader, survey.large)
     return _fold_siblings(survey.routes())
 
 
@@ -53,12 +66,15 @@ class _Survey:
         self._tree, self._head = Tree(), 0
         self._seen = np.zeros(len(census), bool)
         self._seen_new: set[int] = set()
-        self._hidden: list[Held] = []  # what the collector cannot see the waiting objects hold
+        self._hidden: list[Any] = []  # what the collector cannot see the waiting objects hold
+        self._hiders = array("i")  # and for each, the number of its holder
         self._plumbing_classes: dict[int, bool] = {}
-        # Put off until their turn. Each becomes None when that has come.
-        self._library_classes: list[Held] | None = []
-        self._new: list[Held] | None = []
-        self._plumbing: list[Any] | None = []
+        self._phase = _Phase.USER
+        # Put off until their phase.
+        self._library_classes: list[Held] = []
+        self._new: list[Held] = []
+        self._plumbing: list[Any] = []
+        self.large: list[Any] = []
         self._grown_roots: list[Root] = []
         self._grown: list[Held] = []
         self._entrances: list[Held] = []  # new objects that old ones hold
@@ -70,17 +86,15 @@ class _Survey:
             if self._claim(root.obj):
                 starts[root.tier].append((root, self._claim_table(root)))
         self._spread_from(starts[Tier.USER])
-        # Any object leads to its class, and so into the depths of a library, which has shorter names for them.
-        classes, self._library_classes = self._library_classes, None
+        self._phase = _Phase.LIBRARY
         self._spread_from(starts[Tier.LIBRARY])
-        self._spread(classes or [])
+        self._spread(self._library_classes)
         self._spread_from(starts[Tier.SHELL])
-        # New objects come last: a route through them may not lead the same way after the next run.
-        new, self._new = self._new, None
-        self._spread(new or [])
-        plumbing, self._plumbing, self._new = self._plumbing, None, []
+        self._phase = _Phase.NEW
+        self._spread(self._new)
+        self._phase = _Phase.PLUMBING
         self._spread_from(
-            starts[Tier.PLUMBING] + [(Root("kernel", obj, Tier.PLUMBING), None) for obj in plumbing or []]
+            starts[Tier.PLUMBING] + [(Root("kernel", obj, Tier.PLUMBING), None) for obj in self._plumbing]
         )
 
     def _claim(self, obj: object) -> bool:
@@ -96,7 +110,7 @@ class _Survey:
         """Every function points at its module's dict. That must not be a short cut into the library."""
         if self._reader.family(root.obj) is not Family.MODULE or not self._claim(table := attributes(root.obj)):
             return None
-        return None if root.name.partition(".")[0] == "leakmagic" else table
+        return None if is_our_module(root.name) else table
 
     def _spread_from(self, starts: list[tuple[Root, Any]]) -> None:
         for root, table in starts:
@@ -109,23 +123,28 @@ class _Survey:
         self._spread([])
 
     def _note_hidden(self, number: int) -> None:
-        self._hidden += ((number, child) for child in self._reader.unseen(self._tree.objects[number]))
+        hidden = self._reader.unseen(self._tree.objects[number])
+        self._hidden += hidden
+        self._hiders.extend(repeat(number, len(hidden)))
 
     def _spread(self, starts: list[Held]) -> None:
         for parent, obj in starts:
             self._note_hidden(self._tree.add(obj, parent))
         for _ in range(DEEPEST_HOLDER):
-            level, hidden = range(self._head, len(self._tree)), self._hidden
-            self._head, self._hidden = level.stop, []
+            level, hidden, hiders = self._take_level()
             if not level:
                 return
             for start in level[::CHUNK]:
                 for children, holders in referents_of(self._tree.objects[start : min(start + CHUNK, level.stop)]):
                     self._visit(children, holders + start)
-            parents = np.array([parent for parent, _ in hidden], np.int64)
-            for count, children in enumerate(in_chunks([child for _, child in hidden])):
-                self._visit(children, parents[count * CHUNK :])
-        self._head, self._hidden = len(self._tree), []
+            for count, children in enumerate(in_chunks(hidden)):
+                self._visit(children, hiders[count * CHUNK :])
+        self._take_level()  # too deep
+
+    def _take_level(self) -> tuple[range, list[Any], Integers]:
+        level = range(self._head, len(self._tree)), self._hidden, np.array(self._hiders, np.int64)
+        self._head, self._hidden, self._hiders = len(self._tree), [], array("i")
+        return level
 
     def _visit(self, children: Objects, parents: Integers) -> None:
         child_keys = keys_of(children)
@@ -137,7 +156,7 @@ class _Survey:
         is_old = self._census.has(batch, positions)
         new = []
         if not is_old.all():
-            new = np.flatnonzero(np.isin(child_keys, batch.keys[~is_old])).tolist()
+            new = np.flatnonzero(look_up(batch.keys[~is_old], child_keys)[1]).tolist()
             batch.keep(is_old)
             places, positions = places[is_old], positions[is_old]
         self._seen[positions] = True
@@ -152,7 +171,11 @@ class _Survey:
         for kind, group in batch.by_class(self._reader):
             if kind.is_ours:
                 continue
-            if self._plumbing is not None and kind.holds_others and self._is_plumbing(type(batch.objects[group[0]])):
+            if (
+                self._phase is not _Phase.PLUMBING
+                and kind.holds_others
+                and self._is_plumbing(type(batch.objects[group[0]]))
+            ):
                 self._plumbing += batch.objects[group].tolist()
                 continue
             if kind.length:
@@ -163,6 +186,7 @@ class _Survey:
                 is_queued[group] = True
             if kind.family in HIDES_REFERENCES:
                 hides[group] = True
+        self.large += batch.objects[lengths >= LARGE_LENGTH].tolist()
         grown = np.flatnonzero(lengths > self._census.lengths_at(positions))
         grown = grown[order_of(places[grown])]
         self._grown += zip(parents[grown].tolist(), batch.objects[grown], strict=True)
@@ -181,16 +205,16 @@ class _Survey:
         if id(type(child)) in _FIXED_SIZE or id(child) in self._seen_new:
             return
         self._seen_new.add(id(child))
-        if self._new is None:
+        if self._phase is _Phase.NEW:
             self._note_hidden(self._tree.add(child, parent))
         else:
             self._new.append((parent, child))
 
     def _enters_class(self, parent: int, cls: type) -> bool:
         """If not, it is put off."""
-        if self._plumbing is not None and class_module(cls).startswith(_PLUMBING) and self._is_plumbing(cls):
+        if self._phase is not _Phase.PLUMBING and class_module(cls).startswith(_PLUMBING) and self._is_plumbing(cls):
             self._plumbing.append(cls)
-        elif self._library_classes is not None and not is_users_class(cls):
+        elif self._phase is _Phase.USER and not is_users_class(cls):
             self._library_classes.append((parent, cls))
         else:
             return True
@@ -220,7 +244,7 @@ class _Survey:
 
 
 def _is_namespace(route: Route) -> bool:
-    return not route.steps or route.steps[-1] in (Step(Via.ATTRIBUTE, "__dict__"), Step(Via.ATTRIBUTE, "__globals__"))
+    return not route.steps or route.steps[-1] in (OWN_DICT, Step(Via.ATTRIBUTE, "__globals__"))
 
 
 def _fold_siblings(routes: Iterator[Route]) -> list[Route]:

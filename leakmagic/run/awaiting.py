@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from leakmagic.run.subject import CarriedError, as_raised
+from leakmagic.run.carried import CarriedError, as_raised
 
 _CALL = "get_ipython().run_cell_magic('leakcheck', "
 _AWAIT = "await get_ipython().find_cell_magic('leakcheck').__self__.leakcheck_awaiting("

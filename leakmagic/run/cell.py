@@ -15,8 +15,9 @@ from IPython.display import display
 from leakmagic.heap.route import Root, Tier
 from leakmagic.render.wording import THIS_CELL
 from leakmagic.run import loop
+from leakmagic.run.carried import CarriedError
 from leakmagic.run.mute import muted
-from leakmagic.run.subject import CarriedError, Subject
+from leakmagic.run.subject import Subject
 
 _WARNINGS = "__warningregistry__"
 

@@ -2,22 +2,15 @@
 
 import ast
 import copy
-import sys
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from types import CodeType
 
 from IPython.core.error import UsageError
-
-from leakmagic.heap import pytorch
-from leakmagic.measure import process
 
 Loop = ast.For | ast.AsyncFor | ast.While
 # A constant that we swap for a live object once compiled, so that no name of ours enters the user's namespace.
 _MARKER = "leakmagic: the start of an iteration"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_NOTABLE_CLIMB = 1_000_000
-_BYTES_PER_BLOCK = 48
 
 
 class StopCell(BaseException):
@@ -83,25 +76,3 @@ def with_ticks(tree: ast.Module, line: int) -> ast.Module:
 def bind(code: CodeType, ticker: Ticker) -> CodeType:
     constants = (ticker if type(value) is str and value == _MARKER else value for value in code.co_consts)
     return code.replace(co_consts=tuple(constants))
-
-
-class ClimbMeter:
-    """Sees memory climb inside a loop, at next to no cost: it reads counters at iterations 1, 2, 4, 8 and so on."""
-
-    def __init__(self) -> None:
-        self._iteration = 0
-        self._levels: list[int] = []
-
-    def tick(self) -> None:
-        self._iteration += 1
-        if self._iteration == 1 << len(self._levels):
-            torch = pytorch.loaded()
-            on_devices = sum(torch.allocated([]).values()) if torch else 0
-            self._levels.append(process.rough_native_bytes() + _BYTES_PER_BLOCK * sys.getallocatedblocks() + on_devices)
-
-    def climb(self) -> int:
-        """Bytes, or 0. Steady growth doubles with the iterations, and first-use costs do not."""
-        rises = [after - before for before, after in pairwise(self._levels)]
-        triples = zip(rises, rises[1:], rises[2:], strict=False)
-        steady = [a + b + c for a, b, c in triples if 0 < 1.5 * a < b < 2.5 * a and 1.5 * b < c < 2.5 * b]
-        return max(steady) if steady and max(steady) >= _NOTABLE_CLIMB else 0

@@ -7,14 +7,6 @@ from types import FrameType
 from leakmagic.heap.route import Root
 
 
-class CarriedError(RuntimeError):
-    """Its cause is the cell's StopIteration, which cannot leave our coroutines as it is."""
-
-
-def as_raised(error: BaseException) -> BaseException:
-    return error.__cause__ if type(error) is CarriedError and error.__cause__ is not None else error
-
-
 @dataclass(frozen=True)
 class Subject:
     noun: str
