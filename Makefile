@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 # The tools that these targets start must find this environment's kernel first.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo lab test lint pictures bench
+.PHONY: demo lab test test-versions lint pictures bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python scripts/demo.py
@@ -14,6 +14,10 @@ lab: $(VENV)/.has-lab
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2
+
+# The oldest and newest Python at hand, or another pair: make test-versions ARGS="3.12 8"
+test-versions:
+	$(PYTHON) scripts/versions.py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
