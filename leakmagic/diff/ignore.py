@@ -1,6 +1,5 @@
 """Patterns for growth that the user intends."""
 
-import re
 from collections.abc import Sequence
 
 
@@ -17,5 +16,5 @@ def _matches(pieces: list[str], path: str) -> bool:
         if found < 0 or (index == 0 and found > 0):
             return False
         position = found + len(piece)
-    ending = re.compile(re.escape(last) + r"(?:$|[.\[ ])")
-    return (ending.search if leading else ending.match)(path, position) is not None
+    rest = f"{path[position:]} "  # the path's end counts as a boundary too
+    return any(last + boundary in rest if leading else rest.startswith(last + boundary) for boundary in ".[ ")

@@ -13,6 +13,7 @@ from leakmagic.heap.reader import Reader
 
 LONGEST_PATH = 200
 _LONGEST_EXCERPT = 40
+_SPACE = re.compile(r"\s")  # compiled between runs, it would make re's cache grow
 # nn.Module files these under its own names; users write `model.fc.weight`.
 _MODULE_TABLES = [Step(Via.ATTRIBUTE, name) for name in ("_modules", "_parameters", "_buffers")]
 
@@ -100,7 +101,7 @@ def spell_step(step: Step) -> str:
 
 
 def excerpt(text: str) -> str:
-    text = re.sub(r"\s", " ", text[: _LONGEST_EXCERPT + 1])
+    text = _SPACE.sub(" ", text[: _LONGEST_EXCERPT + 1])
     return text if len(text) <= _LONGEST_EXCERPT else text[: _LONGEST_EXCERPT - 1] + "…"
 
 

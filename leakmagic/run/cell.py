@@ -20,6 +20,7 @@ from leakmagic.run.mute import muted
 from leakmagic.run.subject import Subject
 
 _WARNINGS = "__warningregistry__"
+_NUMBERED = re.compile(r"<ipython-input-(\d+)-")
 
 
 def split_lines(text: str) -> list[str]:
@@ -34,7 +35,7 @@ def cell_names(shell: InteractiveShell) -> Callable[[str], str | None]:
     def name(filename: str) -> str | None:
         if filename in numbers:
             return f"In[{numbers[filename]}]"
-        numbered = re.match(r"<ipython-input-(\d+)-", filename)  # IPython 7 keeps no table
+        numbered = _NUMBERED.match(filename)  # IPython 7 keeps no table
         return f"In[{numbered[1]}]" if numbered else None
 
     return name
