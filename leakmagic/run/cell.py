@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import linecache
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,15 +31,24 @@ def split_lines(text: str) -> list[str]:
 
 def cell_names(shell: InteractiveShell) -> Callable[[str], str | None]:
     """From the file name that a cell was compiled under, to the user's name for it."""
-    numbers = getattr(shell.compile, "_filename_map", {})
+    numbers = getattr(shell.compile, "_filename_map", None)
 
     def name(filename: str) -> str | None:
-        if filename in numbers:
-            return f"In[{numbers[filename]}]"
-        numbered = _NUMBERED.match(filename)  # IPython 7 keeps no table
-        return f"In[{numbered[1]}]" if numbered else None
+        number = _number_in_ipython_7(shell, filename) if numbers is None else numbers.get(filename)
+        return None if number is None else f"In[{number}]"
 
     return name
+
+
+def _number_in_ipython_7(shell: InteractiveShell, filename: str) -> int | None:
+    """It keeps no table. A terminal puts the number in the name; in a kernel we look for the source in `In`."""
+    if numbered := _NUMBERED.match(filename):
+        return int(numbered[1])
+    entry = getattr(linecache, "_ipython_cache", {}).get(filename)
+    if entry is None or shell.history_manager is None:
+        return None
+    source, inputs = "".join(entry[2]).rstrip("\n"), shell.history_manager.input_hist_parsed
+    return max((number for number, text in enumerate(inputs) if text == source), default=None)
 
 
 def _as_one_module(tree: ast.Module) -> ast.Module:
