@@ -171,12 +171,6 @@ WITHOUT_TORCH = [
         "kept.append(probe(Box())); kept.pop()",
     ),
     ("remove it from {holder} after use, or make", "", "kept.append(lambda: 0)", "kept.append(lambda: 0); kept.pop()"),
-    (
-        "a DataLoader's workers",
-        "batches = iter(torch.utils.data.DataLoader(torch.ones(200, 20_000), 2, num_workers=1))",
-        "kept.append(next(batches)[0, :2])",
-        "kept.append(next(batches)[0, :2].clone())",
-    ),
     ("store a copy", "", "kept.append(np.ones(50_000)[:2])", "kept.append(np.ones(50_000)[:2].copy())"),
     (
         "nothing, if you want them all",

@@ -104,3 +104,19 @@ def test_import_and_check_load_neither_torch_nor_ipython(tmp_path):
     """
 
     assert run_script(tmp_path, source) == "leak set()\n"
+
+
+def test_check_imports_and_compiles_nothing_between_runs(tmp_path):
+    """`sys.modules` or `re._cache` would grow, and could pass for the step's leak."""
+    source = """
+        import re, sys, leakmagic
+        kept, sizes = [], set()
+        def step():
+            sizes.add((len(sys.modules), len(re._cache)))
+            kept.extend([n] for n in range(200))
+            ring = [bytes(50_000)]; ring.append(ring)
+        leakmagic.check(step, runs=14, ignore=["other"])
+        print(len(sizes))
+    """
+
+    assert run_script(tmp_path, source) == "1\n"

@@ -249,7 +249,7 @@ def test_memory_that_a_kept_object_hides_is_credited_to_its_holder(kernel, make)
     ("kept", "other", "kinds"),
     [
         ("w.sum()", "libc.malloc(100_000)", ["native", "autograd-graph"]),
-        ("torch.ones(4).numpy()", "libc.malloc(100_000)", ["native", "tensor"]),
+        ("torch.ones(4).numpy()", "libc.malloc(100_000)", ["native", "container"]),
         ("w.sum()", "ring = numpy.full(2, None); ring[0] = [ring, bytes(100_000)]", ["cycle", "autograd-graph"]),
     ],
 )

@@ -266,6 +266,7 @@ def test_training_is_bit_identical_to_plain_runs(tmp_path, compiled):
 
 
 def settings():
+    gc.collect()  # Python 3.12 freezes its immortal objects here, and again after any unfreeze
     collector = (
         gc.isenabled(),
         gc.get_threshold(),
@@ -294,7 +295,6 @@ def debugger():
 def test_settings_are_as_they_were(shell, debugger, error, run):
     shell.user_ns.update(kept=[], error=error, run=run)
     shell.run_cell("pass")  # IPython leaves marks of its own on the streams
-    gc.collect()  # from 3.12, the first collection freezes the interpreter's immortal objects
     before = (
         settings(),
         dict(vars(shell.display_pub)),
@@ -312,7 +312,9 @@ def test_interrupt_at_any_moment_leaves_the_settings(tmp_path):
     source = """
         import gc, signal, sys, time, leakmagic
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        def state(): return gc.isenabled(), gc.get_debug(), gc.get_freeze_count(), gc.callbacks[:], sys.gettrace()
+        def state():
+            gc.collect()  # as in settings()
+            return gc.isenabled(), gc.get_debug(), gc.get_freeze_count(), gc.callbacks[:], sys.gettrace()
         kept = []
         def step(): kept.append([kept])
         started = time.monotonic(); leakmagic.check(step, runs=6); whole = time.monotonic() - started
@@ -407,7 +409,9 @@ def test_frames_that_we_looked_at_can_still_be_cleared():
     for error in errors:
         traceback.clear_frames(error.__traceback__)
 
-    assert [probe() for probe in probes] == [None] * 10
+    # On 3.10 any trace function leaves each frame a copy of its variables, and the last run is traced.
+    untraced = probes[:-1] if sys.version_info < (3, 11) else probes
+    assert (len(probes), [probe() for probe in untraced]) == (10, [None] * len(untraced))
 
 
 def test_loop_check_and_caught_errors_leave_nothing_in_the_shell(shell):

@@ -9,8 +9,6 @@ from typing import Any
 
 from leakmagic.heap.classes import attributes
 
-_FRAME_AND_US = 3  # the frame, our variable and the argument of getrefcount
-
 
 def _referents_sparing_modules(*objects: Any) -> list[Any]:
     return gc.get_referents(*[(attributes(obj),) if type(obj) is ModuleType else obj for obj in objects])
@@ -44,8 +42,9 @@ def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> in
 
 def local_variables(frame: FrameType) -> list[tuple[str, Any]]:
     """Of a frame that has returned. Before 3.13, asking leaves it a copy of them, which `frame.clear` cannot free."""
-    holder = frame.f_locals
-    variables = list(holder.items())
-    if type(holder) is dict and sys.getrefcount(holder) <= _FRAME_AND_US:
-        holder.clear()
+    filled = {id(child) for child in referents(frame) if type(child) is dict and child}
+    copy = frame.f_locals
+    variables = list(copy.items())
+    if type(copy) is dict and id(copy) not in filled:  # else it is from `locals()` or a debugger, and not ours
+        copy.clear()
     return variables

@@ -13,6 +13,7 @@ from leakmagic.heap import pytorch
 from leakmagic.heap.interpreter import HELD_ONCE, referents
 from leakmagic.heap.origin import is_our_code
 from leakmagic.heap.reader import Family, Reader, array_address, array_field
+from leakmagic.heap.tracked import youngest_addresses
 from leakmagic.heap.unwind import METADATA_KEY
 from leakmagic.measure.census import Census
 
@@ -21,6 +22,7 @@ OURS = -1
 _EARLY_NODES = 10_000
 # So few nodes that we have met and not followed cannot overflow the stack when they are freed.
 _LOOSE_ENDS = 64
+_FIRST_LOOK_BACK = 20_000
 _SHARED_BUFFER = 1024
 
 
@@ -75,6 +77,9 @@ class Scale:
         self.tallies: dict[int, Tally] = defaultdict(Tally)
         self.kept: list[Any] = []
         self._buffers: set[tuple[str, int]] = set()
+        self._charged = 0
+        self._young: set[int] | None = None
+        self._made_meanwhile: set[int] = set()
         self._exported: set[int] = set()
         self._early_nodes: set[int] = set()
 
@@ -123,7 +128,7 @@ class Scale:
                 if (other := self.owners.get(id(child))) is not None:
                     if other != owner:
                         met.add(id(child))
-                elif id(child) in declined:
+                elif id(child) in declined or (counts_tell and id(child) in self._made_meanwhile):
                     continue
                 # An old object that only a new one holds is part of it: it may be all that moved.
                 elif (counts_tell and sys.getrefcount(child) <= HELD_ONCE) or self._is_due(child, counts_tell, within):
@@ -171,6 +176,7 @@ class Scale:
         return self.reader.kind(obj).is_ours
 
     def _charge(self, obj: Any, family: Family, owner: int, weight: Weight) -> None:
+        self._look_back()
         size = self.reader.size(obj)
         tally = self.tallies[owner]
         if family is Family.FUNCTION:
@@ -195,6 +201,16 @@ class Scale:
         name = self.reader.sort_of(obj)
         tally.counts[name] += 1
         tally.sizes[name] += size
+
+    def _look_back(self) -> None:
+        """Another thread may extend a chain as fast as we follow it. Ever more rarely, we note what it has made."""
+        self._charged += 1
+        rounds, rest = divmod(self._charged, _FIRST_LOOK_BACK)
+        if not rest and rounds.bit_count() == 1:
+            if self._young is None:
+                self._young = set(youngest_addresses())
+            else:
+                self._made_meanwhile = set(youngest_addresses()) - self._young
 
     def _charge_storages(self, tensor: object, owner: int, weight: Weight) -> int:
         """A new view of an old storage adds nothing. An old tensor is here because it may have grown."""
