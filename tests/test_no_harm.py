@@ -378,6 +378,34 @@ def test_report_and_panel_keep_nothing_alive(kernel):
     assert kernel.ok(alive + "print(sum(probe() is not None for probe in probes))").stdout == "0\n"
 
 
+@pytest.mark.parametrize(
+    "store",
+    [
+        "kept.append([Big(), lambda: 0])",
+        "kept.append(caught())",
+        "kept[:] = [(kept[:], Big())]",
+    ],
+)
+def test_check_leaves_no_cycle_that_holds_the_users_objects(tmp_path, store):
+    source = f"""
+        import gc, weakref, leakmagic
+        alive, kept = weakref.WeakSet(), []
+        class Big:
+            def __init__(self): alive.add(self)
+        def fail(big): raise ValueError
+        def caught():
+            try: fail(Big())
+            except ValueError as error: return error
+        def step(): {store}
+        gc.disable()
+        leakmagic.check(step, runs=8)
+        kept.clear()
+        print(len(alive))
+    """
+
+    assert run_script(tmp_path, source) == "0\n"
+
+
 def test_generator_that_was_traced_keeps_nothing_of_ours():
     def count():
         while True:

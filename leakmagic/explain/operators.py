@@ -71,8 +71,7 @@ class OperatorTracer(Tracer):
         with self._torch.undispatched():
             name = f"{str(operator).rpartition('.')[0]}({', '.join(map(self._torch.layout, operands[:4]))})"
         self._lost[name] += lost
-        caller = sys._getframe()
-        self._sites.setdefault(name, Counter())[self._site(caller, 0)] += lost
+        self._sites.setdefault(name, Counter())[self._site(sys._getframe(), 0)] += lost
         return result
 
     def _tensors(self, values: Any) -> Iterator[Any]:

@@ -4,6 +4,7 @@ import enum
 import gc
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType, MemberDescriptorType, TracebackType
@@ -145,7 +146,9 @@ def _has_returned(frame: FrameType) -> bool:
     flags = frame.f_code.co_flags
     if flags & _SUSPENDABLE or not flags & inspect.CO_OPTIMIZED:
         return False
-    for top in sys._current_frames().values():
+    tops = sys._current_frames()
+    tops[threading.get_ident()] = sys._getframe(1)  # a frame that holds itself would keep all its callers' objects
+    for top in tops.values():
         running: FrameType | None = top
         while running is not None:
             if running is frame:
