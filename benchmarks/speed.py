@@ -18,7 +18,7 @@ import leakmagic
 from leakmagic.render.page import folded_html
 from leakmagic.render.panel import Panel
 
-WARMUP, RUNS, REPEATS = 2, 5, 3
+WARMUP, RUNS, REPEATS = 2, 5, 7
 
 
 class Leaked:
@@ -143,10 +143,11 @@ def resnet():
         plain += times[False][-8:]
         report = leakmagic.check(step, runs=9, ignore=["times"])
         untraced += times[False][-8:]
-    base = median(plain)
+    # On a shared machine the same step varies by far more than we are looking for, so we compare the quickest.
+    base = min(plain)
     print(
-        f"a plain step takes {base:.2f} s; untraced runs {median(untraced) / base:.2f}× that, "
-        f"the traced run {median(times[True]) / base:.2f}×; rendering {rendering_time(report):.2f} s"
+        f"a plain step takes {base:.2f} to {max(plain):.2f} s; untraced runs {min(untraced) / base:.2f}× that, "
+        f"the traced run {min(times[True]) / base:.2f}×; rendering {rendering_time(report):.2f} s"
     )
 
 

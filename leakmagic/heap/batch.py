@@ -74,7 +74,9 @@ def distinct(keys: Integers) -> tuple[Integers, Integers]:
 
 def look_up(table: Integers, keys: Integers) -> tuple[Integers, Mask]:
     """For each key a position in a sorted table, and whether it is there. The table may use the spare bits."""
-    positions = np.minimum(table.searchsorted(keys), len(table) - 1)
+    # Objects that were made together lie together, so a chunk often needs only a short part of the table.
+    start, end = table.searchsorted([keys.min(), keys.max()]) if len(keys) else (0, 0)
+    positions = np.minimum(start + table[start:end].searchsorted(keys), len(table) - 1)
     return positions, table[positions] & KEY_MASK == keys
 
 

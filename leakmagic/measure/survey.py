@@ -187,7 +187,8 @@ class _Survey:
             if kind.family in HIDES_REFERENCES:
                 hides[group] = True
         self.large += batch.objects[lengths >= LARGE_LENGTH].tolist()
-        grown = np.flatnonzero(lengths > self._census.lengths_at(positions))
+        sized = np.flatnonzero(lengths)
+        grown = sized[lengths[sized] > self._census.lengths_at(positions[sized])]
         grown = grown[order_of(places[grown])]
         self._grown += zip(parents[grown].tolist(), batch.objects[grown], strict=True)
         queued = np.flatnonzero(is_queued)
