@@ -263,6 +263,23 @@ def test_holder_is_not_credited_with_another_lines_leak(kernel, kept, other, kin
 
 
 @needs_torch
+@pytest.mark.parametrize(
+    ("store", "advice"),
+    [
+        ("kept.append(x)", ["a DataLoader"]),
+        ("kept.append((x * w[0]).sum())", ["store tensor"]),
+        ("kept.append(x.clone()); os.open(os.devnull, 0)", ["empty or res", "close what t"]),
+    ],
+)
+def test_descriptors_of_a_workers_batches_go_with_their_holder(kernel, store, advice):
+    kernel.ok(HIDERS + "import os; batches = iter(torch.utils.data.DataLoader(torch.ones(99, 999), num_workers=1))")
+
+    report = kernel.check(f"x = next(batches)\n{store}", "-n 14")
+
+    assert [one.advice[:12] for one in report.findings] == advice, report
+
+
+@needs_torch
 def test_tensor_where_an_old_array_was_is_weighed(kernel):
     kernel.ok(HIDERS + "numpy.ones(3_500_000);  # from now on, malloc reuses blocks of this size")
     kernel.ok("old = [numpy.ones(3_000_000)]; above = [numpy.ones(200_000) for _ in range(3)]")

@@ -268,13 +268,13 @@ _WITH_A_NAME = [
     ),
     Rule(
         "resource",
-        lambda case: "descriptor" in case.resources and case.exhibit.is_in_shared_memory,
+        lambda case: "descriptor" in case.resources and not case.has_nodes and case.exhibit.is_in_shared_memory,
         "{holder} keeps a tensor in shared memory each run, which takes a file descriptor",
         "a DataLoader's workers send their batches that way: store the tensor's .clone()",
     ),
     Rule(
         "resource",
-        lambda case: "descriptor" in case.resources,
+        lambda case: "descriptor" in case.resources and not case.has_nodes,
         "{holder} keeps something open each run",
         "close it when you are done, with a with block, and do not keep it",
     ),

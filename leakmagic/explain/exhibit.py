@@ -71,8 +71,8 @@ class Exhibit:
             numbers = map(reader.torch.node_number, reader.select([branch.obj for branch in line[::-1]], Family.NODE))
             self.largest_node = next((number for number in numbers if number is not None), None)
         if reader.torch:
-            tensors = reader.select([branch.obj for branch in line], Family.TENSOR)
-            self.is_in_shared_memory = any(map(reader.torch.is_in_shared_memory, tensors))
+            storages = (storage for branch in line for storage in reader.storages(branch.obj))
+            self.is_in_shared_memory = any(map(reader.torch.is_in_shared_memory, storages))
         views = [branch for branch in line if reader.family(branch.obj) in (Family.TENSOR, Family.ARRAY)]
         if views:
             own = _element_bytes(reader, views[0].obj)

@@ -57,6 +57,8 @@ def join(suspects: Sequence[Suspect], holders: list[Holder], scale: Scale) -> li
     named = [one for one in ranked if one.route and one.route.root.tier is Tier.USER]
     for suspect in ranked:
         keepers = {leader[one] for one in named if _may_hide(one.growth, suspect)}
+        if suspect.growth.resource == "descriptor":
+            keepers = {leader[one] for one in named if scale.shared_storages[owners[one]] >= 2 * suspect.growth.count}
         if len(keepers) == 1:
             follow(keepers.pop(), suspect)
 

@@ -157,11 +157,10 @@ class Torch:
         resizable = members(self.storage_class or object).get("resizable")
         return resizable is not None and not resizable(storage)
 
-    def is_in_shared_memory(self, tensor: object) -> bool:
+    def is_in_shared_memory(self, storage: object) -> bool:
         """torch calls any storage on a GPU shared."""
         is_shared = members(self.storage_class or object).get("is_shared")
-        on_host = (storage for storage in self.storages(tensor) if self.storage_facts(storage)[0] == "cpu")
-        return is_shared is not None and any(map(is_shared, on_host))
+        return is_shared is not None and is_shared(storage) and self.storage_facts(storage)[0] == "cpu"
 
     def may_hide_data(self, tensor: object) -> bool:
         """Such as an mkldnn tensor, one made from a slice of an array, or a view whose graph we may not read."""

@@ -75,6 +75,8 @@ class Scale:
         """By owner, the addresses that it reached and another owner had."""
         self.weakly_met: dict[int, set[int]] = {}
         self.tallies: dict[int, Tally] = defaultdict(Tally)
+        self.shared_storages: Counter[int] = Counter()
+        """By owner. Each keeps a file descriptor open."""
         self.kept: list[Any] = []
         self._buffers: set[tuple[str, int]] = set()
         self._charged = 0
@@ -231,6 +233,7 @@ class Scale:
         weight.by_device[device] += size
         self.tallies[owner].tensor_data[device] += size
         self.tallies[owner].storages[device] += 1
+        self.shared_storages[owner] += self.reader.torch.is_in_shared_memory(storage)
         weight.by_device["cpu"] += pytorch.STORAGE_OVERHEAD
         return size + pytorch.STORAGE_OVERHEAD
 
