@@ -65,10 +65,13 @@ def _write_settings(folder):
         path.write_text(json.dumps(values))
 
 
-def _wait_for(server, port):
+def _port_of(server, runtime):
+    """Once it listens. If another process took the port that we offered, it has chosen another."""
     for _ in range(600):
-        with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
-            return
+        with contextlib.suppress(OSError, ValueError):
+            port = json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["port"]
+            with socket.create_connection(("127.0.0.1", port)):
+                return port
         assert server.poll() is None, "JupyterLab ended as it started"
         time.sleep(0.1)
     raise TimeoutError("JupyterLab did not start")
@@ -85,6 +88,7 @@ def running_lab(folder: Path, width=1280, height=1400, scale=1):
     names = (
         "JUPYTER_CONFIG_DIR",
         "JUPYTER_DATA_DIR",
+        "JUPYTER_RUNTIME_DIR",
         "JUPYTERLAB_SETTINGS_DIR",
         "JUPYTERLAB_WORKSPACES_DIR",
         "IPYTHONDIR",
@@ -95,7 +99,7 @@ def running_lab(folder: Path, width=1280, height=1400, scale=1):
     command = [sys.executable, "-m", "jupyterlab", *options]
     with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL) as server:
         try:
-            _wait_for(server, port)
+            port = _port_of(server, home)
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=CHROMIUM)
                 page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)

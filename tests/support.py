@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -60,8 +61,12 @@ class Result:
 class Kernel:
     def __init__(self, folder):
         self.folder = folder
+        # Kernels that start side by side can pick the same port. A socket's path must be short, unlike `folder`.
+        self._sockets = tempfile.TemporaryDirectory()
         self.manager = KernelManager(
-            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), connection_file=str(folder / "kernel.json")
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+            connection_file=str(folder / "kernel.json"),
+            **({"transport": "ipc", "ip": f"{self._sockets.name}/kernel"} if os.name == "posix" else {}),
         )
         environment = {**os.environ, "IPYTHONDIR": str(folder), "OMP_NUM_THREADS": "1"}
         self.manager.start_kernel(cwd=folder, env=environment, stderr=subprocess.DEVNULL)
@@ -94,6 +99,7 @@ class Kernel:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
 
 
 def run_script(folder, source, **environment):
