@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from leakmagic.diff.assess import CYCLE_BYTES, assess
 from leakmagic.diff.growth import Growth, Place
@@ -74,6 +75,9 @@ class Observer:
         if any(growth.place is Place.ORPHANS for growth in growths):
             self.collector.collect()
         self._outcome.explained = self.inquiry.findings(self._outcome.warmups)
+        assessment = self._outcome.assessment
+        standing = [growth for growth in assessment.growths if growth is not self.inquiry.refuted]
+        self._outcome.assessment = replace(assessment, growths=standing)
 
     @contextmanager
     def _unweighed(self) -> Iterator[int]:

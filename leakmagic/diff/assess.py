@@ -25,6 +25,7 @@ from leakmagic.measure.recorder import Record
 CYCLE_BYTES = 32_000
 # The kernel and libraries take this much now and then, for caches of their own.
 _KERNEL_STEP = 8_000
+_SMALLEST_OBJECT = 16
 
 
 def assess(record: Record, native_is_exact: bool, distributed: bool, ignore: Sequence[str] = ()) -> Assessment:
@@ -117,7 +118,7 @@ def _orphan_growth(record: Record) -> Growth:
     growing = {kind: period(kinds[kind]) for kind in risen if trends[kind] is Trend.GROWING and slope(kinds[kind]) > 0}
     sizes = _series(samples, lambda sample: sample.total)
     is_proven = len(samples) >= ENOUGH_POINTS or Trend.GROWING in (trend(counts), trend(sizes))
-    if growing and is_proven and slope(sizes) > 0:
+    if growing and is_proven and slope(sizes) > _SMALLEST_OBJECT * sum(slope(kinds[kind]) for kind in growing):
         return _measured(
             Place.ORPHANS, Trend.GROWING, samples, counts, period=min(growing.values()), kinds=frozenset(growing)
         )

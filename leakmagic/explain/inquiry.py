@@ -37,6 +37,8 @@ class Inquiry:
         self._nodes: NodeProbe | None = None
         self._recording_lines: set[int] = set()
         self._visits: list[Visit] = []
+        self.refuted: Growth | None = None
+        """What had gone by the time that we came to explain it."""
 
     @staticmethod
     def runs_needed(growths: Sequence[Growth]) -> int:
@@ -103,14 +105,22 @@ class Inquiry:
     def findings(self, warmups: int) -> list[Explained]:
         with reading() as reader:
             scale = self._recorder.weigh_holders(reader, 0)[0]
-            for suspect in self._suspects:
-                if suspect.growth.place is Place.ORPHANS:
-                    self._recorder.weigh_orphans(scale)
-                    suspect.exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, suspect.growth.kinds)
+            for suspect in [one for one in self._suspects if one.growth.place is Place.ORPHANS]:
+                self._examine_orphans(scale, suspect)
             causes = [self._cause(scale, one) for one in join(self._suspects, self._recorder.record.holders, scale)]
         self._suspects = []
         found = [Explained(finding_of(one, self._subject, warmups), one.growths, one.exhibit.handles) for one in causes]
         return sorted(found, key=lambda one: -one.finding.bytes_per_run)
+
+    def _examine_orphans(self, scale: Scale, suspect: Suspect) -> None:
+        """Another thread's backlog can climb for a while, but what has leaked does not go again."""
+        self._recorder.weigh_orphans(scale)
+        now, before = scale.tallies[ORPHANS].counts, self._recorder.record.orphan_counts[-1]
+        if all(now[kind] < before[kind] / 2 for kind in suspect.growth.kinds):
+            self._suspects.remove(suspect)
+            self.refuted = suspect.growth
+        else:
+            suspect.exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, suspect.growth.kinds)
 
     def _cause(self, scale: Scale, suspect: Suspect) -> Cause:
         growth, site = suspect.growth, suspect.site
