@@ -278,12 +278,18 @@ class Reader:
             return [("grad_fn", node)]
         return []
 
+    def is_part_of(self, obj: object, child: object) -> bool:
+        """From Python 3.13 a BytesIO shows the collector its buffer, which its own size and length count already."""
+        return type(child) is bytes and self.kind(obj).base is io.BytesIO
+
     def all_held(self, obj: Any) -> list[Any]:
         """Every object that this one keeps alive, storages apart."""
         found = referents(obj)
         family = self.family(obj)
         if family is Family.DICT:
             found += dict.keys(obj)  # the collector skips keys that are all strings
+        elif family is Family.BUFFER:
+            found = [child for child in found if not self.is_part_of(obj, child)]
         elif family is Family.CLASS:
             found += weakref.getweakrefs(obj)  # its bases and the ABC caches keep these while it lives
         elif family is Family.NODE and self.torch:

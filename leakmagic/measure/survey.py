@@ -229,11 +229,19 @@ class _Survey:
         return self._plumbing_classes[id(cls)]
 
     def routes(self) -> Iterator[Route]:
-        router = Router(self._reader, self._census, self._tree, chain(self._grown, self._entrances))
+        grown, entrances = (
+            [
+                (parent, child)
+                for parent, child in held
+                if not self._reader.is_part_of(self._tree.objects[parent], child)
+            ]
+            for held in (self._grown, self._entrances)
+        )
+        router = Router(self._reader, self._census, self._tree, chain(grown, entrances))
         yield from map(Route, self._grown_roots)
-        yield from (router.route_to_child(parent, child) for parent, child in self._grown)
+        yield from (router.route_to_child(parent, child) for parent, child in grown)
         whole: set[int] = set()
-        for parent, child in self._entrances:
+        for parent, child in entrances:
             if parent in whole:
                 continue
             # A container is one holder, but each variable or attribute in a namespace is its own.
