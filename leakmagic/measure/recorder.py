@@ -107,7 +107,10 @@ class Recorder:
             if type(obj) is Relay:
                 unclaimed.pop(id(obj.children), None)
             elif scale.reserve(obj, OURS):
-                ours += [child for child in referents(obj) if id(child) in unclaimed or type(child) is tuple]
+                # Tuples are not listed, and amid busy threads a list of ours can pass for an old one.
+                ours += [
+                    one for one in referents(obj) if id(one) in unclaimed or id(type(one)) in (id(tuple), id(list))
+                ]
         weight = Weight()
         scale.weigh([obj for obj in unclaimed.values() if not scale.is_bare_wrapper(obj)], ORPHANS, weight)
         return weight
