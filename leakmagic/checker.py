@@ -168,7 +168,11 @@ class Checker:
             self.outcome.explained = []  # what a loop showed early has not lasted
             return
         for tracer in observer.inquiry.tracers(growths):
-            if schedule.remaining(self._run) <= 0 or not self._has_room():
+            self.outcome.ran_out_of_runs = schedule.remaining(self._run) <= 0
+            if self.outcome.ran_out_of_runs or not self._has_room():
                 break
             yield from self._execute(tracer)
         observer.explain(growths)
+        # If what decided the verdict has gone, lesser growth decides it now.
+        if set(map(id, _to_explain(self.outcome.assessment))) - set(map(id, growths)):
+            yield from self._explain(observer, schedule)

@@ -74,9 +74,9 @@ class Observer:
         """Call once the inquiry's runs are traced."""
         if any(growth.place is Place.ORPHANS for growth in growths):
             self.collector.collect()
-        self._outcome.explained = self.inquiry.findings(self._outcome.warmups)
+        self._outcome.explained, refuted = self.inquiry.findings(self._outcome.warmups)
         assessment = self._outcome.assessment
-        standing = [growth for growth in assessment.growths if growth is not self.inquiry.refuted]
+        standing = [growth for growth in assessment.growths if growth is not refuted]
         self._outcome.assessment = replace(assessment, growths=standing)
 
     @contextmanager

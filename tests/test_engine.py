@@ -164,20 +164,29 @@ def test_line_whose_entries_stay_is_blamed(check):
     assert check("jobs = []", cell).findings[0].cell_line.line == 3
 
 
+BACKLOG = """
+    import ctypes
+    addresses, runs = (ctypes.c_void_p * 14)(), 0
+    def step(drained_at):
+        global runs
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(job := [runs]))
+        addresses[runs], runs = id(job), runs + 1
+        for address in addresses if runs == drained_at else ():
+            ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
+"""
+
+
 @pytest.mark.parametrize(("drained_at", "verdict"), [(14, "clean"), (0, "leak")])
 def test_backlog_with_no_holder_is_no_leak_if_it_has_gone_by_the_last_run(check, drained_at, verdict):
-    setup = """
-        import ctypes
-        addresses, runs = (ctypes.c_void_p * 14)(), 0
-        def step(drained_at):
-            global runs
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(job := [runs]))
-            addresses[runs], runs = id(job), runs + 1
-            for address in addresses if runs == drained_at else ():
-                ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
-    """
+    assert check(BACKLOG, f"step({drained_at})").verdict == verdict
 
-    assert check(setup, f"step({drained_at})").verdict == verdict
+
+def test_what_a_backlog_hid_is_explained_once_it_has_gone(check):
+    setup = BACKLOG + "    import collections; recent = collections.deque(maxlen=100)"
+
+    report = check(setup, "step(14)\nrecent.append(bytes(10_000))")
+
+    assert (report.verdict, [finding.path[:6] for finding in report.findings]) == ("bounded", ["recent"])
 
 
 def test_list_that_only_a_running_thread_holds_is_not_called_a_lost_reference(shell, check):

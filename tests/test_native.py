@@ -85,14 +85,32 @@ def test_operator_and_its_layouts_are_named(kernel):
     assert kernel.ok(state).stdout == "0 False\n"
 
 
+@needs_torch
+def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel):
+    kernel.ok("import torch; sparse = (torch.rand(400, 400) < 0.05).float().to_sparse_csr(); log = []")
+    if kernel.ok("print(torch.backends.mkl.is_available())").stdout != "True\n":
+        pytest.skip("only MKL builds have this leak")
+
+    short, ample = (kernel.check("both = sparse @ sparse\nlog.append([])", f"-n {runs}") for runs in (8, 12))
+
+    for report in (short, ample):
+        assert "aten.mm(sparse_csr, sparse_csr)" in report.findings[0].summary, str(report)
+        assert report.findings[1].path.startswith("log"), str(report)
+    assert short.findings[1].cell_line is None
+    assert "Too few runs were left to trace every finding: try -n 16." in str(short)
+    assert ample.findings[1].cell_line.line == 3
+    assert "Too few runs" not in str(ample)
+
+
 def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel):
     pytest.importorskip("torch_geometric")
     case = tomli.loads((ROOT / "tests" / "cases" / "core_sparse_addmetapaths_csr_matmul.toml").read_text("utf-8"))
     kernel.ok(case["setup"])
 
-    finding = kernel.check(case["cell"], "-n 12").findings[0]
+    report = kernel.check(case["cell"], "-n 12")
 
-    assert "aten.mm(sparse_csr, sparse_csr)" in finding.summary
+    finding = report.findings[0]
+    assert "aten.mm(sparse_csr, sparse_csr)" in finding.summary, str(report)
     assert finding.source_line.file.startswith("torch_geometric")
     assert "torch.matmul(" in finding.source_line.code
 

@@ -26,6 +26,7 @@ from leakmagic.units import spell_bytes
 # Each one slows the traced run. Any more are counted, and left unexplained.
 MOST_SUSPECTS = 24
 _IN_PYTHON = (Place.HOLDER, Place.ORPHANS, Place.GARBAGE)
+_DWARFS = 100
 
 
 class Inquiry:
@@ -37,8 +38,6 @@ class Inquiry:
         self._nodes: NodeProbe | None = None
         self._recording_lines: set[int] = set()
         self._visits: list[Visit] = []
-        self.refuted: Growth | None = None
-        """What had gone by the time that we came to explain it."""
 
     @staticmethod
     def runs_needed(growths: Sequence[Growth]) -> int:
@@ -60,11 +59,19 @@ class Inquiry:
         ranked = sorted(growths, key=lambda growth: (growth.place in _IN_PYTHON, -growth.bytes_per_run))
         self._suspects = [Suspect(growth) for growth in ranked[:MOST_SUSPECTS]]
         self._set_probes()
-        for in_python in (True, False):
-            suspects = [one for one in self._suspects if (one.growth.place in _IN_PYTHON) is in_python]
-            for run in range(max((one.growth.period for one in suspects), default=0)):
-                if probed := [one for one in suspects if one.site is None and run < one.growth.period]:
-                    yield from self._trace(probed, in_python)
+        steps = [self._trace_lines(in_python=True), self._trace_lines(in_python=False), self._trace_operators()]
+        if _is_nearly_all_native(growths):  # the runs may not last for every step
+            steps.append(steps.pop(0))
+        for step in steps:
+            yield from step
+
+    def _trace_lines(self, in_python: bool) -> Iterator[Tracer]:
+        suspects = [one for one in self._suspects if (one.growth.place in _IN_PYTHON) is in_python]
+        for run in range(max((one.growth.period for one in suspects), default=0)):
+            if probed := [one for one in suspects if one.site is None and run < one.growth.period]:
+                yield from self._trace(probed, in_python)
+
+    def _trace_operators(self) -> Iterator[Tracer]:
         for suspect in self._suspects:
             torch, site = pytorch.loaded(), suspect.site
             if site and site.top and site.top.line in self._recording_lines:
@@ -102,25 +109,26 @@ class Inquiry:
         for suspect in suspects:
             suspect.site = suspect.probe.blame() if suspect.probe else None
 
-    def findings(self, warmups: int) -> list[Explained]:
+    def findings(self, warmups: int) -> tuple[list[Explained], Growth | None]:
+        """Also gives the growth that had gone by the time that we came to explain it, if any."""
         with reading() as reader:
             scale = self._recorder.weigh_holders(reader, 0)[0]
-            for suspect in [one for one in self._suspects if one.growth.place is Place.ORPHANS]:
-                self._examine_orphans(scale, suspect)
-            causes = [self._cause(scale, one) for one in join(self._suspects, self._recorder.record.holders, scale)]
+            refuted = self._examine_orphans(scale)
+            suspects = [one for one in self._suspects if one.growth is not refuted]
+            causes = [self._cause(scale, one) for one in join(suspects, self._recorder.record.holders, scale)]
         self._suspects = []
         found = [Explained(finding_of(one, self._subject, warmups), one.growths, one.exhibit.handles) for one in causes]
-        return sorted(found, key=lambda one: -one.finding.bytes_per_run)
+        return sorted(found, key=lambda one: -one.finding.bytes_per_run), refuted
 
-    def _examine_orphans(self, scale: Scale, suspect: Suspect) -> None:
-        """Another thread's backlog can climb for a while, but what has leaked does not go again."""
-        self._recorder.weigh_orphans(scale)
-        now, before = scale.tallies[ORPHANS].counts, self._recorder.record.orphan_counts[-1]
-        if all(now[kind] < before[kind] / 2 for kind in suspect.growth.kinds):
-            self._suspects.remove(suspect)
-            self.refuted = suspect.growth
-        else:
+    def _examine_orphans(self, scale: Scale) -> Growth | None:
+        """Returns their growth if they have gone: another thread's backlog can climb for a while, but a leak stays."""
+        if suspect := next((one for one in self._suspects if one.growth.place is Place.ORPHANS), None):
+            self._recorder.weigh_orphans(scale)
+            now, before = scale.tallies[ORPHANS].counts, self._recorder.record.orphan_counts[-1]
+            if all(now[kind] < before[kind] / 2 for kind in suspect.growth.kinds):
+                return suspect.growth
             suspect.exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, suspect.growth.kinds)
+        return None
 
     def _cause(self, scale: Scale, suspect: Suspect) -> Cause:
         growth, site = suspect.growth, suspect.site
@@ -152,6 +160,14 @@ class Inquiry:
 
     def _maker_of(self, node: int | None) -> Site | None:
         return self._nodes.maker_of(node) if self._nodes else None
+
+
+def _is_nearly_all_native(growths: Sequence[Growth]) -> bool:
+    """Not if a holder's objects may be what owns the native memory."""
+    in_python = [growth for growth in growths if growth.place in _IN_PYTHON]
+    native = sum(growth.bytes_per_run for growth in growths if growth.place is Place.NATIVE and growth.period == 1)
+    may_own_it = any(growth.holder and growth.opaque > 0 for growth in in_python)
+    return not may_own_it and native > _DWARFS * sum(growth.bytes_per_run for growth in in_python)
 
 
 def _may_be_an_operators(growth: Growth) -> bool:

@@ -25,6 +25,8 @@ class Outcome:
     assessment: Assessment = field(default_factory=lambda: Assessment([], None))
     explained: list[Explained] = field(default_factory=list)
     shortage: Shortage | None = None
+    ran_out_of_runs: bool = False
+    """While tracing."""
     cut_short: str = ""
     """Why the check did not finish, if it did not."""
     preface: str = ""

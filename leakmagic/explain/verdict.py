@@ -67,10 +67,14 @@ def _reason(outcome: Outcome, verdict: Verdict) -> str:
     ):
         return "memory ran short before there were enough runs; try a smaller batch, or free some memory first"
     if verdict == "inconclusive":
-        runs = 4 * (outcome.executions - outcome.warmups)
-        option = f"-n {runs}" if outcome.subject.noun == "cell" else f"runs={runs}"
+        option = _more_runs(outcome, 4)
         return f"memory rose, but unevenly or ever more slowly, as a filling cache does; try more runs, with {option}"
     return ""
+
+
+def _more_runs(outcome: Outcome, factor: int) -> str:
+    runs = factor * (outcome.executions - outcome.warmups)
+    return f"-n {runs}" if outcome.subject.noun == "cell" else f"runs={runs}"
 
 
 def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterator[str]:
@@ -87,6 +91,8 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
         )
     if verdict == "leak":
         yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
+        if outcome.ran_out_of_runs:
+            yield f"Too few runs were left to trace every finding: try {_more_runs(outcome, 2)}."
         if holders := [one.finding._holder for one in outcome.listed() if one.finding._holder]:
             yield f"If some of this growth is intended, leave it out with {_ignoring(holders, outcome.subject)}"
     if len(growths) > MOST_SUSPECTS:
