@@ -16,7 +16,7 @@ from leakmagic.explain.watches import WatchProbe
 from leakmagic.heap import pytorch
 from leakmagic.heap.classes import class_name
 from leakmagic.measure.collector import Collector
-from leakmagic.measure.headroom import Headroom, census_shortage
+from leakmagic.measure.headroom import Headroom, table_shortage
 from leakmagic.observer import Observer
 from leakmagic.report import Report
 from leakmagic.run.carried import as_raised
@@ -27,6 +27,8 @@ from leakmagic.units import plural
 # A check changes the collector's settings, which the whole process shares.
 _ONE_AT_A_TIME = threading.Lock()
 _RUNS_TO_SPARE = 8
+# For the census and a survey.
+_BYTES_PER_BLOCK = 24
 
 
 class CheckInProgressError(RuntimeError):
@@ -126,7 +128,7 @@ class Checker:
                 return
             yield from self._execute()
 
-        self.outcome.shortage = census_shortage()
+        self.outcome.shortage = table_shortage(_BYTES_PER_BLOCK)
         if self.outcome.shortage:
             return
         self.stage = "measuring"

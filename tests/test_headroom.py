@@ -68,7 +68,7 @@ def test_large_leak_is_reported_before_memory_runs_out(monkeypatch, runs):
 
 
 def test_census_that_would_not_fit_is_not_taken(monkeypatch):
-    monkeypatch.setattr(headroom, "_OURS_PER_BLOCK", GB)
+    monkeypatch.setattr("leakmagic.checker._BYTES_PER_BLOCK", GB)
 
     report = leakmagic.check(lambda: None)
 

@@ -56,9 +56,7 @@ def join(suspects: Sequence[Suspect], holders: list[Holder], scale: Scale) -> li
     # If one cause alone keeps objects that may hold more than they show, it has that memory too.
     named = [one for one in ranked if one.route and one.route.root.tier is Tier.USER]
     for suspect in ranked:
-        keepers = {leader[one] for one in named if _may_hide(one.growth, suspect)}
-        if suspect.growth.resource == "descriptor":
-            keepers = {leader[one] for one in named if scale.shared_storages[owners[one]] >= 2 * suspect.growth.count}
+        keepers = {leader[one] for one in named if _may_hide(one.growth, scale.shared_storages[owners[one]], suspect)}
         if len(keepers) == 1:
             follow(keepers.pop(), suspect)
 
@@ -86,8 +84,10 @@ def _share_a_store(first: Suspect, second: Suspect) -> bool:
     return bool(same_name) and deeper_spot(first.site) == deeper_spot(second.site)
 
 
-def _may_hide(keeper: Growth, suspect: Suspect) -> bool:
+def _may_hide(keeper: Growth, shared_storages: int, suspect: Suspect) -> bool:
     growth = suspect.growth
+    if growth.resource == "descriptor":
+        return shared_storages >= 2 * growth.count
     if growth.place is Place.ORPHANS:  # any node can have hooks; a ring or an unnamed container is its own cause
         has_hooks = keeper.nodes > 0 and any(kind.startswith("function ") for kind in growth.kinds)
         return bool(suspect.exhibit and suspect.exhibit.manner == "lost") and (keeper.opaque > 0 or has_hooks)

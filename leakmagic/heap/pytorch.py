@@ -358,23 +358,27 @@ class Torch:
             for other in [core._pop_torch_dispatch_stack(None) for _ in modes[position:]][-2::-1]:
                 core._push_on_torch_dispatch_stack(other)
 
-    def hides_device_memory(self) -> bool:
+    def _cuda_counts(self) -> Iterator[tuple[int, int, int] | None]:
+        """For each device its used, peak and reserved bytes, or None: a pluggable allocator keeps no counts."""
         cuda = self._module.cuda
-        try:
-            if cuda.is_initialized():
-                cuda.memory_stats_as_nested_dict(0)
-        except _REFUSALS:
-            return True
-        return False
+        for index in range(cuda.device_count() if cuda.is_initialized() else 0):
+            try:
+                stats = cuda.memory_stats_as_nested_dict(index)  # the usual calls each leave a cycle
+                allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+                yield allocated["current"], allocated["peak"], reserved["current"]
+            except (*_REFUSALS, KeyError):
+                yield None
+
+    def hides_device_memory(self) -> bool:
+        return None in self._cuda_counts()
 
     def device_memory(self, with_free: bool = True) -> dict[str, tuple[int, int, int]]:
-        """Used, peak and free bytes of each CUDA device in use. Asking any other would initialise it."""
-        cuda, memory = self._module.cuda, {}
-        for index in range(cuda.device_count() if cuda.is_initialized() else 0):
-            with suppress(*_REFUSALS, KeyError):  # a pluggable allocator keeps no counts
-                stats = cuda.memory_stats_as_nested_dict(index)  # the usual calls each leave a cycle
-                allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]["current"]
-                if reserved:
-                    free = cuda.mem_get_info(index)[0] + reserved - allocated["current"] if with_free else 0
-                    memory[f"cuda:{index}"] = (allocated["current"], allocated["peak"], free)
+        """Used, peak and free bytes of each CUDA device in use. Asking any other what is free would initialise it."""
+        memory = {}
+        for index, counts in enumerate(self._cuda_counts()):
+            used, peak, reserved = counts or (0, 0, 0)
+            if reserved:
+                with suppress(*_REFUSALS):
+                    free = self._module.cuda.mem_get_info(index)[0] + reserved - used if with_free else 0
+                    memory[f"cuda:{index}"] = (used, peak, free)
         return memory

@@ -14,20 +14,20 @@ from leakmagic.heap.links import LONGEST_LINK, Step, Via
 from leakmagic.heap.origin import is_users_class
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Root, Route
-from leakmagic.measure.headroom import host_free
+from leakmagic.measure.headroom import table_shortage
 from leakmagic.units import spell_bytes
 
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, complex, type(None))))
 _LARGE_ATOM = 4096
-_BYTES_PER_OBJECT = 200
+_BYTES_PER_BLOCK = 200
 
 
 class HeapGraph:
     def __init__(self, reader: Reader, roots: Sequence[Root], fences: Iterable[object], wanted: object = None) -> None:
         """`wanted` gets a vertex even if it is a number or a short string, as no other does."""
-        needed = sys.getallocatedblocks() * _BYTES_PER_OBJECT
-        if needed > host_free():
-            raise UsageError(f"looking at this heap could take {spell_bytes(needed)}, which is more than is free")
+        if shortage := table_shortage(_BYTES_PER_BLOCK):
+            needed = spell_bytes(shortage.needed)
+            raise UsageError(f"looking at this heap could take {needed}, which is more than is free")
         self.reader = reader
         self.objects: list[Any] = []
         self.positions: dict[int, int] = {}

@@ -1,7 +1,7 @@
 """Whether there is memory for one more run, on the host and on each device."""
 
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +13,6 @@ from leakmagic.measure import process
 
 _MARGIN = 1.2
 _RESERVE = 64 << 20
-# The census and a survey, for each of Python's own small allocations.
-_OURS_PER_BLOCK = 24
 _UNLIMITED = 1 << 62
 # For cgroups v2 and v1: the folder, the limit, the use, and the prefix of the counts that include children.
 _CGROUPS = (
@@ -40,7 +38,8 @@ class Shortage(NamedTuple):
 class Headroom:
     def __init__(self) -> None:
         self._before: dict[str, Pool] = {}
-        self._kept: dict[str, list[int]] = defaultdict(list)
+        self._kept: dict[str, int] = defaultdict(int)
+        self._runs: Counter[str] = Counter()
         self._borrowed: dict[str, int] = defaultdict(int)
 
     def before_run(self) -> None:
@@ -49,7 +48,11 @@ class Headroom:
     def after_run(self) -> None:
         for device, after in _pools().items():
             before = self._before.get(device, Pool(0, 0, 0))
-            self._kept[device].append(after.used - before.used)
+            self._runs[device] += 1
+            # A first run also makes gradients and caches. On the host, where running out kills, it counts while alone.
+            if self._runs[device] > 1 or device == "cpu":
+                earlier = self._kept[device] if self._runs[device] > 2 else 0
+                self._kept[device] = max(earlier, after.used - before.used)
             # The peak is the process's own record, so it tells of this run only if this run broke it.
             if after.peak > before.peak:
                 self._borrowed[device] = max(self._borrowed[device], after.peak - after.used - after.mapped)
@@ -57,18 +60,16 @@ class Headroom:
     def shortage(self, runs: int = 1) -> Shortage | None:
         """The device that this many more runs could exhaust, judged by the most that one has borrowed and kept."""
         for device, pool in _pools().items():
-            kept = self._kept[device]
-            # A first run also makes gradients and caches. On the host, where running out kills, it counts while alone.
-            growth = max([0, *(kept[1:] or (kept if device == "cpu" else []))])
+            growth = self._kept[device]
             needed = self._borrowed[device] + int(growth * runs * _MARGIN) + min(growth, _RESERVE)
             if needed > pool.free:
                 return Shortage(device, needed, pool.free)
         return None
 
 
-def census_shortage() -> Shortage | None:
-    """Whether the check's own tables would not fit."""
-    needed, free = sys.getallocatedblocks() * _OURS_PER_BLOCK, host_free()
+def table_shortage(bytes_per_block: int) -> Shortage | None:
+    """Whether tables of ours would not fit, if they take so much for each of Python's own small allocations."""
+    needed, free = sys.getallocatedblocks() * bytes_per_block, host_free()
     return Shortage("cpu", needed, free) if needed > free else None
 
 

@@ -32,11 +32,11 @@ def _spell(value: float, group: str) -> str:
 
 
 class _Plot:
-    def __init__(self, series: Sequence[Series], height: int) -> None:
+    def __init__(self, series: Sequence[Series], height: int, least_top: int) -> None:
         self.group, self.bottom = series[0].group, _TOP + height
         self.last = max(2, *(max(one.executions) for one in series))
         values = [value for one in series for value in one.values]
-        lowest, highest = min(0, *values), max(0, *values)
+        lowest, highest = min(0, *values), max(least_top, *values)
         highest += lowest == highest
         self.step = _round_step(highest - lowest, 1 if all(value == int(value) for value in values) else 1e-300)
         self.low, self.high = math.floor(lowest / self.step) * self.step, math.ceil(highest / self.step) * self.step
@@ -71,10 +71,10 @@ class _Plot:
             yield f'<circle {circle} stroke="transparent" stroke-width="9"><title>{tip}</title></circle>'
 
 
-def chart_svg(series: Sequence[Series], warmups: int, height: int = 120, title: str = "", ink: str = "inherit") -> str:
+def chart_svg(series: Sequence[Series], warmups: int, height: int, title: str, ink: str, least_top: int) -> str:
     """`series` are of one group."""
     series = series[: len(_STYLES)]
-    plot = _Plot(series, height)
+    plot = _Plot(series, height, least_top)
     title = title or _TITLES[plot.group]
     parts = [f'<text x="2" y="12" font-weight="600" font-size="12">{markup(title)}</text>', *plot.axes(warmups)]
     for index, (one, (colour, dashes)) in enumerate(zip(series, _STYLES, strict=False)):

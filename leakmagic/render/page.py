@@ -15,6 +15,8 @@ from leakmagic.units import spell_bytes
 
 _CONTEXT_LINES = 5
 _GREY = "#7d848d"  # an <img> cannot see the page's theme, and this reads on both
+# Scaled to fit, the noise of a clean check would look like growth.
+_CLEAN_CHART_BYTES = 100_000
 _MOST_DIAGRAMS = 6
 
 
@@ -82,9 +84,12 @@ def inventory_html(inventory: Inventory) -> str:
     return stylesheet() + framed(f'<p class="lm-title">{markup(inventory.title)}</p>{table}{notes}{picture}')
 
 
-def charts_html(series: Sequence[Series], warmups: int, *, as_images: bool, height: int = 120, title: str = "") -> str:
+def charts_html(
+    series: Sequence[Series], warmups: int, *, as_images: bool, height: int = 120, title: str = "", least_top: int = 0
+) -> str:
     groups = [[one for one in series if one.group == group] for group in dict.fromkeys(one.group for one in series)]
-    charts = [chart_svg(group, warmups, height, title, _GREY if as_images else "inherit") for group in groups]
+    ink = _GREY if as_images else "inherit"
+    charts = [chart_svg(group, warmups, height, title, ink, least_top) for group in groups]
     if as_images:
         charts = [_image(chart.encode(), "growth chart") for chart in charts]
     return f'<div class="lm-charts">{"".join(charts)}</div>'
@@ -93,7 +98,7 @@ def charts_html(series: Sequence[Series], warmups: int, *, as_images: bool, heig
 def overview_html(report: Report, as_images: bool) -> str:
     if report.verdict == "clean":
         series = [one for one in report._series if one.group == "bytes"]
-        return charts_html(series, report._warmups, as_images=as_images, height=56)
+        return charts_html(series, report._warmups, as_images=as_images, height=56, least_top=_CLEAN_CHART_BYTES)
     return charts_html(report._series, report._warmups, as_images=as_images)
 
 
