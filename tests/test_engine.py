@@ -181,6 +181,16 @@ def test_backlog_with_no_holder_is_no_leak_if_it_has_gone_by_the_last_run(check,
     assert check(BACKLOG, f"step({drained_at})").verdict == verdict
 
 
+@pytest.mark.parametrize(("keep", "verdict"), [("get_ipython().kernel.timers.append", "clean"), ("lose", "leak")])
+def test_what_the_kernel_takes_after_the_last_survey_is_no_leak(kernel, keep, verdict):
+    kernel.ok("import ctypes\nclass Timer: pass\nget_ipython().kernel.timers, runs = [], 0")
+    kernel.ok("def lose(obj): ctypes.pythonapi.Py_IncRef(ctypes.py_object(obj))")
+
+    report = kernel.check(f"runs += 1\nif runs >= 10: {keep}(Timer())", "-n 12")
+
+    assert report.verdict == verdict, str(report)
+
+
 def test_what_a_backlog_hid_is_explained_once_it_has_gone(check):
     setup = BACKLOG + "    import collections; recent = collections.deque(maxlen=100)"
 

@@ -124,8 +124,7 @@ class Inquiry:
         """Returns their growth if they have gone: another thread's backlog can climb for a while, but a leak stays."""
         if suspect := next((one for one in self._suspects if one.growth.place is Place.ORPHANS), None):
             self._recorder.weigh_orphans(scale)
-            now, before = scale.tallies[ORPHANS].counts, self._recorder.record.orphan_counts[-1]
-            if all(now[kind] < before[kind] / 2 for kind in suspect.growth.kinds):
+            if suspect.growth.kinds <= self._recorder.record.fallen_orphans(scale.tallies[ORPHANS].counts, 1 / 2):
                 return suspect.growth
             suspect.exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, suspect.growth.kinds)
         return None

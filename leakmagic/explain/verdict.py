@@ -91,7 +91,8 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
         )
     if verdict == "leak":
         yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
-        if outcome.ran_out_of_runs:
+        may_lack_detail = any(not one.finding.cell_line or one.finding.kind == "native" for one in outcome.listed())
+        if outcome.ran_out_of_runs and may_lack_detail:
             yield f"Too few runs were left to trace every finding: try {_more_runs(outcome, 2)}."
         if holders := [one.finding._holder for one in outcome.listed() if one.finding._holder]:
             yield f"If some of this growth is intended, leave it out with {_ignoring(holders, outcome.subject)}"

@@ -53,6 +53,11 @@ class Record:
     def runs(self) -> list[int]:
         return [sample.run for sample in self.orphans]
 
+    def fallen_orphans(self, counts: Counter[str], share: float) -> set[str]:
+        """The kinds of orphan that had risen, and of whose rise more than `share` is gone from these later counts."""
+        first, last = self.orphan_counts[self.runs.index(self.orphans_since)], self.orphan_counts[-1]
+        return {kind for kind, rise in (last - first).items() if last[kind] - counts[kind] > share * rise}
+
 
 class Recorder:
     def __init__(self, census: Census, roots: Sequence[Root]) -> None:
@@ -66,15 +71,23 @@ class Recorder:
     def survey(self, run: int) -> None:
         """Look for holders. Those already known keep their samples and their precedence."""
         self.record.surveys.append(run)
+        with reading() as reader:
+            self.record.holders += self._unknown_holders(reader)
+            self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
+
+    def survey_plumbing(self) -> None:
+        """What the kernel's timers and queues have taken since the last survey would pass for orphans."""
+        with reading() as reader:
+            self.record.holders += [holder for holder in self._unknown_holders(reader) if holder.is_plumbing]
+
+    def _unknown_holders(self, reader: Reader) -> list[Holder]:
         known = {holder.route for holder in self.record.holders}
         # Routes are equal only if their root is the same object.
         in_use = {id(route.root.obj): route.root for route in known if route.root.tier is Tier.LIBRARY}
         modules = [in_use.get(id(root.obj), root) for root in module_roots()]
-        with reading() as reader:
-            scale = Scale(reader, self._census)
-            routes = find_holders(reader, self._census, self._roots + modules)
-            self.record.holders += [Holder.at(route, scale) for route in dict.fromkeys(routes) if route not in known]
-            self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
+        scale = Scale(reader, self._census)
+        routes = find_holders(reader, self._census, self._roots + modules)
+        return [Holder.at(route, scale) for route in dict.fromkeys(routes) if route not in known]
 
     def weigh_holders(self, reader: Reader, run: int) -> tuple[Scale, list[Sample]]:
         scale = Scale(reader, self._census)
@@ -160,9 +173,7 @@ def _weigh_garbage(scale: Scale, garbage: list[Any]) -> Weight:
 
 def _explains_rise(record: Record, counts: Counter[str]) -> bool:
     """Whether a second look at the last run takes away much of the rise in some kind of orphan."""
-    first, last = record.orphan_counts[record.runs.index(record.orphans_since)], record.orphan_counts[-1]
-    gone = {kind: count - counts[kind] for kind, count in last.items() if count > first[kind]}
-    return any(count >= 2 and count > (last[kind] - first[kind]) / 4 for kind, count in gone.items())
+    return any(record.orphan_counts[-1][kind] - counts[kind] >= 2 for kind in record.fallen_orphans(counts, 1 / 4))
 
 
 def _recorded_warnings() -> list[Root]:
