@@ -58,6 +58,12 @@ def test_reports_picture_has_all_findings_and_a_findings_only_its_own(report, tm
     assert "first" not in svg_text(tmp_path / "one.svg")
 
 
+def test_clean_chart_does_not_magnify_its_noise(tmp_path):
+    leakmagic.check(lambda: None).export(tmp_path / "clean.html")
+
+    assert ">100 kB</text>" in (tmp_path / "clean.html").read_text("utf-8")
+
+
 def test_clean_picture_says_so(tmp_path):
     leakmagic.check(lambda: None, runs=3).export(tmp_path / "clean.svg")
 

@@ -310,14 +310,14 @@ def test_settings_are_as_they_were(shell, debugger, error, run):
 
 def test_interrupt_at_any_moment_leaves_the_settings(tmp_path):
     source = """
-        import gc, signal, sys, time, leakmagic
+        import gc, signal, sys, timeit, leakmagic
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         def state():
             gc.collect()  # as in settings()
             return gc.isenabled(), gc.get_debug(), gc.get_freeze_count(), gc.callbacks[:], sys.gettrace()
         kept = []
         def step(): kept.append([kept])
-        started = time.monotonic(); leakmagic.check(step, runs=6); whole = time.monotonic() - started
+        whole = min(timeit.repeat(lambda: leakmagic.check(step, runs=6), gc.enable, number=1, repeat=3))
         before, interrupted = state(), 0
         for moment in range(1, 40):
             try:
