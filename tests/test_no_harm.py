@@ -521,6 +521,18 @@ def test_busy_threads_get_no_error_and_no_blame(tmp_path):
     assert run_script(tmp_path, source) == "[] {'kept[-1]'} []\n"
 
 
+def test_survey_leaves_no_object_among_the_steps(tmp_path):
+    source = """
+        import json, leakmagic
+        kept = []
+        leakmagic.check(lambda: kept.append([]), runs=12).export("report.json")
+        counts = next(one["values"] for one in json.load(open("report.json"))["series"] if one["name"] == "list")
+        print({after - before for before, after in zip(counts, counts[1:])})
+    """
+
+    assert run_script(tmp_path, source) == "{1}\n"
+
+
 def test_without_glibcs_counter_the_rest_works(monkeypatch):
     monkeypatch.setattr(process, "_glibc", lambda: None)
     kept = []

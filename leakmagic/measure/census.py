@@ -47,8 +47,8 @@ class Census:
             long_keys.append(batch.keys[is_long])
             long_lengths.append(lengths[is_long])
             buffers |= _large_buffers(reader, batch.objects[lengths >= LARGE_LENGTH].tolist())
-        self.large_buffers = list(_outermost(buffers))
-        """Addresses and sizes."""
+        self.large_buffers = tuple(_outermost(buffers))
+        """Addresses and sizes. A list, made again at each survey, would be counted among the cell's."""
         everything = np.concatenate(records)
         del records
         everything.sort()
@@ -96,7 +96,7 @@ class Census:
 
     def keep_buffers_of(self, reader: Reader, alive: list[Any]) -> None:
         """The other large buffers have gone, and new ones may have their addresses."""
-        self.large_buffers = sorted(_large_buffers(reader, alive).intersection(self.large_buffers))
+        self.large_buffers = tuple(sorted(_large_buffers(reader, alive).intersection(self.large_buffers)))
 
     def has_buffer_at(self, address: int) -> bool:
         before = bisect_right(self.large_buffers, address, key=itemgetter(0))
