@@ -158,6 +158,20 @@ def test_two_causes_are_two_findings_with_the_larger_first(check):
     assert report.bytes_per_run == sum(one.bytes_per_run for one in report.findings)
 
 
+def test_longer_value_at_a_dead_ones_address_is_no_holder_of_its_own(check):
+    setup = """
+        d, runs = dict.fromkeys("abcd", b""), 0
+        shorter = [bytes(length) for length in range(16, 256, 16) for _ in range(5000)]
+    """
+    cell = """
+        runs += 1
+        if runs == 3: del shorter[::2]
+        for k in d: d[k] += bytes(17 if k == "a" else 1000)
+    """
+
+    assert [finding.path for finding in check(setup, cell).findings] == ["d[*]"]
+
+
 def test_line_whose_entries_stay_is_blamed(check):
     cell = "jobs.extend([[], []]); jobs.append([])\njobs.append(bytes(5000))\ndel jobs[-4:-1]"
 

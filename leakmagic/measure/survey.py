@@ -34,6 +34,8 @@ DEEPEST_HOLDER = 500
 _PLUMBING = ("ipykernel.", "jupyter_client.", "IPython.core.history", "prompt_toolkit.", "_pytest.", "coverage.")
 _USERS_WIDGETS = "ipykernel.comm"
 _FIXED_SIZE = frozenset(map(id, (int, float, bool, complex, type(None))))
+# One of these that seems to have grown is a new one, at a dead one's address.
+_IMMUTABLE = frozenset(map(id, (str, bytes, tuple, frozenset)))
 # This many sibling holders become one, such as `particles[*].trail`.
 _SIBLINGS = 3
 
@@ -190,7 +192,11 @@ class _Survey:
         sized = np.flatnonzero(lengths)
         grown = sized[lengths[sized] > self._census.lengths_at(positions[sized])]
         grown = grown[order_of(places[grown])]
-        self._grown += zip(parents[grown].tolist(), batch.objects[grown], strict=True)
+        for parent, child in zip(parents[grown].tolist(), batch.objects[grown], strict=True):
+            if id(self._reader.kind(child).base) in _IMMUTABLE:
+                self._note_entrance(parent, child)
+            else:
+                self._grown.append((parent, child))
         queued = np.flatnonzero(is_queued)
         queued = queued[order_of(places[queued])]
         first = len(self._tree)
@@ -201,8 +207,7 @@ class _Survey:
     def _visit_new(self, parent: int, child: object) -> None:
         if self._reader.kind(child).is_ours:
             return
-        if parent in self._tree.roots or id(self._tree.objects[parent]) not in self._seen_new:
-            self._entrances.append((parent, child))
+        self._note_entrance(parent, child)
         if id(type(child)) in _FIXED_SIZE or id(child) in self._seen_new:
             return
         self._seen_new.add(id(child))
@@ -210,6 +215,10 @@ class _Survey:
             self._note_hidden(self._tree.add(child, parent))
         else:
             self._new.append((parent, child))
+
+    def _note_entrance(self, parent: int, child: object) -> None:
+        if parent in self._tree.roots or id(self._tree.objects[parent]) not in self._seen_new:
+            self._entrances.append((parent, child))
 
     def _enters_class(self, parent: int, cls: type) -> bool:
         """If not, it is put off."""
