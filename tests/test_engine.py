@@ -158,18 +158,40 @@ def test_two_causes_are_two_findings_with_the_larger_first(check):
     assert report.bytes_per_run == sum(one.bytes_per_run for one in report.findings)
 
 
-def test_longer_value_at_a_dead_ones_address_is_no_holder_of_its_own(check):
-    setup = """
-        d, runs = dict.fromkeys("abcd", b""), 0
+@pytest.mark.parametrize("cls", ["bytes", "bytearray"])
+def test_longer_value_at_a_dead_ones_address_is_no_finding_of_its_own(check, cls):
+    setup = f"""
+        d, runs = dict.fromkeys("abcd", b"") | {{"a": {cls}()}}, 0
         shorter = [bytes(length) for length in range(16, 256, 16) for _ in range(5000)]
+        shorter += [bytearray() for _ in range(20_000)]
     """
     cell = """
         runs += 1
         if runs == 3: del shorter[::2]
-        for k in d: d[k] += bytes(17 if k == "a" else 1000)
+        for k in d: d[k] = d[k] + bytes(17 if k == "a" else 1000)
     """
 
     assert [finding.path for finding in check(setup, cell).findings] == ["d[*]"]
+
+
+@pytest.mark.parametrize(
+    ("make", "longer"),
+    [
+        ("bytes(length)", "d['a'] + bytes(17)"),
+        ("bytearray()", "d['a'] + bytes(4000)"),
+        ("numpy.zeros(0)", "numpy.append(d['a'], numpy.zeros(500))"),
+    ],
+)
+def test_entry_is_still_weighed_when_it_moves_to_a_dead_ones_address(check, make, longer):
+    setup = f"""
+        import numpy
+        shorter = [{make} for length in range(0, 256, 16) for _ in range(5000)]
+        d, runs = {{"a": shorter[0]}}, 0
+    """
+    cell = "runs += 1\nif runs == 7: del shorter[::2]\nd['a'] = "
+
+    assert [finding.path for finding in check(setup, cell + longer, "-n 9").findings] == ["d['a']"]
+    assert check(setup, cell + "shorter[1][:]", "-n 9").verdict == "clean"
 
 
 def test_line_whose_entries_stay_is_blamed(check):

@@ -9,6 +9,7 @@ from leakmagic.diff.growth import Growth, Place
 from leakmagic.explain.exhibit import Exhibit, Manner
 from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe
 from leakmagic.explain.source import Site, deeper_spot
+from leakmagic.heap.links import Via
 from leakmagic.heap.route import Route, Tier
 from leakmagic.measure.holders import Holder
 from leakmagic.measure.recorder import ORPHANS
@@ -75,7 +76,8 @@ def _reaching(scale: Scale, met: dict[int, set[int]], owners: dict[Suspect, int]
 def _are_nested(first: Suspect, second: Suspect) -> bool:
     if not (first.route and second.route) or first.route.root is not second.route.root:
         return False
-    return all(one == other for one, other in zip(first.route.steps, second.route.steps, strict=False))
+    pairs = zip(first.route.steps, second.route.steps, strict=False)
+    return all(one == other or Via.EACH in (one.via, other.via) for one, other in pairs)
 
 
 def _share_a_store(first: Suspect, second: Suspect) -> bool:

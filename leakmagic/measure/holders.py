@@ -80,14 +80,15 @@ class Holder:
 def new_entries(scale: Scale, container: Any) -> list[Any]:
     """What a container has taken in since the census, oldest first where it keeps an order."""
     entries = scale.reader.entries(container)
-    is_new = scale.census.lacks(entries)
-    # A float or a string at a dead one's address looks old. At the growing end, being held once gives it away.
+    is_new = scale.are_new(entries)
+    # A float or a string at a dead one's address looks old. At the growing end, being held once gives it away,
+    # until we have weighed it and so hold it too.
     added = range(min(scale.census.length_of(container) or 0, len(entries)), len(entries))
     family = scale.reader.family(container)
     if family is not Family.SET:
         for index in added:
             entry = entries[index]
-            is_new[index] |= sys.getrefcount(entry) <= HELD_ONCE
+            is_new[index] |= sys.getrefcount(entry) <= HELD_ONCE or id(entry) in scale.sizes
     found = [entries[index] for index in np.flatnonzero(is_new).tolist()]
     if family is Family.DICT:
         found = list(dict.keys(container))[added.start :] + found

@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from types import FrameType, GeneratorType
 from typing import Any
 
+import numpy as np
+
 from leakmagic.heap import pytorch
+from leakmagic.heap.batch import Batch, Mask, in_chunks
 from leakmagic.heap.interpreter import HELD_ONCE, referents
 from leakmagic.heap.origin import is_our_code
 from leakmagic.heap.reader import Family, Reader, array_address, array_field
@@ -24,6 +27,7 @@ _EARLY_NODES = 10_000
 _LOOSE_ENDS = 64
 _FIRST_LOOK_BACK = 20_000
 _SHARED_BUFFER = 1024
+_OFTEN_UNTRACKED = (Family.BUFFER, Family.ARRAY, Family.DICT)
 
 
 @dataclass
@@ -89,6 +93,20 @@ class Scale:
         length = self.census.length_of(obj)
         # An untracked object that took a dead one's address goes unnoticed, unless its length differs.
         return length is None or (not gc.is_tracked(obj) and length != self.reader.length(obj))
+
+    def are_new(self, objects: list[Any]) -> Mask:
+        """`is_new` for many, with Python code only for those whose length has changed."""
+        found = [np.zeros(0, bool)]
+        for batch in map(Batch, in_chunks(objects)):
+            positions = self.census.look_up(batch.keys)[0]
+            is_new = ~self.census.has(batch, positions)
+            for kind, group in batch.by_class(self.reader):
+                if kind.family in _OFTEN_UNTRACKED:
+                    old = group[~is_new[group]]
+                    changed = old[batch.lengths(kind, old) != self.census.lengths_at(positions[old])]
+                    is_new[changed] = list(map(self.is_new, batch.objects[changed]))
+            found.append(is_new)
+        return np.concatenate(found)
 
     def reserve(self, obj: object, owner: int) -> bool:
         """Keep other owners out of an object. False if one has it already."""
