@@ -97,6 +97,13 @@ def test_growth(check, setup, leaky, quiet, path, size):
     assert check(setup, quiet).verdict == "clean"
 
 
+@pytest.mark.parametrize(("setup", "name"), [("text = ''", "text"), ("d = {'text': ''}", "d['text']")])
+def test_value_that_grows_and_then_stops_is_bounded(check, setup, name):
+    report = check(setup, f"{name} = ({name} + 'x' * 10_000)[-90_000:]", "-n 16")
+
+    assert (report.verdict, [finding.path for finding in report.findings]) == ("bounded", [name])
+
+
 def test_small_cycle_is_clean_and_a_large_one_is_not(check):
     cell = "ring = {{'data': bytes({})}}\nring['self'] = ring\ndel ring"
 

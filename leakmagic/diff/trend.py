@@ -141,4 +141,4 @@ def _deepest_fall(points: Points) -> int:
 
 
 def while_rising(points: Points) -> Points:
-    return points[: 1 + max(range(len(points)), key=lambda index: points[index][1])]
+    return points[: 1 + max(range(len(points)), key=lambda index: points[index][1], default=0)]
