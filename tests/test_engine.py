@@ -165,6 +165,28 @@ def test_two_causes_are_two_findings_with_the_larger_first(check):
     assert report.bytes_per_run == sum(one.bytes_per_run for one in report.findings)
 
 
+def test_attribute_of_a_container_is_a_cause_apart_from_its_entries(check):
+    setup = """
+        class Particle:
+            def __init__(self): self.trail = []
+        class Swarm(list):
+            def __init__(self):
+                self += [Particle() for _ in range(5)]
+                self.log = []
+            def step(self):
+                for particle in self: particle.trail.append(bytes(2000))
+                self.log.append(bytes(4000))
+        swarm = Swarm()
+    """
+
+    found = [(finding.path, finding.source_line.code) for finding in check(setup, "swarm.step()").findings]
+
+    assert found == [
+        ("swarm[*].trail[-1]", "for particle in self: particle.trail.append(bytes(2000))"),
+        ("swarm.log[-1]", "self.log.append(bytes(4000))"),
+    ]
+
+
 @pytest.mark.parametrize("cls", ["bytes", "bytearray"])
 def test_longer_value_at_a_dead_ones_address_is_no_finding_of_its_own(check, cls):
     setup = f"""

@@ -9,7 +9,7 @@ from leakmagic.diff.growth import Growth, Place
 from leakmagic.explain.exhibit import Exhibit, Manner
 from leakmagic.explain.probes import BindingProbe, ContainerProbe, CounterProbe
 from leakmagic.explain.source import Site, deeper_spot
-from leakmagic.heap.links import Via
+from leakmagic.heap.links import ENTRY_VIAS, Step, Via
 from leakmagic.heap.route import Route, Tier
 from leakmagic.measure.holders import Holder
 from leakmagic.measure.recorder import ORPHANS
@@ -77,7 +77,11 @@ def _are_nested(first: Suspect, second: Suspect) -> bool:
     if not (first.route and second.route) or first.route.root is not second.route.root:
         return False
     pairs = zip(first.route.steps, second.route.steps, strict=False)
-    return all(one == other or Via.EACH in (one.via, other.via) for one, other in pairs)
+    return all(_covers(one, other) or _covers(other, one) for one, other in pairs)
+
+
+def _covers(step: Step, other: Step) -> bool:
+    return step == other or (step.via is Via.EACH and other.via in ENTRY_VIAS)
 
 
 def _share_a_store(first: Suspect, second: Suspect) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from leakmagic.heap.batch import Integers
+from leakmagic.heap.classes import attributes
 from leakmagic.heap.links import LONGEST_LINK, Step, Via, links
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.route import Root, Route
@@ -70,7 +71,7 @@ class Router:
         best = None
         ancestor, tree = parent, self._tree
         for distance in range(LONGEST_LINK):
-            if distance == 0 or not self._reader.is_container(tree.objects[ancestor]):
+            if distance == 0 or self._has_fields(tree.objects[ancestor]):
                 step = self._steps_from(ancestor).get(id(child))
                 if step is not None and (best is None or step.via in (Via.ATTRIBUTE, Via.CLOSURE)):
                     best = (ancestor, step)
@@ -82,6 +83,9 @@ class Router:
         if step.via is Via.UNNAMED and self._census.length_of(child) is not None:
             step = Step(Via.UNNAMED, (step.key[0], id(child)))  # ranks shift, as in a cache
         return self.route(ancestor).then(step)
+
+    def _has_fields(self, obj: object) -> bool:
+        return not self._reader.is_container(obj) or bool(attributes(obj))
 
     def _steps_from(self, number: int) -> dict[int, Step]:
         if number not in self._links:
