@@ -222,8 +222,10 @@ def load(path: StrPath) -> Report:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a leakmagic report: it is not valid JSON ({error})") from None
     version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
+    if version is None:
         raise ValueError(f"{path} is not a leakmagic report: it has no format number")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{path} is damaged, or is not a leakmagic report: format should be a whole number from 1")
     if version > FORMAT:
         raise ValueError(f"{path} has format {version}, but this leakmagic reads up to {FORMAT}: upgrade leakmagic")
     try:

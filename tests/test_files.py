@@ -177,6 +177,9 @@ def test_load_reads_a_file_as_editors_save_it(report, tmp_path, encoding):
     [
         (lambda data: data.update(format=2), "has format 2.*upgrade"),
         (lambda data: data.pop("format"), "no format number"),
+        (lambda data: data.update(format="1"), "format should be a whole number"),
+        (lambda data: data.update(format=1.0), "format should be a whole number"),
+        (lambda data: data.update(format=0), "format should be a whole number from 1"),
         (lambda data: data.pop("verdict"), "verdict is missing"),
         (lambda data: data.update(verdict="fine"), "verdict should be one of"),
         (lambda data: data["findings"][1].update(bytes_per_run="7"), r"findings\[1\].bytes_per_run should be a whole"),
