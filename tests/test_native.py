@@ -71,11 +71,15 @@ def test_what_an_extension_object_owns_is_credited_to_its_holder(kernel, library
     assert report.bytes_per_run == pytest.approx(2_000_000, rel=0.3)
 
 
-@needs_torch
-def test_operator_and_its_layouts_are_named(kernel):
-    kernel.ok("import sys, torch; dense = (torch.rand(200, 200) < 0.05).float(); sparse = dense.to_sparse_csr()")
-    if kernel.ok("print(torch.backends.mkl.is_available())").stdout != "True\n":
+@pytest.fixture
+def leaky_csr_product(kernel):
+    if kernel.ok("import torch; print(torch.backends.mkl.is_available())").stdout != "True\n":
         pytest.skip("only MKL builds have this leak")
+
+
+@needs_torch
+def test_operator_and_its_layouts_are_named(kernel, leaky_csr_product):
+    kernel.ok("import sys, torch; dense = (torch.rand(200, 200) < 0.05).float(); sparse = dense.to_sparse_csr()")
 
     report = kernel.check("mixed = sparse @ dense\nboth = (sparse @ sparse) @ dense")
 
@@ -86,10 +90,8 @@ def test_operator_and_its_layouts_are_named(kernel):
 
 
 @needs_torch
-def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel):
+def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel, leaky_csr_product):
     kernel.ok("import torch; sparse = (torch.rand(400, 400) < 0.05).float().to_sparse_csr(); log = []")
-    if kernel.ok("print(torch.backends.mkl.is_available())").stdout != "True\n":
-        pytest.skip("only MKL builds have this leak")
 
     short, ample = (kernel.check("both = sparse @ sparse\nlog.append([])", f"-n {runs}") for runs in (8, 12))
 
@@ -100,6 +102,16 @@ def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel):
     assert "Too few runs were left to trace every finding: try -n 16." in str(short)
     assert ample.findings[1].cell_line.line == 3
     assert "Too few runs" not in str(ample)
+
+
+@needs_torch
+def test_more_runs_are_advised_only_for_a_listed_finding(kernel, leaky_csr_product):
+    kernel.ok("sparse = (torch.rand(400, 400) < 0.05).float().to_sparse_csr(); log = []")
+
+    report = kernel.check("both = sparse @ sparse\nlog.append([])", "-n 8 --ignore log")
+
+    assert ["aten.mm(sparse_csr, sparse_csr)" in finding.summary for finding in report.findings] == [True], str(report)
+    assert "Too few runs" not in str(report)
 
 
 def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel):

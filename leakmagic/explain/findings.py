@@ -33,6 +33,8 @@ class Explained(NamedTuple):
     growths: Sequence[Growth]
     handles: Sequence[Handle]
     """To the objects on its path."""
+    is_traced: bool
+    """It has its line, and its operator if it can have one."""
 
 
 def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:

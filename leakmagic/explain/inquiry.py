@@ -1,6 +1,7 @@
 """From what grows to findings: traces the lines, and describes each cause."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from leakmagic.diff.growth import Growth, Place
 from leakmagic.diff.trend import Trend
@@ -59,11 +60,10 @@ class Inquiry:
         ranked = sorted(growths, key=lambda growth: (growth.place in _IN_PYTHON, -growth.bytes_per_run))
         self._suspects = [Suspect(growth) for growth in ranked[:MOST_SUSPECTS]]
         self._set_probes()
-        steps = [self._trace_lines(in_python=True), self._trace_lines(in_python=False), self._trace_operators()]
-        if _is_nearly_all_native(growths):  # the runs may not last for every step
-            steps.append(steps.pop(0))
-        for step in steps:
-            yield from step
+        objects = self._trace_lines(in_python=True)
+        counters = chain(self._trace_lines(in_python=False), self._trace_operators())
+        # The runs may not last for both.
+        return chain(counters, objects) if _is_nearly_all_native(growths) else chain(objects, counters)
 
     def _trace_lines(self, in_python: bool) -> Iterator[Tracer]:
         suspects = [one for one in self._suspects if (one.growth.place in _IN_PYTHON) is in_python]
@@ -117,7 +117,10 @@ class Inquiry:
             suspects = [one for one in self._suspects if one.growth is not refuted]
             causes = [self._cause(scale, one) for one in join(suspects, self._recorder.record.holders, scale)]
         self._suspects = []
-        found = [Explained(finding_of(one, self._subject, warmups), one.growths, one.exhibit.handles) for one in causes]
+        found = [
+            Explained(finding_of(one, self._subject, warmups), one.growths, one.exhibit.handles, _is_traced(one))
+            for one in causes
+        ]
         return sorted(found, key=lambda one: -one.finding.bytes_per_run), refuted
 
     def _examine_orphans(self, scale: Scale) -> Growth | None:
@@ -159,6 +162,10 @@ class Inquiry:
 
     def _maker_of(self, node: int | None) -> Site | None:
         return self._nodes.maker_of(node) if self._nodes else None
+
+
+def _is_traced(cause: Cause) -> bool:
+    return cause.site is not None and (bool(cause.exhibit.operator) or not _may_be_an_operators(cause.growths[0]))
 
 
 def _is_nearly_all_native(growths: Sequence[Growth]) -> bool:

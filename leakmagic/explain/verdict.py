@@ -91,8 +91,7 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
         )
     if verdict == "leak":
         yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
-        may_lack_detail = any(not one.finding.cell_line or one.finding.kind == "native" for one in outcome.listed())
-        if outcome.ran_out_of_runs and may_lack_detail:
+        if outcome.ran_out_of_runs and not all(one.is_traced for one in outcome.listed()):
             yield f"Too few runs were left to trace every finding: try {_more_runs(outcome, 2)}."
         if holders := [one.finding._holder for one in outcome.listed() if one.finding._holder]:
             yield f"If some of this growth is intended, leave it out with {_ignoring(holders, outcome.subject)}"
