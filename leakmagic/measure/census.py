@@ -70,8 +70,13 @@ class Census:
 
     def lacks(self, objects: Sequence[object]) -> Mask:
         """Which of these objects were made since."""
-        found = [self.has(batch, self.look_up(batch.keys)[0]) for batch in map(Batch, in_chunks(objects))]
-        return ~np.concatenate([np.zeros(0, bool), *found])
+        return np.concatenate([np.zeros(0, bool), *(is_new for _, _, is_new in self.compare(objects))])
+
+    def compare(self, objects: Sequence[object]) -> Iterator[tuple[Batch, Integers, Mask]]:
+        """The objects in batches, each with their positions and with which of them were made since."""
+        for batch in map(Batch, in_chunks(objects)):
+            positions = self.look_up(batch.keys)[0]
+            yield batch, positions, ~self.has(batch, positions)
 
     def position_of(self, obj: object) -> int | None:
         """None for an object made since."""

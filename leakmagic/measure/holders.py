@@ -13,6 +13,7 @@ from leakmagic.heap.interpreter import HELD_ONCE
 from leakmagic.heap.links import OWN_DICT
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route, Tier
+from leakmagic.measure.census import Census
 from leakmagic.measure.scale import Scale, Weight
 
 
@@ -53,10 +54,9 @@ class Holder:
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
-    def at(cls, route: Route, scale: Scale) -> "Holder":
-        reader = scale.reader
+    def at(cls, route: Route, reader: Reader, census: Census) -> "Holder":
         containers = [target for target in route.resolve(reader) if reader.is_container(target)]
-        lengths = [scale.census.length_of(container) for container in containers]
+        lengths = [census.length_of(container) for container in containers]
         first_length = sum(filter(None, lengths)) if lengths and None not in lengths else None
         owners = Route(route.root, route.steps[:-1]).resolve(reader)
         limits = [reader.limit(container, owners[0]) for container in containers] if owners else []

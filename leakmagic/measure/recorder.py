@@ -10,7 +10,7 @@ from typing import Any
 from leakmagic.heap.interpreter import referents
 from leakmagic.heap.pytorch import flattens_memory_stats
 from leakmagic.heap.reader import Family, Reader, reading
-from leakmagic.heap.route import Root, Tier, module_roots
+from leakmagic.heap.route import Root, Route, Tier, module_roots
 from leakmagic.heap.tracked import survivors
 from leakmagic.heap.unwind import Relay
 from leakmagic.measure import process
@@ -72,22 +72,24 @@ class Recorder:
         """Look for holders. Those already known keep their samples and their precedence."""
         self.record.surveys.append(run)
         with reading() as reader:
-            self.record.holders += self._unknown_holders(reader)
+            self._add_holders(reader, self._unknown_routes(reader))
             self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
 
     def survey_plumbing(self) -> None:
         """What the kernel's timers and queues have taken since the last survey would pass for orphans."""
         with reading() as reader:
-            self.record.holders += [holder for holder in self._unknown_holders(reader) if holder.is_plumbing]
+            self._add_holders(reader, [one for one in self._unknown_routes(reader) if one.root.tier is Tier.PLUMBING])
 
-    def _unknown_holders(self, reader: Reader) -> list[Holder]:
+    def _add_holders(self, reader: Reader, routes: list[Route]) -> None:
+        self.record.holders += [Holder.at(route, reader, self._census) for route in routes]
+
+    def _unknown_routes(self, reader: Reader) -> list[Route]:
         known = {holder.route for holder in self.record.holders}
         # Routes are equal only if their root is the same object.
         in_use = {id(route.root.obj): route.root for route in known if route.root.tier is Tier.LIBRARY}
         modules = [in_use.get(id(root.obj), root) for root in module_roots()]
-        scale = Scale(reader, self._census)
         routes = find_holders(reader, self._census, self._roots + modules)
-        return [Holder.at(route, scale) for route in dict.fromkeys(routes) if route not in known]
+        return [route for route in dict.fromkeys(routes) if route not in known]
 
     def weigh_holders(self, reader: Reader, run: int) -> tuple[Scale, list[Sample]]:
         scale = Scale(reader, self._census)

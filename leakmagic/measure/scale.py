@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from leakmagic.heap import pytorch
-from leakmagic.heap.batch import Batch, Mask, in_chunks
+from leakmagic.heap.batch import Mask
 from leakmagic.heap.interpreter import HELD_ONCE, referents
 from leakmagic.heap.origin import is_our_code
 from leakmagic.heap.reader import Family, Reader, array_address, array_field
@@ -97,9 +97,7 @@ class Scale:
     def are_new(self, objects: list[Any]) -> Mask:
         """`is_new` for many, with Python code only for those whose length has changed."""
         found = [np.zeros(0, bool)]
-        for batch in map(Batch, in_chunks(objects)):
-            positions = self.census.look_up(batch.keys)[0]
-            is_new = ~self.census.has(batch, positions)
+        for batch, positions, is_new in self.census.compare(objects):
             for kind, group in batch.by_class(self.reader):
                 if kind.family in _OFTEN_UNTRACKED:
                     old = group[~is_new[group]]
