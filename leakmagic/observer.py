@@ -73,7 +73,7 @@ class Observer:
     def explain(self, growths: Sequence[Growth]) -> None:
         """Call once the inquiry's runs are traced."""
         if any(growth.place is Place.ORPHANS for growth in growths):
-            self._recorder.survey_plumbing()
+            self._recorder.survey_late()
             self.collector.collect()
         self._outcome.explained, refuted = self.inquiry.findings(self._outcome.warmups)
         assessment = self._outcome.assessment

@@ -29,6 +29,12 @@ class F(torch.autograd.Function):
 
 # The start of the advice; set-up; the leaky cell; the cell with the advice followed.
 WITHOUT_TORCH = [
+    (
+        "drop the parts of that structure",
+        "days = globals(); days.update({f'day{n}': [] for n in range(99)}); n = 0",
+        "n += 1; days[f'day{n}'].append([bytes(9000)])",
+        "n += 1; days[f'day{n}'].append([bytes(9000)]); days[f'day{n - 1}'].clear()",
+    ),
     ("C or C++ code keeps", LIBC, "p = libc.malloc(90_000)", "libc.free(libc.malloc(90_000))"),
     ("close what the line opens", "", "fd = os.open(os.devnull, 0)", "os.close(os.open(os.devnull, 0))"),
     (

@@ -165,6 +165,111 @@ def test_two_causes_are_two_findings_with_the_larger_first(check):
     assert report.bytes_per_run == sum(one.bytes_per_run for one in report.findings)
 
 
+@pytest.mark.parametrize("name", ["history", "run.log.history", "logging.root.filters"])
+@pytest.mark.parametrize("later_results", [0, 4])
+def test_result_that_was_shown_is_named_as_the_user_knows_it(shell, check, name, later_results):
+    shell.run_cell("import logging, types; history = []; run = types.SimpleNamespace(log=lambda: 0)")
+    for cell in ["run.log.history = []", name, *["1"] * later_results]:
+        shell.run_cell(cell, store_history=True).raise_error()
+    try:
+        (finding,) = check("", f"{name}.append(bytes(4000))").findings
+    finally:
+        shell.run_cell(f"{name}.clear()")
+
+    assert finding.path.endswith(name.removeprefix("logging.") + "[-1]")
+    assert finding.kind != "notebook"
+
+
+@pytest.mark.parametrize("move", ["pass", "jobs.reverse()"])
+def test_loop_variable_is_not_the_holder(check, move):
+    setup = "import types; jobs = [types.SimpleNamespace(log=[]) for _ in range(2)]"
+
+    report = check(setup, f"{move}\nfor n, job in enumerate(jobs): job.log.append(bytes(4000))")
+
+    assert [finding.path[:5] for finding in report.findings] == ["jobs["]
+    assert report.bytes_per_run == pytest.approx(8000, rel=0.05)
+
+
+def test_throwaway_name_is_a_holder_if_no_other_is(check):
+    assert [finding.path for finding in check("_ = []", "_.append(bytes(4000))").findings] == ["_[-1]"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "move", "path"),
+    [
+        ("jobs = collections.deque([Job(), Job(), Job(), job])", "jobs.rotate()", "jobs[…].log[-1]"),
+        ("jobs = [job]", "jobs.insert(0, None)", "jobs[…].log[-1]"),
+        ("jobs = {0: job}", "jobs[key + 1] = jobs.pop(key := min(jobs))", "jobs[…].log[-1]"),
+        ("jobs = {0: job.log}", "jobs[key + 1] = jobs.pop(key := min(jobs))", "jobs[…][-1]"),
+    ],
+)
+def test_holder_is_followed_as_it_moves_in_its_container(check, setup, move, path):
+    setup = f"""
+        import collections, weakref
+        class Log(list): pass
+        class Job:
+            def __init__(self): self.log = Log()
+        job = Job(); log = weakref.ref(job.log)
+        {setup}
+        del job
+    """
+
+    first = check(setup, f"{move}\nlog().append(bytes(4000))").findings[0]
+    quiet = check(setup, f"{move}\nlog()[:] = [bytes(4000)]")
+
+    assert (first.path, first.cell_line.line) == (path, 3)
+    assert first.bytes_per_run == pytest.approx(4000, rel=0.05)
+    assert quiet.bytes_per_run < 100
+
+
+def test_entry_put_at_the_front_is_the_one_shown(check, shell):
+    (finding,) = check("rows = [bytes(n) for n in range(2000, 2100)]", "rows.insert(0, bytes(4000))").findings
+
+    assert len(shell.ev(finding.path)) == 4000
+    assert finding.bytes_per_run == pytest.approx(4000, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("module", "making", "adding"),
+    [
+        ("xml.etree.ElementTree", "Element('root')", "append(library.Element('row', data=bytes(4000)))"),
+        ("multidict", "MultiDict()", "add('key', bytes(4000))"),
+    ],
+)
+def test_container_written_in_c_is_a_holder(check, module, making, adding):
+    pytest.importorskip(module)
+    setup = f"import {module} as library; table = library.{making}"
+
+    (finding,) = check(setup, f"n = 1\ntable.{adding}").findings
+
+    assert (finding.path[:8], finding.cell_line.line) == ("table[…]", 3)
+    assert finding.bytes_per_run == pytest.approx(4000, rel=0.15)
+    assert check(setup, f"table.clear()\ntable.{adding}").verdict == "clean"
+
+
+def test_method_that_only_c_code_holds_is_traced_to_where_it_was_passed(kernel):
+    kernel.ok("""
+import atexit
+class Writer:
+    def __init__(self):
+        self.buffer = bytes(50_000)
+        atexit.register(self.flush)
+        self.flush()
+    def flush(self): pass
+""")
+
+    (finding,) = kernel.check("n = 1\nwriter = Writer()").findings
+
+    assert (finding.cell_line.line, finding.source_line.code) == (3, "atexit.register(self.flush)")
+    assert kernel.check("writer = Writer()\natexit.unregister(writer.flush)").verdict == "clean"
+
+
+def test_partial_that_gathers_arguments_is_larger_each_run(check):
+    report = check("from functools import partial; call = partial(print)", "call = partial(call, bytes(4000))")
+
+    assert [finding.summary for finding in report.findings] == ["call is larger each run"]
+
+
 def test_attribute_of_a_container_is_a_cause_apart_from_its_entries(check):
     setup = """
         class Particle:

@@ -71,6 +71,26 @@ def test_what_an_extension_object_owns_is_credited_to_its_holder(kernel, library
     assert report.bytes_per_run == pytest.approx(2_000_000, rel=0.3)
 
 
+def test_arrow_column_is_credited_to_the_table_that_the_same_line_makes_larger(kernel):
+    pytest.importorskip("pandas")
+    pytest.importorskip("pyarrow")
+    kernel.ok(
+        LIBC
+        + """
+import pandas
+def rows(): return pandas.DataFrame({"text": pandas.array(["x" * 100] * 500, "string[pyarrow]"), "score": 1.0})
+table, scores = rows(), rows()[["score"]]
+"""
+    )
+
+    together = kernel.check("table = pandas.concat([table, rows()], ignore_index=True)")
+    apart = kernel.check("scores = pandas.concat([scores, rows()[['score']]])\nlost = libc.malloc(60_000)")
+
+    assert [finding.path[:5] for finding in together.findings] == ["table"], together
+    assert together.bytes_per_run == pytest.approx(58_000, rel=0.3)
+    assert [finding.path[:6] for finding in apart.findings] == ["", "scores"], apart
+
+
 @pytest.fixture
 def leaky_csr_product(kernel):
     if kernel.ok("import torch; print(torch.backends.mkl.is_available())").stdout != "True\n":

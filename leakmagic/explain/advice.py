@@ -110,6 +110,12 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "container",
+        lambda case: case.is_by("scattered"),
+        "each run stores {a_stored} in another place, such as {holder}",
+        "drop the parts of that structure which you are done with, or start a new one now and then",
+    ),
+    Rule(
+        "container",
         lambda case: case.is_by("unseen"),
         "{holder} keeps {a_stored} each run",
         "a running function, such as another thread's, or C code holds that container: empty it there",
@@ -329,7 +335,7 @@ _WITH_A_NAME = [
     ),
     Rule(
         "closure",
-        lambda case: case.keeps(Family.FUNCTION) or case.exhibit.stored == "partial",
+        lambda case: case.keeps(Family.FUNCTION) or (case.is_by("entries") and case.exhibit.stored == "partial"),
         "{holder} keeps a function each run",
         "remove it from {holder} after use, or make it only when it is needed",
     ),

@@ -52,10 +52,15 @@ def _arguments(instruction: dis.Instruction) -> Iterator[object]:
     yield from instruction.argval if is_pair else [instruction.argval]
 
 
+def _operation(instruction: dis.Instruction) -> str:
+    """From 3.12, a method that is called at once is loaded by LOAD_ATTR too."""
+    return "LOAD_METHOD" if "NULL|self" in instruction.argrepr else instruction.opname
+
+
 def _fits(clue: Clue, line: list[dis.Instruction]) -> bool:
     following = [*(one.opname for one in line[1:]), ""]
     pairs = zip(line, following, strict=False)
-    named = (one for one, then in pairs if one.opname.startswith(clue.operation) and then.startswith(clue.then))
+    named = (one for one, then in pairs if _operation(one).startswith(clue.operation) and then.startswith(clue.then))
     has_argument = any(
         type(argument) is type(clue.argument) and argument == clue.argument
         for one in named

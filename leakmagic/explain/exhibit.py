@@ -13,7 +13,9 @@ from leakmagic.heap.links import Step, Via
 from leakmagic.heap.reader import Family, Reader, array_field
 from leakmagic.report import ChainRow, Graph
 
-Manner = Literal["entries", "larger", "chain", "ring", "hook", "unseen", "lost", "native", "resource", "unknown"]
+Manner = Literal[
+    "entries", "larger", "chain", "ring", "hook", "scattered", "unseen", "lost", "native", "resource", "unknown"
+]
 """How it grows. The first three have a named holder: it gains entries, is larger each run, or keeps its old value."""
 
 # A view pins a storage that is this many times its own size.

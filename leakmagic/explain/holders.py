@@ -161,6 +161,6 @@ def _telling_steps(reader: Reader, line: list[Branch]) -> list[Step]:
 
 def _mixture(reader: Reader, container: object, entries: list[Any]) -> list[str]:
     counts = Counter(reader.kind(entry).name for entry in entries)
-    if len(counts) < 2 or reader.family(container) is Family.LRU_CACHE:
+    if len(counts) < 2 or reader.family(container) is Family.C_CONTAINER:
         return []
     return ["its new entries: " + ", ".join(f"{count:,} {name}" for name, count in counts.most_common(4))]

@@ -129,7 +129,9 @@ class Inquiry:
             self._recorder.weigh_orphans(scale)
             if suspect.growth.kinds <= self._recorder.record.fallen_orphans(scale.tallies[ORPHANS].counts, 1 / 2):
                 return suspect.growth
-            suspect.exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, suspect.growth.kinds)
+            suspect.exhibit = exhibit_unnamed(
+                scale, self._subject, ORPHANS, suspect.growth.kinds, self._recorder.late_routes
+            )
         return None
 
     def _cause(self, scale: Scale, suspect: Suspect) -> Cause:

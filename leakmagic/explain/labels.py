@@ -6,7 +6,7 @@ from typing import Any
 
 from leakmagic.explain.source import CellNames, file_name
 from leakmagic.heap.classes import class_name, is_a
-from leakmagic.heap.reader import Family, Reader, array_field
+from leakmagic.heap.reader import Family, Reader, array_field, is_lru_cache
 from leakmagic.heap.route import excerpt
 from leakmagic.report import Box
 from leakmagic.units import plural, spell_bytes
@@ -33,7 +33,9 @@ def short_name(reader: Reader, obj: Any) -> str:
 
 
 def entry_noun(reader: Reader, container: object) -> str:
-    return "entry" if reader.family(container) in (Family.DICT, Family.LRU_CACHE) else "item"
+    if reader.family(container) is Family.DICT or is_lru_cache(container):
+        return "entry"
+    return "reference" if reader.family(container) is Family.C_CONTAINER else "item"
 
 
 def describe(reader: Reader, cell_names: CellNames, obj: Any, size: int = 0) -> Box:
@@ -58,7 +60,7 @@ def describe(reader: Reader, cell_names: CellNames, obj: Any, size: int = 0) -> 
         return Box("closure", name, (_place(cell_names, obj.f_code, obj.f_lineno),))
     if field := _SUSPENDED.get(id(type(obj))):
         return Box("closure", f"{name} {excerpt(getattr(obj, field).co_name)}")
-    if family is Family.LRU_CACHE:
+    if is_lru_cache(obj):
         name = "functools cache"
     if reader.is_container(obj):
         return Box("container", name, (plural(reader.length(obj), entry_noun(reader, obj)), *sized))

@@ -1,8 +1,8 @@
-"""Explains an object that only C code or a running function holds: a hook, or a lost reference."""
+"""Explains an object that no measured holder reaches: a hook, a lost reference, or one stored in a new place."""
 
 import gc
 from collections.abc import Iterator, Sequence
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from leakmagic.explain.clues import Clue
@@ -13,10 +13,11 @@ from leakmagic.explain.rings import reference_clues
 from leakmagic.explain.sketch import Sketch, label
 from leakmagic.heap.classes import class_name, members, mro
 from leakmagic.heap.handle import handles_along
+from leakmagic.heap.interpreter import referents
 from leakmagic.heap.links import Via
 from leakmagic.heap.origin import is_library, is_users_class
 from leakmagic.heap.reader import Family, Reader
-from leakmagic.heap.route import join_path, spell_step
+from leakmagic.heap.route import Route, join_path, spell_step
 from leakmagic.heap.tracked import youngest_addresses
 from leakmagic.measure.scale import Scale
 from leakmagic.report import Box, ChainRow
@@ -31,7 +32,7 @@ def _is_hook_table(reader: Reader, obj: Any) -> bool:
     return all(type(key) is int for key in dict.keys(obj)) and all(is_callable)
 
 
-def exhibit_loose(scale: Scale, subject: Subject, obj: Any) -> Exhibit:
+def exhibit_loose(scale: Scale, subject: Subject, obj: Any, late_routes: Sequence[Route]) -> Exhibit:
     reader, sketch = scale.reader, Sketch(scale.reader, subject.cell_name)
     tree = start = grow(scale, obj)
     line = spine(reader, tree)
@@ -42,6 +43,9 @@ def exhibit_loose(scale: Scale, subject: Subject, obj: Any) -> Exhibit:
         holder = f"autograd hook {short_name(reader, start.obj)}"
         exhibit = Exhibit("hook", join_path([holder, *_spelled(reader, line)]), holder)
         origin = Box("name", "an autograd node's hooks", ("held from C++",))
+    elif place := next((route.spell() for route in late_routes if _leads_to(reader, route, obj)), ""):
+        exhibit = Exhibit("scattered", f"{place} → {short_name(reader, obj)}", place)
+        origin = Box("name", place, ("one place of many",))
     elif referrer := _old_referrer(scale, obj):
         exhibit = Exhibit("unseen", f"{referrer} → {short_name(reader, obj)}", referrer)
         origin = Box("name", referrer, ("held by a running function or by C code",))
@@ -60,6 +64,11 @@ def exhibit_loose(scale: Scale, subject: Subject, obj: Any) -> Exhibit:
     exhibit.handles = handles_along([(label(branch.step) or exhibit.stored, branch.obj) for branch in line])
     dismantle(tree)
     return exhibit
+
+
+def _leads_to(reader: Reader, route: Route, obj: object) -> bool:
+    targets = route.resolve(reader)
+    return id(obj) in map(id, targets + referents(*targets))
 
 
 def _way_to_graph(reader: Reader, table: Branch) -> list[Branch]:
@@ -81,7 +90,7 @@ def _spelled(reader: Reader, line: Sequence[Branch]) -> Iterator[str]:
 def _loose_clues(reader: Reader, line: Sequence[Branch], is_hook: bool) -> list[Clue]:
     first = line[0].obj
     if not is_hook:
-        return [Clue("LOAD_CONST", first.__code__)] if type(first) is FunctionType else _constructor_clues(first)
+        return _making_clues(first)
     clues = [
         clue
         for branch in line[1:]
@@ -94,7 +103,11 @@ def _loose_clues(reader: Reader, line: Sequence[Branch], is_hook: bool) -> list[
     return clues
 
 
-def _constructor_clues(obj: object) -> list[Clue]:
+def _making_clues(obj: object) -> list[Clue]:
+    if type(obj) is FunctionType:
+        return [Clue("LOAD_CONST", obj.__code__)]
+    if type(obj) is MethodType and type(obj.__func__) is FunctionType:
+        return [Clue("LOAD_ATTR", obj.__func__.__code__.co_name, beside="CALL")]
     return [Clue("LOAD_", class_name(type(obj)), beside="CALL")] if is_users_class(type(obj)) else []
 
 

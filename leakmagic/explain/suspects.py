@@ -42,14 +42,13 @@ def join(suspects: Sequence[Suspect], holders: list[Holder], scale: Scale) -> li
     owners |= {one: ORPHANS for one in ranked if one.growth.place is Place.ORPHANS}
     strong, weak = (_reaching(scale, met, owners) for met in (scale.met, scale.weakly_met))
     for first, second in combinations(ranked, 2):
-        is_same_line = bool(first.site and second.site and first.site.top == second.site.top)
         is_linked = (first, second) in strong or (second, first) in strong
         is_its_resource = first.growth.place is not Place.RESOURCE and second.growth.place is Place.RESOURCE
         if (second, first) in weak:
             follow(first, second)
         elif (first, second) in weak:
             follow(second, first)
-        elif is_same_line and (
+        elif _are_on_one_line(first, second) and (
             is_linked or is_its_resource or _are_nested(first, second) or _share_a_store(first, second)
         ):
             follow(first, second)
@@ -57,7 +56,7 @@ def join(suspects: Sequence[Suspect], holders: list[Holder], scale: Scale) -> li
     # If one cause alone keeps objects that may hold more than they show, it has that memory too.
     named = [one for one in ranked if one.route and one.route.root.tier is Tier.USER]
     for suspect in ranked:
-        keepers = {leader[one] for one in named if _may_hide(one.growth, scale.shared_storages[owners[one]], suspect)}
+        keepers = {leader[one] for one in named if _may_hide(one, scale.shared_storages[owners[one]], suspect)}
         if len(keepers) == 1:
             follow(keepers.pop(), suspect)
 
@@ -71,6 +70,10 @@ def _reaching(scale: Scale, met: dict[int, set[int]], owners: dict[Suspect, int]
     """Pairs of which the first refers to the second's objects. Just one could be the last run's variable."""
     counts = {one: Counter(map(scale.owners.get, met.get(owner, ()))) for one, owner in owners.items()}
     return {(one, other) for one in owners for other, owner in owners.items() if counts[one][owner] > 1}
+
+
+def _are_on_one_line(first: Suspect, second: Suspect) -> bool:
+    return bool(first.site and second.site and first.site.top == second.site.top)
 
 
 def _are_nested(first: Suspect, second: Suspect) -> bool:
@@ -90,14 +93,17 @@ def _share_a_store(first: Suspect, second: Suspect) -> bool:
     return bool(same_name) and deeper_spot(first.site) == deeper_spot(second.site)
 
 
-def _may_hide(keeper: Growth, shared_storages: int, suspect: Suspect) -> bool:
-    growth = suspect.growth
+def _may_hide(named: Suspect, shared_storages: int, suspect: Suspect) -> bool:
+    keeper, growth = named.growth, suspect.growth
     if growth.resource == "descriptor":
         return shared_storages >= 2 * growth.count
     if growth.place is Place.ORPHANS:  # any node can have hooks; a ring or an unnamed container is its own cause
         has_hooks = keeper.nodes > 0 and any(kind.startswith("function ") for kind in growth.kinds)
         return bool(suspect.exhibit and suspect.exhibit.manner == "lost") and (keeper.opaque > 0 or has_hooks)
-    if growth.place is not Place.NATIVE or suspect.operator or keeper.opaque <= 0:
+    # A table that is larger each run needs no more objects for that, so the line must speak for it.
+    has_opaque = keeper.holder is not None and keeper.holder.samples[-1].opaque > 0
+    is_enlarged_there = named.manner == "larger" and has_opaque and _are_on_one_line(named, suspect)
+    if growth.place is not Place.NATIVE or suspect.operator or not (keeper.opaque > 0 or is_enlarged_there):
         return False
     if growth.gauge and growth.gauge.kind == "device":
         return keeper.nodes > 0 or growth.gauge.device in keeper.by_device

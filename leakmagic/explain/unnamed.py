@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from leakmagic.explain.loose import exhibit_loose
 from leakmagic.explain.rings import exhibit_ring, shortest_ring
 from leakmagic.heap.interpreter import referents
 from leakmagic.heap.reader import Family
+from leakmagic.heap.route import Route
 from leakmagic.measure.recorder import GARBAGE
 from leakmagic.measure.scale import Scale
 from leakmagic.run.subject import Subject
@@ -30,7 +32,9 @@ class _Clump:
     """The classes of all that they reach."""
 
 
-def exhibit_unnamed(scale: Scale, subject: Subject, owner: int, kinds: frozenset[str] | None = None) -> Exhibit:
+def exhibit_unnamed(
+    scale: Scale, subject: Subject, owner: int, kinds: frozenset[str] | None = None, late_routes: Sequence[Route] = ()
+) -> Exhibit:
     """Of the heaviest sort of object among those that `scale` has credited to `owner`, and that have one of `kinds`."""
     clumps = _clumps(scale, [obj for obj in scale.kept if scale.owners[id(obj)] == owner and id(obj) in scale.sizes])
     if kinds is not None:
@@ -48,7 +52,7 @@ def exhibit_unnamed(scale: Scale, subject: Subject, owner: int, kinds: frozenset
     if may_be_ring and (ring := shortest_ring(scale.reader, component)):
         exhibit = exhibit_ring(scale, subject, ring)
     else:
-        exhibit = exhibit_loose(scale, subject, _held_from_outside(component))
+        exhibit = exhibit_loose(scale, subject, _held_from_outside(component), late_routes)
     share = sum(clump.weights) / sum(sum(other.weights) for other in clumps)
     if share < _MOST_OF_IT:
         exhibit.remarks.append(f"objects like this are {share:.0%} of the memory; the rest is in others with no name")

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import compress
 from types import FrameType, MemberDescriptorType, TracebackType
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class Via(enum.Enum):
     LOCAL = enum.auto()
     SAVED = enum.auto()  # by an autograd node, for backward
     EACH = enum.auto()  # every entry of a container
-    MEMBER = enum.auto()  # a set's member or a dict's key, by address
+    MEMBER = enum.auto()  # by address: a set's member, a dict's key, or an entry that moves
     UNNAMED = enum.auto()  # a reference that C code keeps; the step has its class, and its rank among those or address
 
 
@@ -59,6 +60,9 @@ def follow(reader: Reader, obj: Any, step: Step) -> list[Any]:
     family = reader.family(obj)
     if step.via is Via.EACH:
         return reader.entries(obj) if reader.is_container(obj) else []
+    if step.via is Via.MEMBER and reader.is_container(obj):
+        entries = reader.entries(obj) + (list(dict.keys(obj)) if family is Family.DICT else [])
+        return list(compress(entries, map(step.key.__eq__, map(id, entries))))[:1]
     if step.via is Via.UNNAMED:
         name, place = step.key
         alike = [child for child in referents(obj) if class_name(type(child)) == name]
@@ -87,7 +91,7 @@ def _entries(reader: Reader, container: Any) -> Iterator[Link]:
                 yield Step(Via.MEMBER, id(key)), key
     elif family is Family.SET:
         yield from ((Step(Via.MEMBER, id(member)), member) for member in reader.entries(container))
-    elif family is not Family.LRU_CACHE:
+    elif family is not Family.C_CONTAINER:
         yield from ((Step(Via.INDEX, index), item) for index, item in enumerate(reader.entries(container)))
 
 

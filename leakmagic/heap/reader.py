@@ -41,7 +41,7 @@ class Family(enum.Enum):
     DEQUE = enum.auto()
     DICT = enum.auto()
     SET = enum.auto()
-    LRU_CACHE = enum.auto()
+    C_CONTAINER = enum.auto()  # its entries are whatever it shows the collector
     BUFFER = enum.auto()
     ARRAY = enum.auto()
     TENSOR = enum.auto()
@@ -74,7 +74,7 @@ _BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
     (dict, Family.DICT, dict.__len__),
     (set, Family.SET, set.__len__),
     (frozenset, Family.SET, frozenset.__len__),
-    (_LRU_CACHE, Family.LRU_CACHE, lambda cache: _LRU_CACHE.cache_info(cache).currsize),
+    (_LRU_CACHE, Family.C_CONTAINER, lambda cache: _LRU_CACHE.cache_info(cache).currsize),
     (str, Family.BUFFER, str.__len__),
     (bytes, Family.BUFFER, bytes.__len__),
     (bytearray, Family.BUFFER, bytearray.__len__),
@@ -120,6 +120,10 @@ def holds_objects(values: object) -> bool:
     return bool(array_field(values, "dtype").kind == "O")
 
 
+def is_lru_cache(obj: object) -> bool:
+    return is_a(obj, _LRU_CACHE)
+
+
 def _is_an_extensions(cls: type) -> bool:
     module = class_module(cls).partition(".")[0]
     # Rust's bindings leave their classes in "builtins", where Python's own are all static.
@@ -128,6 +132,13 @@ def _is_an_extensions(cls: type) -> bool:
         return False
     own = members(cls)
     return type(own.get("__new__")) is BuiltinFunctionType or any(type(m) is MethodDescriptorType for m in own.values())
+
+
+def _is_a_c_container(cls: type) -> bool:
+    """Such as an XML element. We do not call its `__len__`, which could pass the question on to Python code."""
+    own = members(cls)
+    is_sized = type(own.get("__len__")) is WrapperDescriptorType
+    return is_sized and type(own.get("clear")) is MethodDescriptorType and bool(class_flags(cls) & _HAS_GC)
 
 
 class Reader:
@@ -167,6 +178,8 @@ class Reader:
     def _classify(self, cls: type) -> Kind:
         lineage = mro(cls)
         known = next(filter(None, map(self._bases.get, map(id, lineage))), None)
+        if not known and any(map(_is_a_c_container, lineage)):
+            known = object, Family.C_CONTAINER, lambda container: len(referents(container))
         is_node = not known and self.torch and self.torch.is_node_class(cls)
         base, family, length = known or (object, Family.NODE if is_node else Family.OTHER, None)
         if cls is base and type(length) is WrapperDescriptorType:
@@ -186,7 +199,7 @@ class Reader:
         if id(cls) not in self._opaque:
             hides_saved = self.torch and family is Family.NODE and self.torch.may_hide_saved(obj)
             self._opaque[id(cls)] = bool(hides_saved) or (
-                family is Family.OTHER and any(map(_is_an_extensions, mro(cls)))
+                family in (Family.OTHER, Family.C_CONTAINER) and any(map(_is_an_extensions, mro(cls)))
             )
         return self._opaque[id(cls)]
 
@@ -224,7 +237,7 @@ class Reader:
 
     def is_container(self, obj: object) -> bool:
         family = self.family(obj)
-        return family in _SLOT_BYTES or family is Family.LRU_CACHE or (family is Family.ARRAY and holds_objects(obj))
+        return family in _SLOT_BYTES or family is Family.C_CONTAINER or (family is Family.ARRAY and holds_objects(obj))
 
     def entries(self, container: Any) -> list[Any]:
         """A container's items, or a dict's values. Each copy is one C call, so no thread can interfere."""
@@ -233,7 +246,7 @@ class Reader:
             return list(dict.values(container))
         if kind.family is Family.ARRAY:
             return list(array_field(container, "flat")) if holds_objects(container) else []
-        if kind.family is Family.LRU_CACHE:
+        if kind.family is Family.C_CONTAINER:
             return referents(container)
         return list(kind.base.__iter__(container))
 
@@ -242,7 +255,7 @@ class Reader:
         if is_a(container, deque) and (maxlen := members(deque)["maxlen"].__get__(container)) is not None:
             return int(maxlen)
         for candidate in (container, owner):
-            if is_a(candidate, _LRU_CACHE):
+            if is_lru_cache(candidate):
                 return _LRU_CACHE.cache_info(candidate).maxsize  # type: ignore[no-any-return]
         for candidate in (container, owner):
             own = list(attributes(candidate).items()) if self.family(candidate) is not Family.MODULE else []

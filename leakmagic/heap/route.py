@@ -13,6 +13,8 @@ from leakmagic.heap.reader import Reader
 
 LONGEST_PATH = 200
 _LONGEST_EXCERPT = 40
+RESULT_NAME = re.compile(r"_{1,3}|_\d+")
+"""IPython's names for what cells have shown."""
 _SPACE = re.compile(r"\s")  # compiled between runs, it would make re's cache grow
 # nn.Module files these under its own names; users write `model.fc.weight`.
 _MODULE_TABLES = [Step(Via.ATTRIBUTE, name) for name in ("_modules", "_parameters", "_buffers")]
@@ -32,6 +34,7 @@ class Root:
     name: str  # empty when the keys or the captured variables of `obj` are the names
     obj: Any = field(repr=False)
     tier: Tier
+    loop_variables: tuple[str, ...] = ()
 
 
 def module_roots() -> list[Root]:

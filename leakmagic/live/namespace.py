@@ -14,14 +14,13 @@ from leakmagic.heap.classes import attributes, is_a, members
 from leakmagic.heap.links import Via, links
 from leakmagic.heap.origin import is_our_module
 from leakmagic.heap.reader import Family, Reader
-from leakmagic.heap.route import Root, Tier, module_roots, spell_step
+from leakmagic.heap.route import RESULT_NAME, Root, Tier, module_roots, spell_step
 
 # Showing a traceback copies each frame's variables into f_locals. Reading that again drops the copies.
 _CLEAR_TRACEBACK = (
     "import sys, traceback; traceback.clear_frames({0}); [frame.f_locals for frame, _ in traceback.walk_tb({0})];"
 )
 _DUNDER = re.compile(r"__\w+__")
-_HISTORY_NAME = re.compile(r"_{1,3}|_\d+")
 
 
 class Start(NamedTuple):
@@ -38,7 +37,7 @@ def starts(shell: InteractiveShell, reader: Reader) -> Iterator[Start]:
         if type(name) is not str or reader.family(value) is Family.MODULE or _DUNDER.fullmatch(name):
             continue
         is_ipythons = name in shell.user_ns_hidden and shell.user_ns_hidden[name] is value
-        if not _HISTORY_NAME.fullmatch(name):
+        if not RESULT_NAME.fullmatch(name):
             if not is_ipythons:
                 yield Start(Root(name, value, Tier.USER), f"del {name}")
         elif id(value) not in shown:
@@ -46,7 +45,7 @@ def starts(shell: InteractiveShell, reader: Reader) -> Iterator[Start]:
     for number, value in list(outputs.items()):
         yield Start(Root(f"Out[{number}]", value, Tier.USER), f"%xdel _{number}")  # %reset would leave a hidden copy
     for name, value in list(shell.user_ns_hidden.items()):
-        is_forgotten = _HISTORY_NAME.fullmatch(name) and shell.user_ns.get(name) is not value and id(value) not in shown
+        is_forgotten = RESULT_NAME.fullmatch(name) and shell.user_ns.get(name) is not value and id(value) not in shown
         if is_forgotten:  # as after %reset out
             hidden = f"get_ipython().user_ns_hidden[{name!r}]"
             yield Start(Root(hidden, value, Tier.USER), f"del {hidden}")

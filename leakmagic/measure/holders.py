@@ -4,13 +4,14 @@ import itertools
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from leakmagic.heap.interpreter import HELD_ONCE
-from leakmagic.heap.links import OWN_DICT
+from leakmagic.heap.links import ENTRY_VIAS, OWN_DICT, Step, Via, follow
 from leakmagic.heap.reader import Family, Reader
 from leakmagic.heap.route import Route, Tier
 from leakmagic.measure.census import Census
@@ -51,6 +52,8 @@ class Holder:
     """The most entries that it says it will take."""
     replays: bool = False
     """It is the list in which an `itertools.cycle` saves its source."""
+    addresses: tuple[int, ...] = ()
+    """Of the old objects that the route's first steps lead to."""
     samples: list[Sample] = field(default_factory=list)
 
     @classmethod
@@ -61,7 +64,24 @@ class Holder:
         owners = Route(route.root, route.steps[:-1]).resolve(reader)
         limits = [reader.limit(container, owners[0]) for container in containers] if owners else []
         limit = sum(filter(None, limits)) if limits and None not in limits else None
-        return cls(route, first_length, limit, any(type(owner) is itertools.cycle for owner in owners))
+        replays = any(type(owner) is itertools.cycle for owner in owners)
+        return cls(route, first_length, limit, replays, tuple(_old_addresses(route, reader, census)))
+
+    def follow_moves(self, reader: Reader, census: Census) -> None:
+        """An entry on the route that changes its index or key, as in a sorted list, is then known by its address."""
+        root = self.route.root
+        obj, steps = root.obj, list(self.route.steps)
+        for index, (step, address) in enumerate(zip(steps, self.addresses, strict=False)):
+            found = follow(reader, obj, step)
+            if list(map(id, found)) != [address]:
+                steps[index] = Step(Via.MEMBER, address)
+                is_an_entry = step.via in ENTRY_VIAS and (index > 0 or root.name)  # and not a variable
+                found = follow(reader, obj, steps[index]) if is_an_entry else []
+                if not found or census.length_of(found[0]) is None:
+                    self.addresses = self.addresses[:index]  # it was replaced
+                    return
+                self.route = Route(root, tuple(steps))
+            obj = found[0]
 
     @property
     def is_plumbing(self) -> bool:
@@ -77,6 +97,15 @@ class Holder:
         return (0 if gained else 1), self.route.root.tier
 
 
+def _old_addresses(route: Route, reader: Reader, census: Census) -> Iterator[int]:
+    obj = route.root.obj
+    for step in route.steps:
+        found = [] if step.via is Via.EACH else follow(reader, obj, step)
+        if not found or census.length_of(obj := found[0]) is None:
+            return
+        yield id(obj)
+
+
 def new_entries(scale: Scale, container: Any) -> list[Any]:
     """What a container has taken in since the census, oldest first where it keeps an order."""
     entries = scale.reader.entries(container)
@@ -85,7 +114,7 @@ def new_entries(scale: Scale, container: Any) -> list[Any]:
     # until we have weighed it and so hold it too.
     added = range(min(scale.census.length_of(container) or 0, len(entries)), len(entries))
     family = scale.reader.family(container)
-    if family is not Family.SET:
+    if family is not Family.SET and is_new.sum() < len(added):
         for index in added:
             entry = entries[index]
             is_new[index] |= sys.getrefcount(entry) <= HELD_ONCE or id(entry) in scale.sizes

@@ -65,6 +65,8 @@ class Recorder:
         self._census = census
         self._roots = [*roots, *_recorded_warnings()]
         self._discovered = 0
+        self.late_routes: Sequence[Route] = ()
+        """Found too late to be measured as holders."""
         self.gauges = Gauges(census.large_buffers)
         self.count_resources(0)
 
@@ -75,10 +77,12 @@ class Recorder:
             self._add_holders(reader, self._unknown_routes(reader))
             self.record.holders.sort(key=lambda holder: (holder.is_plumbing, holder.precedence(reader)))
 
-    def survey_plumbing(self) -> None:
-        """What the kernel's timers and queues have taken since the last survey would pass for orphans."""
+    def survey_late(self) -> None:
+        """What has been stored in new places since the last survey would pass for orphans, the kernel's timers too."""
         with reading() as reader:
-            self._add_holders(reader, [one for one in self._unknown_routes(reader) if one.root.tier is Tier.PLUMBING])
+            routes = self._unknown_routes(reader)
+            self._add_holders(reader, [route for route in routes if route.root.tier is Tier.PLUMBING])
+            self.late_routes = [route for route in routes if route.root.tier is not Tier.PLUMBING]
 
     def _add_holders(self, reader: Reader, routes: list[Route]) -> None:
         self.record.holders += [Holder.at(route, reader, self._census) for route in routes]
@@ -93,6 +97,8 @@ class Recorder:
 
     def weigh_holders(self, reader: Reader, run: int) -> tuple[Scale, list[Sample]]:
         scale = Scale(reader, self._census)
+        for holder in self.record.holders:
+            holder.follow_moves(reader, self._census)
         targets = [holder.route.resolve(reader) for holder in self.record.holders]
         for owner, objects in enumerate(targets):
             for obj in objects:

@@ -26,13 +26,22 @@ from leakmagic.heap.classes import attributes, class_module, mro
 from leakmagic.heap.links import ENTRY_VIAS, OWN_DICT, Step, Via
 from leakmagic.heap.origin import is_our_module, is_users_class
 from leakmagic.heap.reader import Family, Reader
-from leakmagic.heap.route import Root, Route, Tier
+from leakmagic.heap.route import RESULT_NAME, Root, Route, Tier
 from leakmagic.measure.census import LARGE_LENGTH, Census
 from leakmagic.measure.tree import Router, Tree
 
 DEEPEST_HOLDER = 500
-_PLUMBING = ("ipykernel.", "jupyter_client.", "IPython.core.history", "prompt_toolkit.", "_pytest.", "coverage.")
+_PLUMBING = (
+    "ipykernel.",
+    "jupyter_client.",
+    "IPython.core.history",
+    "IPython.core.displayhook",
+    "prompt_toolkit.",
+    "_pytest.",
+    "coverage.",
+)
 _USERS_WIDGETS = "ipykernel.comm"
+_RESULT_TABLES = ("Out", "_oh")
 _FIXED_SIZE = frozenset(map(id, (int, float, bool, complex, type(None))))
 # One of these that seems to have grown is a new one, at a dead one's address.
 _IMMUTABLE = frozenset(map(id, (str, bytes, tuple, frozenset)))
@@ -41,6 +50,8 @@ _SIBLINGS = 3
 
 Held = tuple[int, Any]
 """A number in the tree, and an object that it holds."""
+Names = tuple[Root, dict[str, Any]]
+"""A namespace, and some of its variables."""
 
 
 class _Phase(enum.Enum):
@@ -74,6 +85,8 @@ class _Survey:
         self._phase = _Phase.USER
         # Put off until their phase.
         self._library_classes: list[Held] = []
+        self._loop_variables: list[Names] = []
+        self._results: list[Names] = []
         self._new: list[Held] = []
         self._plumbing: list[Any] = []
         self.large: list[Any] = []
@@ -88,9 +101,11 @@ class _Survey:
             if self._claim(root.obj):
                 starts[root.tier].append((root, self._claim_table(root)))
         self._spread_from(starts[Tier.USER])
+        self._spread_from_names(self._loop_variables)
         self._phase = _Phase.LIBRARY
         self._spread_from(starts[Tier.LIBRARY])
         self._spread(self._library_classes)
+        self._spread_from_names(self._results)
         self._spread_from(starts[Tier.SHELL])
         self._phase = _Phase.NEW
         self._spread(self._new)
@@ -116,13 +131,32 @@ class _Survey:
 
     def _spread_from(self, starts: list[tuple[Root, Any]]) -> None:
         for root, table in starts:
-            number = self._tree.add_root(root)
+            number = self._tree.add_root(root, self._without_aliases(root))
             self._note_hidden(number)
             if self._reader.length(root.obj) > (self._census.length_of(root.obj) or 0):
                 self._grown_roots.append(root)
             if table is not None:
                 self._tree.add(table, number)
         self._spread([])
+
+    def _spread_from_names(self, starts: list[Names]) -> None:
+        for root, names in starts:
+            self._tree.add_root(root, names)
+        self._spread([])
+
+    def _without_aliases(self, root: Root) -> Any:
+        """Showing an object, or looping over it, gives it a short name. It is kept by the name that it had before."""
+        if root.tier is not Tier.USER or type(root.obj) is not dict:
+            return root.obj
+        rest = root.obj.copy()
+        names = [name for name in rest if type(name) is str]
+        results = [name for name in names if name in _RESULT_TABLES or RESULT_NAME.fullmatch(name)]
+        self._results.append((root, {name: rest.pop(name) for name in results}))
+        looped = [
+            name for name in root.loop_variables if name in rest and self._census.length_of(rest[name]) is not None
+        ]
+        self._loop_variables.append((root, {name: rest.pop(name) for name in looped}))
+        return rest
 
     def _note_hidden(self, number: int) -> None:
         hidden = self._reader.unseen(self._tree.objects[number])
@@ -207,18 +241,24 @@ class _Survey:
     def _visit_new(self, parent: int, child: object) -> None:
         if self._reader.kind(child).is_ours:
             return
-        self._note_entrance(parent, child)
+        # From 3.11 an instance gets its __dict__ when it is first asked for, as by an earlier survey.
+        is_own_dict = type(child) is dict and self._is_old(parent) and attributes(self._tree.objects[parent]) is child
+        if not is_own_dict or self._census.lacks(self._reader.entries(child)).any():
+            self._note_entrance(parent, child)
         if id(type(child)) in _FIXED_SIZE or id(child) in self._seen_new:
             return
         self._seen_new.add(id(child))
-        if self._phase is _Phase.NEW:
+        if self._phase is _Phase.NEW or is_own_dict:
             self._note_hidden(self._tree.add(child, parent))
         else:
             self._new.append((parent, child))
 
     def _note_entrance(self, parent: int, child: object) -> None:
-        if parent in self._tree.roots or id(self._tree.objects[parent]) not in self._seen_new:
+        if self._is_old(parent):
             self._entrances.append((parent, child))
+
+    def _is_old(self, number: int) -> bool:
+        return number in self._tree.roots or id(self._tree.objects[number]) not in self._seen_new
 
     def _enters_class(self, parent: int, cls: type) -> bool:
         """If not, it is put off."""

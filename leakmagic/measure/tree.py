@@ -33,9 +33,10 @@ class Tree:
         self.parents.append(parent)
         return len(self) - 1
 
-    def add_root(self, root: Root) -> int:
+    def add_root(self, root: Root, obj: object) -> int:
+        """`obj` is the root's own, or a copy with some of its names."""
         self.roots[len(self)] = root
-        return self.add(root.obj, _NO_PARENT)
+        return self.add(obj, _NO_PARENT)
 
     def extend(self, objects: list[Any], parents: Integers) -> None:
         self.objects += objects

@@ -58,6 +58,12 @@ def _as_one_module(tree: ast.Module) -> ast.Module:
     return ast.Module(body, [])
 
 
+def _loop_variables(tree: ast.Module) -> tuple[str, ...]:
+    targets = (node.target for node in ast.walk(tree) if isinstance(node, ast.For | ast.AsyncFor))
+    parts = (part for target in targets for part in ast.walk(target))
+    return tuple(dict.fromkeys(part.id for part in parts if isinstance(part, ast.Name)))
+
+
 class Cell:
     def __init__(self, shell: InteractiveShell, options: str, body: str) -> None:
         """Raises SyntaxError, with the cell's own line number."""
@@ -102,7 +108,8 @@ class Cell:
 
     def subject(self) -> Subject:
         shell = self._shell
-        roots = [Root("", shell.user_ns, Tier.USER), Root("", shell.user_global_ns, Tier.USER)]
+        looped = _loop_variables(self.tree)
+        roots = [Root("", shell.user_ns, Tier.USER, looped), Root("", shell.user_global_ns, Tier.USER)]
         roots.append(Root("get_ipython()", shell, Tier.SHELL))
         return Subject("cell", roots, self.is_top, self.lines, self._filename, self._name_of)
 
