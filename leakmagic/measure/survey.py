@@ -243,7 +243,7 @@ class _Survey:
             return
         # From 3.11 an instance gets its __dict__ when it is first asked for, as by an earlier survey.
         is_own_dict = type(child) is dict and self._is_old(parent) and attributes(self._tree.objects[parent]) is child
-        if not is_own_dict or self._census.lacks(self._reader.entries(child)).any():
+        if not is_own_dict or self._census.lacks(self._reader.all_held(child)).any():
             self._note_entrance(parent, child)
         if id(type(child)) in _FIXED_SIZE or id(child) in self._seen_new:
             return
