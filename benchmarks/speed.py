@@ -19,6 +19,8 @@ from leakmagic.render.page import folded_html
 from leakmagic.render.panel import Panel
 
 WARMUP, RUNS, REPEATS = 2, 5, 7
+# A shared machine's speed drifts by a half, so all that is compared is timed in turn, and often.
+ROUNDS = 15
 
 
 class Leaked:
@@ -39,7 +41,7 @@ def timed(action):
 def fill_heap(objects):
     global ballast
     ballast = [[n] for n in range(objects - len(gc.get_objects()))]
-    return median(timed(gc.collect)[0] for _ in range(5))
+    gc.collect()
 
 
 def objgraph_recipe(step, leaks):
@@ -56,15 +58,16 @@ def rendering_time(report):
 
 
 def compare(step, leaks):
-    collection = fill_heap(1_000_000)
-    ours, theirs = [], []
-    for _ in range(REPEATS):
+    fill_heap(1_000_000)
+    ours, theirs, collections = [], [], []
+    for _ in range(ROUNDS):
+        collections.append(timed(gc.collect)[0])
         seconds, report = timed(lambda: leakmagic.check(step, runs=RUNS, warmup=WARMUP))
         assert report.verdict == ("leak" if leaks else "clean"), report
         assert not leaks or report.findings[0].cell_line
         ours.append(seconds)
         theirs.append(timed(lambda: objgraph_recipe(step, leaks))[0])
-    a, b = median(ours), median(theirs)
+    a, b, collection = median(ours), median(theirs), median(collections)
     print(
         f"leakmagic {a:.2f} s ({a / collection:.1f} collections), objgraph {b:.2f} s ({b / collection:.1f}), "
         f"{b / a:.1f}× as fast; rendering {rendering_time(report):.2f} s"
@@ -95,7 +98,8 @@ def large():
     global kept
     kept, times = [], []
     for objects in (1_000_000, 10_000_000):
-        collection = fill_heap(objects)
+        fill_heap(objects)
+        collection = median(timed(gc.collect)[0] for _ in range(5))
         before = psutil.Process().memory_info().rss
         times.append(timed(lambda: leakmagic.check(lambda: kept.append(Leaked()), runs=RUNS, warmup=WARMUP))[0])
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
