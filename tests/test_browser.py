@@ -76,6 +76,25 @@ def test_choose_a_finding_drill_down_and_save_an_image(lab, expect):
     assert saved["PNG"].startswith(PNG_SIGNATURE)
 
 
+def test_tall_diagram_scrolls_but_the_count_of_what_it_leaves_out_stays_in_sight(tmp_path, expect):
+    setup = "%load_ext leakmagic\nkept, kinds = [], [type(f'Kind{n}', (), {}) for n in range(20)]"
+    cell = "%%leakcheck -n 6\nkept.append([{'data': (bytearray(90_000),)}, *(kind() for kind in kinds)])"
+    with running_lab(tmp_path) as lab:
+        lab.open("tall.ipynb", [setup, cell])
+        lab.run_all()
+        panel = lab.page.locator(".lm-panel")
+        zoom = panel.locator(".widget-readout").last
+        zoom.fill("300")
+        zoom.press("Enter")
+        lab.page.wait_for_function("document.querySelector('.lm-panel .lm-diagram svg').clientHeight > 1000")
+
+        frame = panel.locator(".lm-diagram").bounding_box()
+        count = panel.get_by_text("not drawn:")
+        expect(count).to_be_visible()
+        assert frame["height"] < 1000
+        assert 0 <= count.bounding_box()["y"] - (frame["y"] + frame["height"]) < 30
+
+
 def test_edited_cell_replaces_its_panel_and_says_what_changed(lab, expect):
     expect(lab.page.locator(".lm-panel")).to_be_visible()
     assert lab.execute(f"widgets_at_first = {COUNT}")

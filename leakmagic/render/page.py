@@ -151,10 +151,12 @@ def _themed(tag: str) -> str:
 
 
 def zoomed(html: str, factor: float) -> str:
-    """Scale what `diagram_html` gave. At 1 it fits the column; beyond that it scrolls."""
+    """Scale what `diagram_html` gave. At 1 it fits the column; beyond that the picture scrolls, without its text."""
     if width := re.search(r'<svg [^>]*width="(\d+)pt"', html):
         html = html.replace("max-width:100%", f"width:min({int(width[1]) * factor * 1.1:.0f}px,{factor:.0%})", 1)
-    return f'<div class="lm-diagram" style="max-height:720px">{html}</div>'
+    picture, end, left_out = html.rpartition("</svg>")
+    scrolling = f'<div class="lm-diagram" style="max-height:720px">{picture}{end}</div>'
+    return f'{scrolling}<div style="text-align:center">{left_out}</div>'
 
 
 def _drawn_image(dot: str) -> str:
