@@ -3,6 +3,7 @@
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, compress, repeat
 from operator import is_not
 from typing import Any
@@ -35,7 +36,21 @@ def survivors() -> list[Any]:
 
     That leaves out what we have made since, such as this very list, which would then be a cycle that holds the heap.
     """
-    return _tracked(OLDEST, lambda objects: map(is_not, map(type, objects), repeat(tuple)))
+    return _tracked(OLDEST, _are_not_tuples)
+
+
+@contextmanager
+def youngest() -> Iterator[list[Any]]:
+    """The objects made since the last collection, less the tuples. The list is one of them, so it is emptied after."""
+    objects = _tracked(0, _are_not_tuples)
+    try:
+        yield objects
+    finally:
+        objects.clear()
+
+
+def _are_not_tuples(objects: Iterator[Any]) -> Iterator[bool]:
+    return map(is_not, map(type, objects), repeat(tuple))
 
 
 def tracked_at(address: int) -> list[Any]:

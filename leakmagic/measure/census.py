@@ -1,10 +1,10 @@
 """The heap before the measured runs: addresses, classes and lengths in arrays, with no references."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from leakmagic.heap.batch import (
 )
 from leakmagic.heap.interpreter import referents
 from leakmagic.heap.reader import Family, Reader, array_address, array_field
-from leakmagic.heap.tracked import survivors
+from leakmagic.heap.tracked import survivors, youngest
 
 # Past any holder that a survey can reach. Another thread may be making a chain as fast as we follow it.
 _DEEPEST = 2000
@@ -33,6 +33,10 @@ LARGE_LENGTH = 1 << 17
 # A record is one number: a key, then a tag for the class, then the length or this sign that it is in another table.
 _LENGTH_BITS = 6
 _LONG = (1 << _LENGTH_BITS) - 1
+# One wrapper that passes for old hides the next: a leaf's node, then the leaf's gradient, then its storage.
+_SECOND_LOOKS = 3
+
+Seen = TypeVar("Seen")
 
 
 class Census:
@@ -111,6 +115,22 @@ class Census:
         """New objects have these addresses, so whatever had them at the census is dead."""
         positions, is_there = self.look_up(key_at(np.array(reused, np.int64)))
         self._records[positions[is_there]] &= KEY_MASK
+
+    def without_impostors(self, reader: Reader, look: Callable[[], Seen]) -> Seen:
+        """The result of a look at the heap, taken again if something that it made itself passed for old.
+
+        torch makes the wrapper of a storage, a gradient, a saved tensor or a node when we first ask for it. That is
+        after the collection at which reused addresses are retired.
+        """
+        for _ in range(_SECOND_LOOKS if reader.torch else 0):
+            seen = look()
+            with youngest() as young:
+                wrappers = reader.select(young, Family.STORAGE, Family.TENSOR, Family.NODE)
+            if self.lacks(wrappers).all():
+                return seen
+            self.retire(list(map(id, wrappers)))
+            del seen, wrappers  # their references would hide what is held only once
+        return look()
 
 
 def _tag(class_key: Any) -> Any:

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -92,10 +93,14 @@ class Recorder:
         # Routes are equal only if their root is the same object.
         in_use = {id(route.root.obj): route.root for route in known if route.root.tier is Tier.LIBRARY}
         modules = [in_use.get(id(root.obj), root) for root in module_roots()]
-        routes = find_holders(reader, self._census, self._roots + modules)
+        look = partial(find_holders, reader, self._census, self._roots + modules)
+        routes = self._census.without_impostors(reader, look)
         return [route for route in dict.fromkeys(routes) if route not in known]
 
     def weigh_holders(self, reader: Reader, run: int) -> tuple[Scale, list[Sample]]:
+        return self._census.without_impostors(reader, partial(self._weigh_holders, reader, run))
+
+    def _weigh_holders(self, reader: Reader, run: int) -> tuple[Scale, list[Sample]]:
         scale = Scale(reader, self._census)
         for holder in self.record.holders:
             holder.follow_moves(reader, self._census)
@@ -108,12 +113,15 @@ class Recorder:
 
     def weigh_garbage(self, reader: Reader, garbage: list[Any], run: int, notable: int) -> tuple[Scale, Sample]:
         """If it is notable, live holders go first, so that what garbage shares with them is not counted."""
+        return self._census.without_impostors(reader, partial(self._weigh_garbage, reader, garbage, run, notable))
+
+    def _weigh_garbage(self, reader: Reader, garbage: list[Any], run: int, notable: int) -> tuple[Scale, Sample]:
         scale = Scale(reader, self._census)
-        weight = _weigh_garbage(scale, garbage)
+        weight = _garbage_weight(scale, garbage)
         if weight.total >= notable:
             del scale  # its references would hide what is held only once
-            scale = self.weigh_holders(reader, run)[0]
-            weight = _weigh_garbage(scale, garbage)
+            scale = self._weigh_holders(reader, run)[0]
+            weight = _garbage_weight(scale, garbage)
         return scale, Sample(run, weight.by_device, weight.objects, weight.nodes)
 
     def weigh_orphans(self, scale: Scale) -> Weight:
@@ -136,11 +144,14 @@ class Recorder:
         scale.weigh([obj for obj in unclaimed.values() if not scale.is_bare_wrapper(obj)], ORPHANS, weight)
         return weight
 
+    def _weigh_all(self, reader: Reader, run: int) -> tuple[Scale, list[Sample], Weight]:
+        scale, samples = self._weigh_holders(reader, run)
+        return scale, samples, self.weigh_orphans(scale)
+
     def sample(self, reader: Reader, run: int, native: int) -> None:
         """Record the heap after a run. A second sample of the same run replaces the first."""
         record = self.record
-        scale, samples = self.weigh_holders(reader, run)
-        orphans = self.weigh_orphans(scale)
+        scale, samples, orphans = self._census.without_impostors(reader, partial(self._weigh_all, reader, run))
         retained = orphans.by_device["cpu"] + sum(sample.by_device["cpu"] for sample in samples)
         if record.runs[-1:] == [run]:
             if not record.orphans_since or _explains_rise(record, scale.tallies[ORPHANS].counts):
@@ -171,7 +182,7 @@ class Recorder:
             self.record.resources.setdefault(name, []).append((run, count()))
 
 
-def _weigh_garbage(scale: Scale, garbage: list[Any]) -> Weight:
+def _garbage_weight(scale: Scale, garbage: list[Any]) -> Weight:
     addresses, weight = set(map(id, garbage)), Weight()
     functions = scale.reader.select(garbage, Family.FUNCTION)
     scale.weigh(filter(flattens_memory_stats, functions), OURS, Weight(), within=addresses)
