@@ -164,6 +164,11 @@ class Reader:
     def family(self, obj: object) -> Family:
         return (self._kinds.get(id(type(obj))) or self.kind(obj)).family
 
+    def wraps_torch(self, cls: type) -> bool:
+        """Whether its instances stand for torch's C++ objects."""
+        kind = self._kinds.get(id(cls)) or self._classify(cls)
+        return kind.family in (Family.TENSOR, Family.STORAGE, Family.NODE)
+
     def sort_of(self, obj: Any) -> str:
         """Its class's name. Functions are told apart by their own names."""
         kind = self.kind(obj)

@@ -3,7 +3,6 @@
 import gc
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import chain, compress, repeat
 from operator import is_not
 from typing import Any
@@ -36,21 +35,14 @@ def survivors() -> list[Any]:
 
     That leaves out what we have made since, such as this very list, which would then be a cycle that holds the heap.
     """
-    return _tracked(OLDEST, _are_not_tuples)
+    return _tracked(OLDEST, lambda objects: map(is_not, map(type, objects), repeat(tuple)))
 
 
-@contextmanager
-def youngest() -> Iterator[list[Any]]:
-    """The objects made since the last collection, less the tuples. The list is one of them, so it is emptied after."""
-    objects = _tracked(0, _are_not_tuples)
-    try:
-        yield objects
-    finally:
-        objects.clear()
-
-
-def _are_not_tuples(objects: Iterator[Any]) -> Iterator[bool]:
-    return map(is_not, map(type, objects), repeat(tuple))
+def youngest_of(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """The objects of these classes made since the last collection. Other threads' other objects are never held."""
+    classes = list(map(type, chain.from_iterable(map(gc.get_objects, [0]))))
+    wanted = {address for address, cls in dict(zip(map(id, classes), classes, strict=True)).items() if is_wanted(cls)}
+    return _tracked(0, lambda objects: map(wanted.__contains__, map(id, map(type, objects))))
 
 
 def tracked_at(address: int) -> list[Any]:

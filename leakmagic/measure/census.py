@@ -25,7 +25,7 @@ from leakmagic.heap.batch import (
 )
 from leakmagic.heap.interpreter import referents
 from leakmagic.heap.reader import Family, Reader, array_address, array_field
-from leakmagic.heap.tracked import survivors, youngest
+from leakmagic.heap.tracked import survivors, youngest_of
 
 # Past any holder that a survey can reach. Another thread may be making a chain as fast as we follow it.
 _DEEPEST = 2000
@@ -124,8 +124,7 @@ class Census:
         """
         for _ in range(_SECOND_LOOKS if reader.torch else 0):
             seen = look()
-            with youngest() as young:
-                wrappers = reader.select(young, Family.STORAGE, Family.TENSOR, Family.NODE)
+            wrappers = youngest_of(reader.wraps_torch)
             if self.lacks(wrappers).all():
                 return seen
             self.retire(list(map(id, wrappers)))
