@@ -111,3 +111,19 @@ def test_survey_finds_a_gradient_that_takes_a_dead_ones_address(check):
 
     assert [finding.path for finding in report.findings] == ["weight.grad.grad_fn"]
     assert check(DYING_WRAPPERS, cell.format("4096"), "-n 5").verdict == "clean"
+
+
+@needs_torch
+def test_heaviest_lost_object_is_shown_when_its_storage_takes_a_dead_ones_address(check):
+    setup = DYING_WRAPPERS + "    from ctypes import py_object, pythonapi"
+    cell = """
+        runs += 1
+        {0}(py_object(torch.zeros(8192)))
+        {0}(py_object([bytes(31_000)]))
+        if runs == 11: del nodes[::2], leaves[::2]
+    """
+
+    report = check(setup, cell.format("pythonapi.Py_IncRef"), "-n 9")
+
+    assert "each run leaves one Tensor that no Python object holds" in str(report)
+    assert check(setup, cell.format("id"), "-n 9").verdict == "clean"

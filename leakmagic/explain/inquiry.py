@@ -111,9 +111,10 @@ class Inquiry:
 
     def findings(self, warmups: int) -> tuple[list[Explained], Growth | None]:
         """Also gives the growth that had gone by the time that we came to explain it, if any."""
+        orphans = next((one for one in self._suspects if one.growth.place is Place.ORPHANS), None)
         with reading() as reader:
-            scale = self._recorder.weigh_holders(reader, 0)[0]
-            refuted = self._examine_orphans(scale)
+            scale = (self._recorder.weigh_all if orphans else self._recorder.weigh_holders)(reader, 0)[0]
+            refuted = self._examine_orphans(scale, orphans) if orphans else None
             suspects = [one for one in self._suspects if one.growth is not refuted]
             causes = [self._cause(scale, one) for one in join(suspects, self._recorder.record.holders, scale)]
         self._suspects = []
@@ -123,15 +124,12 @@ class Inquiry:
         ]
         return sorted(found, key=lambda one: -one.finding.bytes_per_run), refuted
 
-    def _examine_orphans(self, scale: Scale) -> Growth | None:
+    def _examine_orphans(self, scale: Scale, suspect: Suspect) -> Growth | None:
         """Returns their growth if they have gone: another thread's backlog can climb for a while, but a leak stays."""
-        if suspect := next((one for one in self._suspects if one.growth.place is Place.ORPHANS), None):
-            self._recorder.weigh_orphans(scale)
-            if suspect.growth.kinds <= self._recorder.record.fallen_orphans(scale.tallies[ORPHANS].counts, 1 / 2):
-                return suspect.growth
-            suspect.exhibit = exhibit_unnamed(
-                scale, self._subject, ORPHANS, suspect.growth.kinds, self._recorder.late_routes
-            )
+        kinds = suspect.growth.kinds
+        if kinds <= self._recorder.record.fallen_orphans(scale.tallies[ORPHANS].counts, 1 / 2):
+            return suspect.growth
+        suspect.exhibit = exhibit_unnamed(scale, self._subject, ORPHANS, kinds, self._recorder.late_routes)
         return None
 
     def _cause(self, scale: Scale, suspect: Suspect) -> Cause:

@@ -124,8 +124,15 @@ class Recorder:
             weight = _garbage_weight(scale, garbage)
         return scale, Sample(run, weight.by_device, weight.objects, weight.nodes)
 
-    def weigh_orphans(self, scale: Scale) -> Weight:
-        """Call after a full collection, once the holders are weighed."""
+    def weigh_all(self, reader: Reader, run: int) -> tuple[Scale, list[Sample], Weight]:
+        """The holders, then the orphans. Call after a full collection."""
+        return self._census.without_impostors(reader, partial(self._weigh_all, reader, run))
+
+    def _weigh_all(self, reader: Reader, run: int) -> tuple[Scale, list[Sample], Weight]:
+        scale, samples = self._weigh_holders(reader, run)
+        return scale, samples, self._weigh_orphans(scale)
+
+    def _weigh_orphans(self, scale: Scale) -> Weight:
         alive = survivors()
         new = compress(alive, self._census.lacks(alive).tobytes())
         unclaimed = {id(obj): obj for obj in new if id(obj) not in scale.owners}
@@ -144,14 +151,10 @@ class Recorder:
         scale.weigh([obj for obj in unclaimed.values() if not scale.is_bare_wrapper(obj)], ORPHANS, weight)
         return weight
 
-    def _weigh_all(self, reader: Reader, run: int) -> tuple[Scale, list[Sample], Weight]:
-        scale, samples = self._weigh_holders(reader, run)
-        return scale, samples, self.weigh_orphans(scale)
-
     def sample(self, reader: Reader, run: int, native: int) -> None:
         """Record the heap after a run. A second sample of the same run replaces the first."""
         record = self.record
-        scale, samples, orphans = self._census.without_impostors(reader, partial(self._weigh_all, reader, run))
+        scale, samples, orphans = self.weigh_all(reader, run)
         retained = orphans.by_device["cpu"] + sum(sample.by_device["cpu"] for sample in samples)
         if record.runs[-1:] == [run]:
             if not record.orphans_since or _explains_rise(record, scale.tallies[ORPHANS].counts):
