@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from leakmagic.checker import Checker
+from leakmagic.analysis.thresholds import DEFAULT_WARMUP
+from leakmagic.engine.check import Checker
+from leakmagic.engine.schedule import Plan
 from leakmagic.report import Report
-from leakmagic.run.function import function_subject, named_watches, run_function
-from leakmagic.run.schedule import DEFAULT_WARMUP, Plan
+from leakmagic.targets.function import function_target, named_watches, run_function
 
 
 class LeakError(AssertionError):
@@ -33,7 +34,7 @@ def check(
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError("ignore takes paths as text, such as 'history'")
-    with Checker(function_subject(step), Plan(runs, warmup, named_watches(watch), patterns)) as checker:
+    with Checker(function_target(step), Plan(runs, warmup, named_watches(watch), patterns)) as checker:
         for _ in checker.runs:
             run_function(step)
     return checker.report()

@@ -4,23 +4,46 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from leakmagic.schema import decode, encode
 
 FORMAT = 1
 Verdict = Literal["leak", "cycle", "bounded", "clean", "inconclusive"]
 StrPath = str | os.PathLike[str]
+THIS_CELL = "this cell"
+
+
+class Renderer(Protocol):
+    """How a report shows itself. Rendering depends on these values, so the package hands it in."""
+
+    def text(self, report: "Report") -> str: ...
+
+    def html(self, report: "Report") -> str: ...
+
+    def export(self, subject: "Report | Finding", path: StrPath) -> None: ...
+
+
+_renderer: Renderer
+
+
+def use_renderer(renderer: Renderer) -> None:
+    global _renderer
+    _renderer = renderer
 
 
 @dataclass(frozen=True)
 class CellLine:
+    """A line of the cell or of the step."""
+
     line: int
     code: str
 
 
 @dataclass(frozen=True)
 class SourceLine:
+    """A line of any code."""
+
     file: str
     line: int
     code: str
@@ -28,6 +51,8 @@ class SourceLine:
 
 @dataclass(frozen=True)
 class Series:
+    """A line of a chart."""
+
     name: str
     group: Literal["bytes", "objects", "resources", "watch"]
     executions: tuple[int, ...]
@@ -59,6 +84,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Arrow:
+    """A reference in a referrer diagram."""
+
     source: int
     target: int
     """Positions in `Graph.boxes`."""
@@ -68,6 +95,8 @@ class Arrow:
 
 @dataclass(frozen=True)
 class Graph:
+    """A referrer diagram."""
+
     boxes: tuple[Box, ...] = ()
     """The most telling first, so that any prefix makes a diagram."""
     arrows: tuple[Arrow, ...] = ()
@@ -95,6 +124,8 @@ class ChainRow:
 
 @dataclass(frozen=True)
 class WatchLine:
+    """What one line did to a watched value."""
+
     line: int
     code: str
     change: float
@@ -108,6 +139,8 @@ class WatchLine:
 
 @dataclass(frozen=True)
 class Watch:
+    """A value that the user asked to see."""
+
     expression: str
     values: tuple[float | None, ...]
     """After each execution; None where it could not be read."""
@@ -141,12 +174,12 @@ class Finding:
     _chain: tuple[ChainRow, ...] = field(default=(), repr=False)
     _graph: Graph = field(default=Graph(), repr=False)
     _series: tuple[Series, ...] = field(default=(), repr=False)
+    _period: int | None = field(default=None, repr=False)
+    """Runs from one store to the next; None if it was not measured."""
 
     def export(self, path: StrPath) -> None:
         """Write this finding to a .svg, .png, .pdf, .dot, .html or .json file."""
-        from leakmagic.render.files import export
-
-        export(self, path)
+        _renderer.export(self, path)
 
 
 @dataclass(frozen=True, repr=False)
@@ -181,23 +214,19 @@ class Report:
 
     def export(self, path: StrPath) -> None:
         """Write the referrer graph (.svg, .png, .pdf, .dot) or the whole report (.html, .json)."""
-        from leakmagic.render.files import export
-
-        export(self, path)
+        _renderer.export(self, path)
 
     def __repr__(self) -> str:
-        from leakmagic.render.text import report_text
-
-        return report_text(self)
+        return _renderer.text(self)
 
     def _repr_html_(self) -> str:
-        from leakmagic.render.page import report_html
-
-        return report_html(self)
+        return _renderer.html(self)
 
 
 @dataclass(frozen=True)
 class Holding:
+    """A row of %leakwhy."""
+
     path: str
     detail: str
     release: str

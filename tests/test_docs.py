@@ -6,7 +6,7 @@ import pytest
 from support import ROOT, needs_torch
 
 from leakmagic.explain.advice import RULES
-from leakmagic.options import PARSER
+from leakmagic.ipython.options import PARSER
 
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
 

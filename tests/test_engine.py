@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import MODEL, needs_torch
 
-from leakmagic.explain.components import components
+from leakmagic.analysis.graph import components
 
 # Each wraps `inner` in one more holder, and says how source reaches it from the outside.
 WRAPPERS = {

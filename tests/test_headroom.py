@@ -11,7 +11,7 @@ import pytest
 from support import run_script
 
 import leakmagic
-from leakmagic.measure import headroom
+from leakmagic.counters import headroom
 
 GB = 10**9
 
@@ -68,7 +68,7 @@ def test_large_leak_is_reported_before_memory_runs_out(monkeypatch, runs):
 
 
 def test_census_that_would_not_fit_is_not_taken(monkeypatch):
-    monkeypatch.setattr("leakmagic.checker._BYTES_PER_BLOCK", GB)
+    monkeypatch.setattr("leakmagic.engine.check._BYTES_PER_BLOCK", GB)
 
     report = leakmagic.check(lambda: None)
 

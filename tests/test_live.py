@@ -8,8 +8,9 @@ import pytest
 from IPython.core.error import UsageError
 from support import PNG_SIGNATURE, needs_torch
 
+from leakmagic import adapters
 from leakmagic.heap.handle import handles_along
-from leakmagic.live.inspector import Inspector
+from leakmagic.heap.inspector import Inspector
 
 
 def paths(text):
@@ -146,7 +147,7 @@ class Thing:
 
 
 def test_inspector_walks_both_ways_and_keeps_nothing_alive():
-    inspector = Inspector(lambda filename: None)
+    inspector = Inspector(lambda filename: None, {}, adapters.loaded, lambda: 2**40)
     kept, other = [Thing()], Thing()
     other.favourite = kept[0]
     kept[0].payload = bytes(5000)

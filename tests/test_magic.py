@@ -6,7 +6,7 @@ import pytest
 from IPython.core.error import UsageError
 
 import leakmagic
-from leakmagic.options import PARSER
+from leakmagic.ipython.options import PARSER
 
 KEEP = "kept.append(bytes(2000))"
 

@@ -1,17 +1,8 @@
 """Memory that no Python object shows: malloc's, other allocators', devices' and child processes'."""
 
-from collections import Counter
-
 import pytest
 import tomli
 from support import ROOT, needs_torch
-
-from leakmagic.diff.assess import assess
-from leakmagic.diff.trend import Trend
-from leakmagic.measure.gauges import Gauge
-from leakmagic.measure.holders import Sample
-from leakmagic.measure.recorder import Record
-from leakmagic.measure.scale import Tally
 
 LIBC = """
 import ctypes, mmap
@@ -172,23 +163,6 @@ def test_growth_in_a_child_process_is_reported_as_its_own(kernel, keeps, verdict
         assert report.findings[0].summary.startswith(name)
         assert any(series["name"].startswith(name) for series in report.to_dict()["series"])
         assert report.bytes_per_run == pytest.approx(3_000_000, rel=0.1)
-
-
-@pytest.mark.parametrize(("in_tensors", "expected"), [(0, [{"cuda:0": 2**20}]), (2**20 - 100, [])])
-def test_device_allocator_counts_only_beyond_the_tensors_that_we_see(in_tensors, expected):
-    runs = range(1, 13)
-    record = Record(
-        orphans=[Sample(run, Counter(), 0, 0) for run in runs],
-        orphan_counts=[Counter() for _ in runs],
-        orphans_since=1,
-        surveys=[1],
-        retained=[0 for _ in runs],
-        native=[0 for _ in runs],
-        tallies=[Tally(tensor_data=Counter({"cuda:0": run * in_tensors})) for run in runs],
-        gauges={Gauge("device", "cuda:0 allocator", "cuda:0"): [(run, run * 2**20) for run in runs]},
-    )
-
-    assert [growth.by_device for growth in assess(record, True, False).having(Trend.GROWING)] == expected
 
 
 @pytest.mark.parametrize(("device", "name"), [("cuda", "cuda:0"), ("mps", "mps:0")])

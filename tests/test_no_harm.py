@@ -13,18 +13,20 @@ import pytest
 from support import needs_torch, run_script
 
 import leakmagic
-from leakmagic.measure import process
-from leakmagic.run.cell import Cell
+from leakmagic.counters import malloc
+from leakmagic.targets.cell import Cell
 
 SHELL = """
         from IPython.core.interactiveshell import InteractiveShell
         from leakmagic.heap.handle import handles_along
-        from leakmagic.live.inspector import Inspector
+        from leakmagic import adapters
+        from leakmagic.heap.inspector import Inspector
         shell = InteractiveShell.instance()
         shell.run_line_magic("load_ext", "leakmagic")
 
         def drill(obj, levels):
-            inspector, handles = Inspector(lambda filename: None), handles_along([("start", obj)])
+            inspector = Inspector(lambda filename: None, shell.user_ns, adapters.loaded, lambda: 2**40)
+            handles = handles_along([("start", obj)])
             for _ in range(levels):
                 handles = [one.handle for handle in handles[:6] for one in inspector.look(handle).contents]
 """
@@ -534,7 +536,7 @@ def test_survey_leaves_no_object_among_the_steps(tmp_path):
 
 
 def test_without_glibcs_counter_the_rest_works(monkeypatch):
-    monkeypatch.setattr(process, "_glibc", lambda: None)
+    monkeypatch.setattr(malloc, "_glibc", lambda: None)
     kept = []
 
     assert leakmagic.check(lambda: kept.append([]), runs=6).findings[0].path == "kept[-1]"

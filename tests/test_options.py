@@ -4,7 +4,7 @@ import pytest
 from IPython.core.error import UsageError
 
 import leakmagic
-from leakmagic.diff.ignore import matches
+from leakmagic.analysis.ignore import matches
 
 
 def watched(report):

@@ -1,1 +1,1 @@
-"""Turns growth into findings: what is retained, by which line, and what to do."""
+"""Paths, diagrams, advice and findings, from the numbers and names of a snapshot."""

@@ -1,22 +1,24 @@
 """The kind of a finding, its summary and its fix.
 
 The first rule that applies wins, so add a rule above any that is wider.
-`Exhibit` lists what a rule can test. Texts are templates over the fields of `_words`.
+`Facts` lists what a rule can test. Texts are templates over the fields of `_words`.
 """
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from leakmagic.explain.exhibit import Exhibit
+from leakmagic.explain.facts import Facts
+from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step, Via
-from leakmagic.heap.reader import Family
 from leakmagic.units import spell_bytes
 
 
 @dataclass(frozen=True)
 class Case:
-    exhibit: Exhibit
+    """What a rule can test."""
+
+    facts: Facts
     is_garbage: bool
     has_nodes: bool
     """Whether autograd nodes are among what grows."""
@@ -26,33 +28,38 @@ class Case:
     """Those that grow with it."""
 
     def is_by(self, *manners: str) -> bool:
-        return self.exhibit.manner in manners
+        return self.facts.manner in manners
 
     def stores(self, *classes: str) -> bool:
-        return not self.exhibit.stored_classes.isdisjoint(classes)
+        return not self.facts.stored_classes.isdisjoint(classes)
 
     def passes(self, *classes: str) -> bool:
-        return not self.exhibit.holder_classes.isdisjoint(classes)
+        return not self.facts.holder_classes.isdisjoint(classes)
 
-    def holder_is(self, pattern: str) -> bool:
-        return re.search(pattern, self.exhibit.holder) is not None
+    def holder_is(self, ending: str) -> bool:
+        """By its own name: the variable, or the attribute."""
+        return self.facts.holder_name.endswith(ending)
+
+    def holder_is_in(self, *attributes: str) -> bool:
+        return any(Step(Via.ATTRIBUTE, name) in self.facts.holder_steps for name in attributes)
 
     def keeps(self, *families: Family) -> bool:
-        return bool(self.exhibit.families) and self.exhibit.families[0] in families
+        return bool(self.facts.families) and self.facts.families[0] in families
 
     def goes_through(self, family: Family) -> bool:
-        return family in self.exhibit.families
+        return family in self.facts.families
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A kind of cause, and its fix."""
+
     kind: str
     applies: Callable[[Case], bool]
     summary: str
     advice: str
 
 
-_NAMED = ("entries", "larger", "chain")
 _NUMBERS = ("int", "float", "bool", "float32", "float64", "int64")
 _GRAD = Step(Via.ATTRIBUTE, "grad")
 _RING_SUMMARY = "each run leaves {stored} in a reference cycle{fate}"
@@ -64,17 +71,23 @@ _CREATE_GRAPH = (
 _WITHOUT_A_NAME = [
     Rule(
         "native",
-        lambda case: case.is_by("native") and case.exhibit.gauge == "child",
+        lambda case: case.is_by("native") and case.facts.source == "child",
         "{place} grows, and not this process",
         "check the code that it runs; a DataLoader worker also grows as it reads a long Python list, "
         "so keep the dataset in a numpy array or a tensor",
     ),
     Rule(
         "native",
-        lambda case: case.is_by("native") and case.exhibit.gauge == "device",
+        lambda case: case.is_by("native") and case.facts.source == "device",
         "the {place} grows, and no tensor that Python can reach accounts for it",
         "C++ code holds these tensors, such as an extension, a compiled graph or a cache by shape: "
         "on CUDA, torch.cuda.memory._record_memory_history() shows where they are made",
+    ),
+    Rule(
+        "native",
+        lambda case: case.is_by("native") and case.facts.source == "blocks",
+        "each run leaves small Python objects, such as numbers or strings, that nothing refers to",
+        "C code made them and never released them: look for a missing Py_DECREF, or try another release of the library",
     ),
     Rule(
         "native",
@@ -116,12 +129,6 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "container",
-        lambda case: case.is_by("unseen"),
-        "{holder} keeps {a_stored} each run",
-        "a running function, such as another thread's, or C code holds that container: empty it there",
-    ),
-    Rule(
-        "container",
         lambda case: case.is_by("unknown"),
         "objects accumulate, and their holder was not found",
         "check smaller parts of the cell to see which one grows",
@@ -141,31 +148,31 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "autograd-graph",
-        lambda case: case.is_by("ring") and case.exhibit.has_pack_hook,
+        lambda case: case.is_by("ring") and case.facts.has_pack_hook,
         "a pack hook returns a tensor that holds the node which saves it",
         "return tensor.detach() from the pack hook",
     ),
     Rule(
         "autograd-graph",
-        lambda case: case.is_by("ring") and _GRAD in case.exhibit.steps and case.goes_through(Family.NODE),
+        lambda case: case.is_by("ring") and _GRAD in case.facts.steps and case.goes_through(Family.NODE),
         "each run leaves a tensor whose .grad holds it through a graph",
         _CREATE_GRAPH,
     ),
     Rule(
         "hook",
-        lambda case: case.is_by("ring") and any(str(step.key).endswith("_hooks") for step in case.exhibit.steps),
+        lambda case: case.is_by("ring") and any(str(step.key).endswith("_hooks") for step in case.facts.steps),
         "a hook holds the object that it is registered on{fate}",
         "call remove() on the hook's handle when you are done, or let the hook hold a weak reference",
     ),
     Rule(
         "closure",
-        lambda case: case.is_by("ring") and case.goes_through(Family.NODE) and bool(case.exhibit.captured),
+        lambda case: case.is_by("ring") and case.goes_through(Family.NODE) and bool(case.facts.captured),
         "an autograd node holds {function}, which holds the node's own output through {captured}",
         "let {function} capture only the tensors that it needs, and not {captured}",
     ),
     Rule(
         "autograd-graph",
-        lambda case: case.is_by("ring") and any(step.via is Via.SAVED for step in case.exhibit.steps),
+        lambda case: case.is_by("ring") and any(step.via is Via.SAVED for step in case.facts.steps),
         "an autograd node saves a tensor that holds the node itself",
         "pass the output itself to save_for_backward, not a view of it, and take the view in backward",
     ),
@@ -183,20 +190,20 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "cycle",
-        lambda case: case.is_by("ring") and case.exhibit.function == case.exhibit.captured != "",
+        lambda case: case.is_by("ring") and case.facts.function == case.facts.captured != "",
         "the nested function {function} calls itself, so it holds itself and all that it captures",
         "move {function} to the top level and pass it its data, or del {function} before returning",
     ),
     Rule(
         "cycle",
-        lambda case: case.is_by("ring") and bool(case.exhibit.captured),
+        lambda case: case.is_by("ring") and bool(case.facts.captured),
         _RING_SUMMARY,
         "{function} captures {captured}, which holds it in turn: "
         "capture only the values that it needs or a weakref, or drop the function after use",
     ),
     Rule(
         "cycle",
-        lambda case: case.is_by("ring") and case.exhibit.is_in_library,
+        lambda case: case.is_by("ring") and case.facts.is_in_library,
         _RING_SUMMARY,
         "the cycle is a library's own: reuse one {stored} if you can, or call gc.collect() after dropping a large one",
     ),
@@ -211,13 +218,13 @@ _WITHOUT_A_NAME = [
 _WITH_A_NAME = [
     Rule(
         "notebook",
-        lambda case: case.holder_is(r"^(Out|_oh|_+\d*|In|_ih)\b|\.(user_ns_hidden|output_hist)\b"),
+        lambda case: case.facts.is_in_history or case.holder_is_in("user_ns_hidden", "output_hist"),
         "the notebook keeps each result in {holder}",
         "end the cell with ; or an assignment, and free a result such as Out[7] with %xdel _7",
     ),
     Rule(
         "exception",
-        lambda case: case.keeps(Family.OTHER) and case.exhibit.stored == "traceback" and not case.is_by("entries"),
+        lambda case: case.keeps(Family.OTHER) and case.facts.stored == "traceback" and not case.is_by("entries"),
         "{holder} gains frames each time that the same exception is raised",
         "raise a new exception each time, or raise error.with_traceback(None)",
     ),
@@ -237,7 +244,7 @@ _WITH_A_NAME = [
         "resource",
         lambda case: (
             case.stores("matplotlib.figure.Figure", "matplotlib.backend_bases.FigureManagerBase")
-            and case.exhibit.is_in_library
+            and case.facts.is_in_library
         ),
         "pyplot keeps each run's figure open",
         "call plt.close(fig) when you are done with it",
@@ -268,13 +275,13 @@ _WITH_A_NAME = [
     ),
     Rule(
         "hook",
-        lambda case: case.is_by("entries") and case.holder_is(r"_hooks$"),
+        lambda case: case.is_by("entries") and case.holder_is("_hooks"),
         "{holder} gains a hook each run",
         "register the hook once, or keep its handle and call remove() after the step",
     ),
     Rule(
         "resource",
-        lambda case: "descriptor" in case.resources and not case.has_nodes and case.exhibit.is_in_shared_memory,
+        lambda case: "descriptor" in case.resources and not case.has_nodes and case.facts.is_in_shared_memory,
         "{holder} keeps a tensor in shared memory each run, which takes a file descriptor",
         "a DataLoader's workers send their batches that way: store the tensor's .clone()",
     ),
@@ -299,7 +306,7 @@ _WITH_A_NAME = [
     ),
     Rule(
         "cache",
-        lambda case: case.holder_is(r"__warningregistry__$"),
+        lambda case: case.holder_is("__warningregistry__"),
         "Python remembers each distinct warning text",
         "use one fixed text, or log the detail instead",
     ),
@@ -311,7 +318,7 @@ _WITH_A_NAME = [
     ),
     Rule(
         "container",
-        lambda case: case.holder_is(r"\.__(kw)?defaults__"),
+        lambda case: case.holder_is_in("__defaults__", "__kwdefaults__"),
         "a default argument, {holder}, is shared by all calls and keeps growing",
         "make the default None, and make a new container inside the function",
     ),
@@ -329,25 +336,25 @@ _WITH_A_NAME = [
     ),
     Rule(
         "closure",
-        lambda case: case.keeps(Family.FUNCTION) and bool(case.exhibit.captured),
+        lambda case: case.is_by("entries") and case.keeps(Family.FUNCTION) and bool(case.facts.captured),
         "{holder} keeps a closure each run, which captures {captured}",
         "remove it from {holder} after use, or let {function} capture a small summary instead of {captured}",
     ),
     Rule(
         "closure",
-        lambda case: case.keeps(Family.FUNCTION) or (case.is_by("entries") and case.exhibit.stored == "partial"),
+        lambda case: case.is_by("entries") and (case.keeps(Family.FUNCTION) or case.facts.stored == "partial"),
         "{holder} keeps a function each run",
         "remove it from {holder} after use, or make it only when it is needed",
     ),
     Rule(
         "autograd-graph",
-        lambda case: case.has_nodes and case.holder_is(r"\.grad$"),
+        lambda case: case.has_nodes and case.facts.holder_steps[-1:] == (_GRAD,),
         "{holder} adds each run's graph to its own",
         _CREATE_GRAPH,
     ),
     Rule(
         "autograd-graph",
-        lambda case: case.has_nodes and case.is_by("entries") and case.exhibit.is_scalar,
+        lambda case: case.has_nodes and case.is_by("entries") and case.facts.is_scalar,
         "{holder} keeps an autograd graph each run",
         "store {variable}.item() or {variable}.detach()",
     ),
@@ -365,31 +372,31 @@ _WITH_A_NAME = [
     ),
     Rule(
         "tensor-view",
-        lambda case: case.is_by("entries") and case.exhibit.pinned is not None,
+        lambda case: case.is_by("entries") and case.facts.pinned is not None,
         "{holder} keeps a view of {view} each run, which pins {pinned}",
         "store a copy of the slice: {copy}",
     ),
     Rule(
         "tensor",
-        lambda case: case.keeps(Family.TENSOR) and case.holder_is(r"\.grad$"),
+        lambda case: case.keeps(Family.TENSOR) and case.facts.holder_steps[-1:] == (_GRAD,),
         "{holder} is larger each run",
         "a sparse gradient grows until it is cleared: call zero_grad() on its module too",
     ),
     Rule(
         "tensor",
-        lambda case: case.keeps(Family.TENSOR) and not case.is_by("entries"),
+        lambda case: case.keeps(Family.TENSOR) and case.is_by("larger"),
         "{holder} is a larger tensor each run",
         "reset it between uses, or keep only its last rows, as in {holder}[-n:].clone()",
     ),
     Rule(
         "tensor",
-        lambda case: case.goes_through(Family.TENSOR) and not case.exhibit.is_in_library,
+        lambda case: case.is_by("entries") and case.goes_through(Family.TENSOR) and not case.facts.is_in_library,
         "{holder} keeps {a_stored} each run",
         "empty or reset {holder} when you have used it, or keep a running result instead",
     ),
     Rule(
         "container",
-        lambda case: case.is_by("entries") and case.exhibit.stored in _NUMBERS and case.exhibit.path.endswith("[-1]"),
+        lambda case: case.is_by("entries") and case.facts.stored in _NUMBERS and case.facts.is_appended,
         "{holder} keeps plain numbers, which is probably intended",
         "nothing, if you want them all; otherwise use collections.deque(maxlen=n)",
     ),
@@ -406,14 +413,26 @@ _WITH_A_NAME = [
         "drop the part that you have used, or keep only the latest part",
     ),
     Rule(
+        "container",
+        lambda case: case.is_by("structure"),
+        "{holder} is a structure that gains {stored} objects each run",
+        "unlink the parts that you are done with, or start a new one now and then",
+    ),
+    Rule(
+        "container",
+        lambda case: case.facts.is_held_from_c,
+        "{holder} keeps {a_stored} each run",
+        "C code or an iterator holds that container: empty it as you go, or ask for a way that does not keep them",
+    ),
+    Rule(
         "cache",
-        lambda case: case.exhibit.is_in_library,
+        lambda case: case.facts.is_in_library,
         "a library's {holder} keeps {a_stored} each run",
         "make that call once, outside the loop, or look for the library's own way to release or clear it",
     ),
     Rule(
         "container",
-        lambda case: case.is_by(*_NAMED),
+        lambda case: case.is_by("entries"),
         "{holder} keeps {a_stored} each run",
         "remove entries from {holder} when you are done with them, or give it a limit",
     ),
@@ -430,24 +449,24 @@ def advise(case: Case, stored_by: str) -> tuple[str, str, str]:
 
 
 def _words(case: Case, stored_by: str) -> dict[str, str]:
-    exhibit = case.exhibit
-    view, pinned = exhibit.pinned or (0, 0)
+    facts = case.facts
+    view, pinned = facts.pinned or (0, 0)
     variable = re.search(r"(?:\.(?:append|add)\(|\] = )(\w+)\)?$", stored_by)
-    views = (family for family in exhibit.families if family in (Family.TENSOR, Family.ARRAY))
-    stored = exhibit.stored or "object"
+    views = (family for family in facts.families if family in (Family.TENSOR, Family.ARRAY))
+    stored = facts.stored or "object"
     return {
-        "holder": exhibit.holder,
+        "holder": facts.holder,
         "stored": stored,
         "a_stored": _some(case.count if case.is_by("entries") else 1, stored),
-        "function": exhibit.function,
-        "captured": exhibit.captured,
+        "function": facts.function,
+        "captured": facts.captured,
         "variable": variable[1] if variable else "tensor",
         "view": spell_bytes(view),
         "pinned": spell_bytes(pinned),
         "copy": ".clone()" if next(views, None) is Family.TENSOR else ".copy()",
         "fate": ", until the collector runs" if case.is_garbage else ", which the collector cannot free",
-        "place": exhibit.place,
-        "operator": f" in {exhibit.operator}" if exhibit.operator else "",
+        "place": facts.place,
+        "operator": f" in {facts.operator}" if facts.operator else "",
     }
 
 

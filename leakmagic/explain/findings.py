@@ -1,34 +1,38 @@
-"""One cause of growth, written up."""
+"""From what grows to findings: each cause, written up."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from leakmagic.diff.growth import Growth, Place
-from leakmagic.diff.trend import Trend
+from leakmagic.analysis.graph import Integers
+from leakmagic.analysis.growth import Growth, Place
+from leakmagic.analysis.signatures import merged
+from leakmagic.analysis.trend import Shape
+from leakmagic.blame import bytecode
+from leakmagic.blame.lines import Lines, most_telling
+from leakmagic.blame.source import Site, cell_line, deeper_spot, source_line, users_spot
 from leakmagic.explain.advice import Case, advise
-from leakmagic.explain.exhibit import Exhibit
-from leakmagic.explain.source import Site, cell_line, deeper_spot, source_line, users_spot
+from leakmagic.explain.causes import Cause, are_siblings, join
+from leakmagic.explain.facts import NAMED, Facts
+from leakmagic.explain.named import describe_holder, locate
+from leakmagic.explain.unnamed import describe_unnamed
 from leakmagic.heap.handle import Handle
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.names import Names
+from leakmagic.heap.origin import is_library
+from leakmagic.heap.paths import common_path
+from leakmagic.heap.region import regions
 from leakmagic.report import Arrow, Box, CellLine, Finding, Graph, Series, SourceLine
-from leakmagic.run.subject import Subject
+from leakmagic.targets.target import Target
 from leakmagic.units import plural, spell_bytes
 
 _MOST_OTHERS = 3
-
-
-@dataclass(frozen=True)
-class Cause:
-    exhibit: Exhibit
-    growths: Sequence[Growth]
-    """The leading one first."""
-    site: Site | None
-    built_at: Site | None
-    other_holders: Sequence[str]
+_DETAIL = "what holds some of the growth"
 
 
 class Explained(NamedTuple):
+    """A finding, and what the check needs to know of it."""
+
     finding: Finding
     growths: Sequence[Growth]
     handles: Sequence[Handle]
@@ -44,81 +48,183 @@ def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
     return {device: round(size) for device, size in total.items()} or {"cpu": 0}
 
 
-def finding_of(cause: Cause, subject: Subject, warmups: int) -> Finding:
-    exhibit, growth = cause.exhibit, cause.growths[0]
-    in_cell, deeper = cell_line(subject, cause.site), source_line(subject, deeper_spot(cause.site))
-    resources = [one for one in cause.growths if one.place is Place.RESOURCE]
-    names = tuple(one.resource for one in resources)
-    case = Case(exhibit, growth.place is Place.GARBAGE, growth.nodes > 0, growth.count, names)
-    kind, summary, advice = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
-    if growth.trend is Trend.LEVELLED and growth.place is not Place.GARBAGE:
-        summary, advice = _bounded(exhibit, growth)
+class Explainer:
+    """Writes up the growths of one check."""
 
-    remarks = list(exhibit.remarks)
-    if others := [other for other in cause.other_holders if other.partition(" → ")[0] != exhibit.holder]:
-        more = f" and {len(others) - _MOST_OTHERS} more" if len(others) > _MOST_OTHERS else ""
-        remarks.append(f"growing with it: {', '.join(others[:_MOST_OTHERS])}{more}")
-    by_device = bytes_by_device(cause.growths)
-    size = sum(by_device.values())
-    taken = ", ".join(plural(one.count, one.resource) for one in resources)
-    built = users_spot(cause.built_at) if cause.built_at and growth.nodes > 0 else None
-    return Finding(
-        kind=kind,
-        summary=summary,
-        path=exhibit.path,
-        bytes_per_run=size,
-        bytes_by_device=by_device,
-        advice=advice,
-        cell_line=in_cell,
-        source_line=deeper,
-        _holder=exhibit.holder if exhibit.manner in ("entries", "larger", "chain") else "",
-        _resources=taken,
-        _built_by=None if cause.site and built == users_spot(cause.site) else source_line(subject, built),
-        _remarks=tuple(remarks),
-        _chain=tuple(exhibit.chain),
-        _graph=exhibit.graph
-        if exhibit.graph.boxes
-        else _line_graph(exhibit, in_cell, deeper, taken or spell_bytes(size)),
-        _series=tuple(_series(one, exhibit.holder, warmups) for one in (growth, *resources[growth in resources :])),
-    )
+    def __init__(
+        self, target: Target, warmups: int, lines: Lines, weights: Callable[[Growth], Integers | None]
+    ) -> None:
+        """`weights` gives what a growth's holders weighed at an earlier snapshot."""
+        self._target, self._warmups, self._lines, self._weights = target, warmups, lines, weights
+        self.garbage: Facts | None = None
+        """It must be described before it is freed."""
+
+    def explain(self, names: Names, growths: Sequence[Growth]) -> list[Explained]:
+        """The largest first."""
+        faults = names.snapshot.reader.faults
+        causes = [Cause(growth, self._lines.of(growth)) for growth in most_telling(growths)]
+        seen = [cause for cause in causes if cause.growth.anchors]
+        for cause, region in zip(seen, regions(names.snapshot, [one.growth.anchors for one in seen]), strict=True):
+            with faults.losing(_DETAIL):
+                if cause.growth.place is Place.UNNAMED:
+                    cause.region, cause.facts = region, describe_unnamed(names, region, is_garbage=False)
+                elif len(region.members):
+                    cause.region, cause.holder = region, locate(names, region, self._weights(cause.growth))
+        with faults.losing("which findings have one cause"):
+            causes = join(names, causes)
+        found = []
+        for cause in causes:
+            facts = Facts("unknown")
+            with faults.losing(_DETAIL):
+                facts = self._facts(names, cause)
+            found.append(self._write(names, cause, facts))
+        return sorted(found, key=lambda one: -one.finding.bytes_per_run)
+
+    def _facts(self, names: Names, cause: Cause) -> Facts:
+        growth = cause.growth
+        if cause.holder and cause.region:
+            siblings = [cause, *(one for one in cause.joined if are_siblings(cause, one))]
+            holders = [one.holder for one in siblings if one.holder]
+            holder = cause.holder._replace(
+                path=common_path([one.path for one in holders]) if siblings[1:] else cause.holder.path,
+                count=sum(one.count for one in holders),
+            )
+            facts = describe_holder(names, cause.region, holder, _as_one(cause), cause.blamed)
+            others = [one.holder.path.spell() for one in cause.joined if one.holder and one not in siblings]
+            if others := [
+                other for other in others if not other.startswith((f"{facts.holder} → ", f"{facts.holder}."))
+            ]:
+                more = f" and {len(others) - _MOST_OTHERS} more" if len(others) > _MOST_OTHERS else ""
+                facts.remarks.append(f"growing with it: {', '.join(others[:_MOST_OTHERS])}{more}")
+            return facts
+        if not growth.source:
+            return cause.facts or (self.garbage if growth.place is Place.GARBAGE else None) or Facts("unknown")
+        if growth.place is Place.RESOURCE:
+            return Facts("resource")
+        facts = Facts("native", operator=cause.blamed.operator, source=growth.source.kind)
+        facts.place = "" if growth.source.kind == "malloc" else growth.source.name
+        unit = growth.bytes_per_run / growth.count if growth.count else 1
+        facts.remarks += (
+            f"line {line} takes {spell_bytes(unit * size)} of it" for line, size in cause.blamed.other_lines
+        )
+        if growth.source.kind == "blocks":
+            facts.remarks.append(f"{plural(growth.count, 'block')} per run, charged as numbers: they may be larger")
+        return facts
+
+    def _site(self, names: Names, cause: Cause, facts: Facts) -> Site | None:
+        site = next(
+            (one.blamed.site for one in (cause, *cause.joined) if one.blamed.site and (one is cause or one.holder)),
+            None,
+        )
+        if not cause.holder:
+            return site or self._lines.last_match(facts.patterns) or self._lines.maker_of(facts.newest_node)
+        if site and facts.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
+            site = bytecode.skip_registrars(site)
+        root = names.snapshot.roots.get(cause.holder.route.nodes[0])
+        if root and root.code and not (site and any(spot.code is root.code for spot in site.calls)):
+            store = bytecode.only_store(root.code, root.variable)  # its thread is not traced
+            return Site(site.top if site else None, (store,) if store else ())
+        if site and (spot := deeper_spot(site)) and is_library(spot.code.co_filename) and not bytecode.can_store(spot):
+            return Site(site.top)
+        return site
+
+    def _write(self, names: Names, cause: Cause, facts: Facts) -> Explained:
+        target, growth, site = self._target, _as_one(cause), None
+        with names.snapshot.reader.faults.losing("the storing line"):
+            site = self._site(names, cause, facts)
+        growths = [cause.growth, *(one.growth for one in cause.joined)]
+        in_cell, deeper = cell_line(target, site), source_line(target, deeper_spot(site))
+        resources = {one.source.name: one for one in growths if one.place is Place.RESOURCE and one.source}
+        case = Case(facts, growth.place is Place.GARBAGE, growth.nodes > 0, growth.count, tuple(resources))
+        kind, summary, advice = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
+        remarks = list(facts.remarks)
+        if growth.shape in (Shape.PLATEAU, Shape.SAWTOOTH) and growth.place is not Place.GARBAGE:
+            summary, advice = _bounded(facts, growth)
+        elif growth.limit:
+            remarks.append(
+                f"it would stop at {plural(growth.limit.entries, 'entry')}, but those take {spell_bytes(growth.limit.size)}: more than is free"
+            )
+        if cause.holder and (unseen := sum(one.growth.bytes_per_run for one in cause.joined if not one.holder)):
+            remarks.append(
+                f"{spell_bytes(unseen)} per run is held from C or C++, likely by the objects that are kept here"
+            )
+
+        by_device = bytes_by_device(growths)
+        size = sum(by_device.values())
+        taken = ", ".join(plural(one.count, name) for name, one in resources.items())
+        maker = self._lines.maker_of(facts.largest_node) if growth.nodes > 0 else None
+        built = users_spot(maker) if maker else None
+        finding = Finding(
+            kind=kind,
+            summary=summary,
+            path=facts.path,
+            bytes_per_run=size,
+            bytes_by_device=by_device,
+            advice=advice,
+            cell_line=in_cell,
+            source_line=deeper,
+            _holder=facts.holder if facts.manner in NAMED else "",
+            _resources=taken,
+            _built_by=None if site and built == users_spot(site) else source_line(target, built),
+            _remarks=tuple(remarks),
+            _chain=tuple(facts.chain),
+            _graph=facts.graph
+            if facts.graph.boxes
+            else _line_graph(facts, in_cell, deeper, taken or spell_bytes(size)),
+            _series=tuple(self._series(one, facts.holder) for one in dict.fromkeys([growth, *resources.values()])),
+            _period=growth.trend.period if growth.shape is Shape.GROWING else None,
+        )
+        is_traced = site is not None and (bool(facts.operator) or not self._lines.may_be_an_operators(growth))
+        return Explained(finding, growths, facts.handles, is_traced)
+
+    def _series(self, growth: Growth, holder: str) -> Series:
+        runs, values = zip(*growth.points, strict=True)
+        executions = tuple(self._warmups + run for run in runs)
+        if growth.source and growth.place is Place.RESOURCE:
+            return Series(f"{growth.source.name}s", "resources", executions, values)
+        name = growth.source.name if growth.source else "garbage" if growth.place is Place.GARBAGE else holder
+        return Series(name or "objects with no name", "bytes", executions, values)
 
 
-def _bounded(exhibit: Exhibit, growth: Growth) -> tuple[str, str]:
+def _as_one(cause: Cause) -> Growth:
+    """With its siblings, which may take turns."""
+    siblings = [one.growth for one in cause.joined if are_siblings(cause, one)]
+    return merged([cause.growth, *siblings]) if siblings and not cause.growth.limit else cause.growth
+
+
+def _bounded(facts: Facts, growth: Growth) -> tuple[str, str]:
+    is_resource = growth.source and growth.place is Place.RESOURCE
     name = (
-        exhibit.holder or exhibit.place or (f"the number of {growth.resource}s" if growth.resource else "native memory")
+        facts.holder
+        or facts.place
+        or (f"the number of {growth.source.name}s" if growth.source and is_resource else "native memory")
     )
-    if growth.is_swept:
+    height, limit = f"{growth.height:,}" if is_resource else spell_bytes(growth.height), growth.limit
+    if limit and limit.reason == "swept":
         return f"{name} gathers dead weak references", "nothing: extension libraries sweep such lists in batches"
-    if growth.limit is None:
-        return f"{name} grew for a while, then stopped or fell back", "nothing, unless that level is too high"
-    full = spell_bytes(growth.bytes_per_run / growth.count * growth.limit) if growth.count > 0 else ""
-    size = f", about {full}" if full else ""
-    return f"{name} fills up to its limit of {plural(growth.limit, 'entry')}{size}", "nothing, unless that is too much"
+    if limit and limit.reason == "moved":
+        return f"{name} takes over objects that were there before, so the heap is no larger", "nothing"
+    if limit:
+        size = f", about {spell_bytes(limit.size)}" if limit.size else ""
+        return (
+            f"{name} fills up to its limit of {plural(limit.entries, 'entry')}{size}",
+            "nothing, unless that is too much",
+        )
+    if growth.shape is Shape.SAWTOOTH:
+        rhythm = f"every {growth.trend.period} runs" if growth.trend.period else "once so far"
+        return f"{name} climbs by {height} and falls back, {rhythm}", "nothing, unless that level is too high"
+    return f"{name} grew by {height}, then stopped", "nothing, unless that level is too high"
 
 
-def _series(growth: Growth, holder: str, warmups: int) -> Series:
-    executions = tuple(warmups + run for run, _ in growth.points)
-    if growth.place is Place.RESOURCE:
-        return Series(f"{growth.resource}s", "resources", executions, tuple(value for _, value in growth.points))
-    start = growth.points[0][1] if growth.place is Place.NATIVE else 0
-    name = {Place.NATIVE: "native", Place.GARBAGE: "garbage"}.get(growth.place, holder or "objects with no name")
-    return Series(
-        growth.gauge.name if growth.gauge else name,
-        "bytes",
-        executions,
-        tuple(value - start for _, value in growth.points),
-    )
-
-
-def _line_graph(exhibit: Exhibit, in_cell: CellLine | None, deeper: SourceLine | None, amount: str) -> Graph:
+def _line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None, amount: str) -> Graph:
     """With no objects to draw, show the calls that lead to the loss."""
     boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,)) if in_cell else Box("line", "line not found")]
     if deeper:
         boxes.append(Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
-    if exhibit.operator:
-        boxes.append(Box("operator", exhibit.operator))
-    title = {"native": "native memory", "resource": "the operating system"}.get(exhibit.manner, "holder not found")
-    boxes.append(Box("native", exhibit.place or title, (f"{amount} per run",)))
+    if facts.operator:
+        boxes.append(Box("operator", facts.operator))
+    title = {"native": "native memory", "resource": "the operating system"}.get(facts.manner, "holder not found")
+    boxes.append(Box("native", facts.place or title, (f"{amount} per run",)))
     last = len(boxes) - 1
     arrows = [Arrow(end - 1, end, "never freed" if end == last else "calls", end == last) for end in range(1, last + 1)]
     return Graph(tuple(boxes), tuple(arrows), len(boxes))

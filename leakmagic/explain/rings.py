@@ -1,131 +1,103 @@
 """Explains a ring of references, from the object on it that the user knows best."""
 
-import sys
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
-from leakmagic.explain.clues import Clue
-from leakmagic.explain.exhibit import Exhibit, class_names
-from leakmagic.explain.labels import one_line, short_name
-from leakmagic.explain.retained import Branch, dismantle, grow, named_edges, spine
-from leakmagic.explain.sketch import Sketch, label
-from leakmagic.heap.classes import attributes, class_module, mro
-from leakmagic.heap.handle import handles_along
+from leakmagic.analysis.graph import search, trail
+from leakmagic.blame.bytecode import Pattern
+from leakmagic.explain.drawing import Drawing
+from leakmagic.explain.facts import Facts
+from leakmagic.explain.tree import Tree, spine
+from leakmagic.heap.kinds import Family, Trait
+from leakmagic.heap.labels import one_line
 from leakmagic.heap.links import Step, Via
-from leakmagic.heap.origin import is_library, is_users_class
-from leakmagic.heap.reader import Family, Reader
-from leakmagic.heap.route import join_path, spell_step
-from leakmagic.measure.scale import Scale
+from leakmagic.heap.names import Names
+from leakmagic.heap.paths import join_path, label, spell_step
+from leakmagic.heap.region import Region
 from leakmagic.report import ChainRow
-from leakmagic.run.subject import Subject
 
 _LIBRARY_OBJECT = 3
 
 
-def _familiarity(reader: Reader, obj: Any) -> int:
+def _familiarity(names: Names, node: int) -> int:
     """A ring is spelled from the object that the user knows best, which ranks lowest."""
-    family = reader.family(obj)
+    family = names.snapshot.family(node)
     if family in (Family.FUNCTION, Family.FRAME):
-        code = obj.__code__ if family is Family.FUNCTION else obj.f_code
-        return 5 if is_library(code.co_filename) else 1
+        return 1 if names.is_users(node) else 5
     if family is Family.CLASS:
         return 2
-    if is_users_class(type(obj)):
+    if family is not Family.METHOD and names.is_users(node):
         return 0
     if family is Family.TENSOR:
         return 4
-    return (
-        6
-        if class_module(type(obj)) in ("builtins", "collections", "numpy") or family is Family.NODE
-        else _LIBRARY_OBJECT
-    )
+    return 6 if names.is_built_in(node) or family in (Family.NODE, Family.ARRAY) else _LIBRARY_OBJECT
 
 
-def shortest_ring(reader: Reader, component: list[Any]) -> list[tuple[Any, Step]]:
-    """Objects, each with its step to the next."""
-    inside = set(map(id, component))
-    start = min(component, key=lambda obj: _familiarity(reader, obj))
-    came_from: dict[int, tuple[Any, Step]] = {}
-    pending = deque([start])
-    while pending and id(start) not in came_from:
-        obj = pending.popleft()
-        for step, child in named_edges(reader, obj):
-            if id(child) in inside and id(child) not in came_from:
-                came_from[id(child)] = obj, step
-                pending.append(child)
-    if id(start) not in came_from:
+def shortest_ring(names: Names, region: Region, component: Sequence[int]) -> list[tuple[int, Step]]:
+    """Nodes, each with its step to the next. `component` has positions in the region."""
+    start = min(component, key=lambda at: _familiarity(names, int(region.nodes[at])))
+    before = search(region.edges, [start])
+    last = next((at for at in before if start in region.edges[at]), None)
+    if last is None:
         return []
-    ring = [came_from[id(start)]]
-    while ring[-1][0] is not start:
-        ring.append(came_from[id(ring[-1][0])])
-    return ring[::-1]
+    nodes = region.nodes[[*trail(before, last), start]].tolist()
+    steps, reached = zip(*names.steps_along(nodes), strict=True)
+    return list(zip([nodes[0], *reached], steps, strict=False))
 
 
-def exhibit_ring(scale: Scale, subject: Subject, ring: list[tuple[Any, Step]]) -> Exhibit:
-    reader, sketch = scale.reader, Sketch(scale.reader, subject.cell_name)
-    objects, steps = [obj for obj, _ in ring], [step for _, step in ring]
-    name = short_name(reader, objects[0])
-    pieces = [_spell_in_ring(reader, obj, step) for obj, step in ring]
-    exhibit = Exhibit("ring", join_path([name, *pieces, f" → {name}"]), name)
+def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]]) -> Facts:
+    nodes, steps = [node for node, _ in ring], [step for _, step in ring]
+    drawing, name = Drawing(names), names.name(nodes[0])
+    facts = Facts("ring", join_path([name, *(_spell_in_ring(names, *link) for link in ring), f" → {name}"]), name)
 
     # The ring as the first branches of a tree, so that what hangs from it can be drawn around it.
-    tree = grow(scale, objects[0])
-    line = spine(reader, tree)
-    on_ring = [
-        Branch(obj, step, scale.sizes.get(id(obj), 0)) for obj, step in zip(objects, [None, *steps], strict=False)
-    ]
+    builder = Tree(names, region.from_node(nodes[0]))
+    tree = builder.grow(nodes[0])
+    line = spine(tree)
+    on_ring = [builder.branch(node, step) for node, step in zip(nodes, [None, *steps], strict=False)]
     for parent, branch in pairwise(on_ring):
         branch.parent, branch.nodes = parent, tree.nodes
-    exhibit.note_contents(reader, on_ring)
-    exhibit.steps, exhibit.pinned = tuple(steps), None
-    exhibit.stored_classes = class_names(objects)
-    exhibit.is_in_library = _familiarity(reader, objects[0]) == _LIBRARY_OBJECT
-    if steps[-1].via is Via.CLOSURE and not exhibit.captured:
-        exhibit.function, exhibit.captured = short_name(reader, objects[-1]), steps[-1].key
-    exhibit.clues = [clue for obj, step in ring for clue in reference_clues(reader, obj, step)]
-    if reader.torch and (nodes := reader.select(objects, Family.NODE)):
-        exhibit.newest_node = max(reader.torch.node_number(node) or 0 for node in nodes)
-        exhibit.has_pack_hook = any(map(reader.torch.has_pack_hook, nodes))
+    facts.note_contents(names, on_ring)
+    facts.steps, facts.pinned, facts.stored_classes = tuple(steps), None, names.classes(nodes)
+    facts.is_in_library = _familiarity(names, nodes[0]) == _LIBRARY_OBJECT
+    if steps[-1].via is Via.CLOSURE and not facts.captured:
+        facts.function, facts.captured = names.name(nodes[-1]), steps[-1].key
+    facts.patterns = [pattern for link in ring for pattern in reference_patterns(names, *link)]
+    if in_graph := [branch.node for branch in on_ring if branch.family is Family.NODE]:
+        facts.newest_node = max(names.node_number(node) or 0 for node in in_graph)
+        facts.has_pack_hook = any(Trait.PACK_HOOK in names.traits(node) for node in in_graph)
 
-    last = sketch.add_line(sketch.stops(on_ring), None, grows=True)
+    last = drawing.add_line(drawing.stops(on_ring), None, grows=True)
     assert last is not None
-    sketch.connect(last, 0, label(steps[-1]), grows=True)
-    sketch.add_tree(tree)
-    exhibit.graph = sketch.graph(is_ring=True)
-    first = ChainRow(name, one_line(sketch.describe(objects[0], on_ring[0].size)))
-    exhibit.chain = [first, *sketch.rows(on_ring[1:]), ChainRow(label(steps[-1]) or "→", f"{name} again", grows=True)]
-    exhibit.handles = handles_along([(label(branch.step) or name, branch.obj) for branch in on_ring])
-    if len(line) > 1 and not any(line[-1].obj is obj for obj in objects):
+    drawing.connect(last, 0, label(steps[-1]), grows=True)
+    drawing.add_tree(tree)
+    facts.graph = drawing.graph(is_ring=True)
+    first = ChainRow(name, one_line(names.describe(nodes[0], on_ring[0].size)))
+    facts.chain = [first, *drawing.rows(on_ring[1:]), ChainRow(label(steps[-1]) or "→", f"{name} again", grows=True)]
+    facts.handles = names.handles([(label(branch.step) or name, branch.node) for branch in on_ring])
+    if line[-1].node not in nodes and line[-1].family in (Family.TENSOR, Family.ARRAY, Family.BUFFER):
         way = join_path([name, *(spell_step(branch.step) for branch in line[1:] if branch.step)])
-        if reader.family(line[-1].obj) in (Family.TENSOR, Family.ARRAY, Family.BUFFER):
-            exhibit.remarks.append(f"it keeps {one_line(sketch.describe(line[-1].obj, line[-1].size))}, at {way}")
-    dismantle(tree)
-    return exhibit
+        facts.remarks.append(f"it keeps {one_line(names.describe(line[-1].node, line[-1].size))}, at {way}")
+    return facts
 
 
-def _spell_in_ring(reader: Reader, obj: Any, step: Step) -> str:
-    """Nodes are named, since `next_functions[0][0]` tells nobody where they are."""
-    if reader.family(obj) is not Family.NODE:
+def _spell_in_ring(names: Names, node: int, step: Step) -> str:
+    """Autograd nodes are named, since `next_functions[0][0]` tells nobody where they are."""
+    if names.snapshot.family(node) is not Family.NODE:
         return spell_step(step)
     is_input = step.via is Via.ATTRIBUTE and step.key.startswith("next_functions")
-    packed = (
-        " (by saved_tensors_hooks)"
-        if step.via is Via.SAVED and reader.torch and reader.torch.has_pack_hook(obj)
-        else ""
-    )
-    return f" → {reader.kind(obj).name}" + ("" if is_input else spell_step(step)) + packed
+    packed = " (by saved_tensors_hooks)" if step.via is Via.SAVED and Trait.PACK_HOOK in names.traits(node) else ""
+    return f" → {names.name(node)}" + ("" if is_input else spell_step(step)) + packed
 
 
-def reference_clues(reader: Reader, obj: Any, step: Step) -> Iterator[Clue]:
-    family = reader.family(obj)
-    if family is Family.FUNCTION:
-        yield Clue("LOAD_CONST", obj.__code__)
+def reference_patterns(names: Names, node: int, step: Step) -> Iterator[Pattern]:
+    """Of the line that makes this reference."""
+    family = names.snapshot.family(node)
+    if family is Family.FUNCTION and (code := names.code(node)):
+        yield Pattern("LOAD_CONST", code)
     elif step.via is Via.LOCAL:
-        yield Clue("STORE_", step.key, within=obj.f_code)
+        yield Pattern("STORE_", step.key, within=names.code(node))
     elif step.via is Via.KEY and type(step.key) is str:
-        yield Clue("LOAD_CONST", step.key, then="STORE_SUBSCR")
-    elif step.via is Via.ATTRIBUTE and (family is not Family.TENSOR or step.key in attributes(obj)):
-        files = [attributes(sys.modules.get(class_module(cls))).get("__file__") for cls in mro(type(obj))]
-        yield Clue("STORE_ATTR", step.key, library_files=tuple(name for name in files if type(name) is str))
+        yield Pattern("LOAD_CONST", step.key, then="STORE_SUBSCR")
+    elif step.via is Via.ATTRIBUTE and (family is not Family.TENSOR or names.has_attribute(node, step.key)):
+        yield Pattern("STORE_ATTR", step.key, library_files=names.class_files(node))

@@ -1,96 +1,127 @@
-"""Explains memory that no name reaches: garbage, rings that the collector cannot free, and lost references."""
+"""Explains memory that no name reaches: garbage, rings that the collector cannot free, hooks and lost references."""
 
-import sys
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from leakmagic.explain.components import components
-from leakmagic.explain.exhibit import Exhibit
-from leakmagic.explain.labels import short_name
-from leakmagic.explain.loose import exhibit_loose
-from leakmagic.explain.rings import exhibit_ring, shortest_ring
-from leakmagic.heap.interpreter import referents
-from leakmagic.heap.reader import Family
-from leakmagic.heap.route import Route
-from leakmagic.measure.recorder import GARBAGE
-from leakmagic.measure.scale import Scale
-from leakmagic.run.subject import Subject
+from leakmagic.analysis.graph import components
+from leakmagic.blame.bytecode import Pattern
+from leakmagic.explain.drawing import Drawing
+from leakmagic.explain.facts import Facts
+from leakmagic.explain.rings import describe_ring, reference_patterns, shortest_ring
+from leakmagic.explain.tree import Branch, Tree, spine
+from leakmagic.heap.kinds import Family, Trait
+from leakmagic.heap.links import Via
+from leakmagic.heap.names import Names
+from leakmagic.heap.paths import join_path, label, spell_step
+from leakmagic.heap.region import Region
+from leakmagic.report import Box, ChainRow
 
 _MOST_OF_IT = 0.7
-_FEWEST = 3
 
 
 @dataclass
-class _Clump:
+class _Alike:
     """Components that look alike, and that none of the other objects holds."""
 
-    examples: list[list[Any]] = field(default_factory=list)
+    examples: list[list[int]] = field(default_factory=list)
     weights: list[int] = field(default_factory=list)
-    kinds: Counter[str] = field(default_factory=Counter)
-    """The classes of all that they reach."""
 
 
-def exhibit_unnamed(
-    scale: Scale, subject: Subject, owner: int, kinds: frozenset[str] | None = None, late_routes: Sequence[Route] = ()
-) -> Exhibit:
-    """Of the heaviest sort of object among those that `scale` has credited to `owner`, and that have one of `kinds`."""
-    clumps = _clumps(scale, [obj for obj in scale.kept if scale.owners[id(obj)] == owner and id(obj) in scale.sizes])
-    if kinds is not None:
-        # A leak leaves one each run, or one long chain. The rest is other threads' work in progress.
-        clumps = [
-            clump for clump in clumps if any(count >= _FEWEST for kind, count in clump.kinds.items() if kind in kinds)
-        ]
-        clumps = [clump for clump in clumps if len(clump.examples) > 1] or clumps
-    if not clumps:
-        return Exhibit("unknown")
-    clump = max(clumps, key=lambda clump: sum(clump.weights))
-    component = clump.examples[clump.weights.index(max(clump.weights))]
+def describe_unnamed(names: Names, region: Region, is_garbage: bool) -> Facts:
+    """By the heaviest sort of object in it."""
+    sorts = _sorts(region)
+    if not is_garbage:  # a leak leaves one each run, or one long chain
+        sorts = [sort for sort in sorts if len(sort.examples) > 1] or sorts
+    if not sorts:
+        return Facts("unknown")
+    sort = max(sorts, key=lambda one: sum(one.weights))
+    component = sort.examples[sort.weights.index(max(sort.weights))]
     # The collector would have freed a ring that it can see, so something outside holds such a one.
-    may_be_ring = owner == GARBAGE or scale.reader.select(component, Family.NODE, Family.TENSOR, Family.ARRAY)
-    if may_be_ring and (ring := shortest_ring(scale.reader, component)):
-        exhibit = exhibit_ring(scale, subject, ring)
+    may_be_ring = is_garbage or region.are(Family.NODE, Family.TENSOR, Family.ARRAY)[component].any()
+    if may_be_ring and (ring := shortest_ring(names, region, component)):
+        facts = describe_ring(names, region, ring)
     else:
-        exhibit = exhibit_loose(scale, subject, _held_from_outside(component), late_routes)
-    share = sum(clump.weights) / sum(sum(other.weights) for other in clumps)
+        facts = _describe_lost(names, region, int(region.nodes[min(component)]))
+    share = sum(sort.weights) / max(1, sum(sum(other.weights) for other in sorts))
     if share < _MOST_OF_IT:
-        exhibit.remarks.append(f"objects like this are {share:.0%} of the memory; the rest is in others with no name")
-    return exhibit
+        facts.remarks.append(f"objects like this are {share:.0%} of the memory; the rest is in others with no name")
+    return facts
 
 
-def _held_from_outside(component: list[Any]) -> Any:
-    explained = Counter(map(id, referents(*component)))
-    return max(component, key=lambda obj: sys.getrefcount(obj) - explained[id(obj)])
-
-
-def _clumps(scale: Scale, objects: list[Any]) -> list[_Clump]:
-    reader = scale.reader
-    positions = {id(obj): position for position, obj in enumerate(objects)}
-    edges = [
-        [positions[id(child)] for child in reader.all_held(obj) + reader.storages(obj) if id(child) in positions]
-        for obj in objects
-    ]
-    component = components(edges)
-    held = {
-        component[child] for parent, row in enumerate(edges) for child in row if component[child] != component[parent]
-    }
+def _sorts(region: Region) -> list[_Alike]:
+    edges = [region.edges[at] for at in range(len(region.nodes))]
+    component, kinds, sizes = components(edges), region.rows["kind"].tolist(), region.rows["size"].tolist()
+    held = {component[child] for at, row in enumerate(edges) for child in row if component[child] != component[at]}
     sources: dict[int, list[int]] = defaultdict(list)
-    for position, number in enumerate(component):
+    for at, number in enumerate(component):
         if number not in held:
-            sources[number].append(position)
+            sources[number].append(at)
 
-    clumps: dict[frozenset[str], _Clump] = defaultdict(_Clump)
+    sorts: dict[object, _Alike] = defaultdict(_Alike)
     seen: set[int] = set()
     for source in sources.values():
         reached = source[:]
         seen.update(source)
-        for position in reached:
-            fresh = set(edges[position]) - seen
+        for at in reached:
+            fresh = set(edges[at]) - seen
             seen |= fresh
             reached += fresh
-        clump = clumps[frozenset(short_name(reader, objects[position]) for position in source)]
-        clump.examples.append([objects[position] for position in source])
-        clump.kinds.update(reader.sort_of(objects[position]) for position in reached)
-        clump.weights.append(sum(scale.sizes[id(objects[position])] for position in reached))
-    return list(clumps.values())
+        sort = sorts[region.rows["signature"][source[0]] if len(source) == 1 else frozenset(kinds[at] for at in source)]
+        sort.examples.append(source)
+        sort.weights.append(sum(sizes[at] for at in reached))
+    return list(sorts.values())
+
+
+def _describe_lost(names: Names, region: Region, node: int) -> Facts:
+    drawing = Drawing(names)
+    tree = start = Tree(names, region.from_node(node)).grow(node)
+    line = spine(tree)
+    graphs = [branch for branch in tree.visible() if branch.family is Family.NODE]
+    if graphs and Trait.HOOK_TABLE in names.traits(node):
+        line = graphs[0].lineage()[1:]
+        start = line[0]
+        start.step = None
+        holder = f"autograd hook {names.name(start.node)}"
+        facts = Facts("hook", join_path([holder, *_spelled(names, line)]), holder)
+        origin = Box("name", "an autograd node's hooks", ("held from C++",))
+    else:
+        facts = Facts("lost")
+        origin = Box("native", "no Python object holds it", ("C code has a reference",))
+    facts.note_contents(names, line)
+    facts.patterns = list(_hook_patterns(names, line) if facts.manner == "hook" else _making_patterns(names, line[0]))
+    source = drawing.add_line(drawing.stops(line[:1]), drawing.add(origin), grows=True)
+    last = drawing.add_line(drawing.stops(line[1:]), source)
+    if facts.manner == "hook" and last is not None:
+        drawing.connect(last, 0, "its graph has the hook", grows=True)
+    drawing.add_tree(start)
+    facts.graph = drawing.graph()
+    facts.chain = [ChainRow(origin.title, origin.details[0], grows=True), *drawing.rows(line)]
+    facts.handles = names.handles([(label(branch.step) or facts.stored, branch.node) for branch in line])
+    return facts
+
+
+def _spelled(names: Names, line: Sequence[Branch]) -> Iterator[str]:
+    for branch in line[1:]:
+        assert branch.step
+        is_instance = branch.step.via is Via.CLOSURE or branch.step.key == "__self__"
+        shows_class = is_instance and branch.family is Family.OTHER
+        yield spell_step(branch.step) + (f" → {names.name(branch.node)}" if shows_class else "")
+
+
+def _hook_patterns(names: Names, line: Sequence[Branch]) -> Iterator[Pattern]:
+    for branch in line[1:]:
+        if branch.parent and branch.step:
+            yield from reference_patterns(names, branch.parent.node, branch.step)
+    if (code := names.code(line[0].node)) and names.is_users(line[0].node):
+        yield Pattern("LOAD_", code.co_name, beside="CALL")
+
+
+def _making_patterns(names: Names, branch: Branch) -> Iterator[Pattern]:
+    code = names.code(branch.node)
+    if code and branch.family is Family.FUNCTION:
+        yield Pattern("LOAD_CONST", code)
+    elif code and branch.family is Family.METHOD:
+        yield Pattern("LOAD_ATTR", code.co_name, beside="CALL")
+    elif names.is_users(branch.node):
+        yield Pattern("LOAD_", names.name(branch.node), beside="CALL")

@@ -1,1 +1,1 @@
-"""Reads objects without running their code. Everything that inspects the heap goes through here."""
+"""Turns the heap into a snapshot, and reads objects without running their code."""

@@ -26,6 +26,11 @@ def class_flags(cls: type) -> int:
     return int(_TYPE["__flags__"].__get__(cls))
 
 
+def class_sizes(cls: type) -> tuple[int, int]:
+    """The bytes of an instance, and of each item that it has inline."""
+    return _TYPE["__basicsize__"].__get__(cls), _TYPE["__itemsize__"].__get__(cls)
+
+
 def class_module(cls: type) -> str:
     try:
         module = _TYPE["__module__"].__get__(cls)

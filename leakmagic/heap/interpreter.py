@@ -1,13 +1,25 @@
 """What we ask of CPython where the plain way would do harm."""
 
+import ctypes
 import gc
 import io
 import sys
-from operator import itemgetter
-from types import FrameType, ModuleType
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain, compress, repeat
+from operator import is_not, itemgetter
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
 from leakmagic.heap.classes import attributes
+
+OLDEST = 2
+_untrack, _track = (
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)((f"PyObject_GC_{name}", ctypes.pythonapi))
+    for name in ("UnTrack", "Track")
+)
+# It keeps strings alive, so that the count of blocks drifts.
+clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
 def _referents_sparing_modules(*objects: Any) -> list[Any]:
@@ -16,17 +28,6 @@ def _referents_sparing_modules(*objects: Any) -> list[Any]:
 
 # In these releases `_asyncio` lists freed objects among its referents. Taking them corrupts the heap (gh-122695).
 referents = _referents_sparing_modules if (3, 12) <= sys.version_info < (3, 12, 6) else gc.get_referents
-
-
-def _references_when_held_once() -> int:
-    holder = [object()]
-    for child in referents(holder):
-        return sys.getrefcount(child)
-    raise AssertionError
-
-
-HELD_ONCE = _references_when_held_once()
-"""The reference count of an object that has one holder, while a loop over a list of ours is at it."""
 
 
 def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> int:
@@ -40,11 +41,37 @@ def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> in
     return ends[0]
 
 
-def local_variables(frame: FrameType) -> list[tuple[str, Any]]:
-    """Of a frame that has returned. Before 3.13, asking leaves it a copy of them, which `frame.clear` cannot free."""
-    filled = {id(child) for child in referents(frame) if type(child) is dict and child}
-    copy = frame.f_locals
+def survivors(pick: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """What `pick` takes of the objects that outlived the last full collection, and are not frozen.
+
+    A thread that is building a tuple fails if we hold it while that thread runs. So the collector's list is made and
+    dropped inside one C call, and if `pick` is Python code, it is given no tuples.
+    """
+    if type(pick) is BuiltinFunctionType:
+        return next(map(pick, map(gc.get_objects, [OLDEST])))
+    box: list[list[Any]] = []
+    kept: list[Any] = []
+    wanted = map(is_not, map(type, chain.from_iterable(box)), repeat(tuple))
+    take = map(kept.extend, [compress(chain.from_iterable(box), wanted)])
+    deque(chain(map(box.append, map(gc.get_objects, [OLDEST])), take, map(list.clear, box)), maxlen=0)
+    return pick(kept)
+
+
+def unfreeze_each(objects: Sequence[object]) -> None:
+    """Tracking an object anew makes it young. Nothing may come between the two calls, so they too are one C call."""
+    wrapped = list(map(ctypes.py_object, objects))
+    deque(zip(map(_untrack, wrapped), map(_track, wrapped), strict=True), maxlen=0)
+
+
+def local_variables(frame: FrameType, is_observed: bool = False) -> list[tuple[str, Any]]:
+    """Before 3.13, asking leaves the frame a copy of them, which would keep them alive. We empty it if we may.
+
+    We may not if `locals()` handed it out, or if a trace function is at work on the frame, and so `is_observed`:
+    Python writes the copy back when that returns.
+    """
+    copy, code, reference = frame.f_locals, frame.f_code, [{}]
     variables = list(copy.items())
-    if type(copy) is dict and id(copy) not in filled:  # else it is from `locals()` or a debugger, and not ours
-        copy.clear()
+    held_twice = reference[0]
+    if type(copy) is dict and not is_observed and sys.getrefcount(copy) <= sys.getrefcount(held_twice):
+        deque(map(copy.pop, code.co_varnames + code.co_cellvars + code.co_freevars, repeat(None)), maxlen=0)
     return variables

@@ -7,12 +7,31 @@ import sysconfig
 from functools import lru_cache
 from types import CodeType
 
-from leakmagic.heap.classes import attributes, class_module
+from leakmagic.heap.classes import attributes, class_module, mro
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<decorator-gen")
+# The kernel's messaging and history, and the test runner's: what they keep is never the user's leak.
+_PLUMBING = (
+    "ipykernel.",
+    "jupyter_client.",
+    "IPython.core.history",
+    "IPython.core.displayhook",
+    "prompt_toolkit.",
+    "_pytest.",
+    "coverage.",
+)
+_USERS_WIDGETS = "ipykernel.comm"
+
+
+def is_plumbing_module(name: str) -> bool:
+    return name.startswith(_PLUMBING) and not name.startswith(_USERS_WIDGETS)
+
+
+def is_plumbing(cls: type) -> bool:
+    return any(map(is_plumbing_module, map(class_module, mro(cls))))
 
 
 def is_our_module(name: str) -> bool:
@@ -29,7 +48,10 @@ def is_library(filename: str) -> bool:
 
 
 def is_users_class(cls: type) -> bool:
-    module = class_module(cls)
+    return is_users_module(class_module(cls))
+
+
+def is_users_module(module: str) -> bool:
     filename = attributes(sys.modules.get(module)).get("__file__")
     return module == "__main__" or (type(filename) is str and not is_library(filename))
 

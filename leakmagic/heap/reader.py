@@ -1,22 +1,22 @@
-"""An object's size, length and references, read through the built-in types' own slots.
+"""An object's size, length and entries, read through the built-in types' own slots.
 
 `isinstance`, `len`, `hash`, `getattr` and `sys.getsizeof` can all run a user's code, so objects and
 their classes are only ever compared by address.
 """
 
 import array
-import enum
 import functools
 import gc
 import io
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import (
     BuiltinFunctionType,
+    CodeType,
     FrameType,
     FunctionType,
     MethodDescriptorType,
@@ -26,102 +26,81 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from leakmagic.heap import pytorch
-from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, is_a, members, mro
+from leakmagic.analysis.history import TypeInfo
+from leakmagic.faults import Faults
+from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, class_sizes, is_a, members, mro
 from leakmagic.heap.interpreter import referents, stream_length
-from leakmagic.heap.origin import is_our_module, is_users_class
+from leakmagic.heap.kinds import CONTAINERS, Adapter, Family, Layout, Mode, Parts, Trait, WalkRule
+from leakmagic.heap.origin import is_our_module, is_plumbing
+from leakmagic.heap.roots import Tier
 
-
-class Family(enum.Enum):
-    OTHER = enum.auto()
-    LIST = enum.auto()
-    TUPLE = enum.auto()
-    DEQUE = enum.auto()
-    DICT = enum.auto()
-    SET = enum.auto()
-    C_CONTAINER = enum.auto()  # its entries are whatever it shows the collector
-    BUFFER = enum.auto()
-    ARRAY = enum.auto()
-    TENSOR = enum.auto()
-    STORAGE = enum.auto()
-    NODE = enum.auto()
-    FUNCTION = enum.auto()
-    METHOD = enum.auto()
-    CLASS = enum.auto()
-    MODULE = enum.auto()
-    FRAME = enum.auto()
-    WEAKREF = enum.auto()
-
-
-# A container resizes in jumps, so it is charged this much for each entry: a slot at a typical load.
-_SLOT_BYTES = {Family.LIST: 8, Family.TUPLE: 8, Family.DEQUE: 8, Family.DICT: 48, Family.SET: 32}
-_LRU_CACHE: Any = functools._lru_cache_wrapper
-_ARRAY = members(np.ndarray)
-_FULLY_SEEN = (sys.stdlib_module_names | {"numpy", "torch"}) - {"mmap", "sqlite3", "_ssl", "_lzma", "_bz2"}
-_LIMIT_NAMES: tuple[str, ...] = ("maxsize", "max_size", "maxlen", "capacity")
-_NO_LIMIT = 10**9
-_IS_ON_HEAP = 1 << 9
+LRU_CACHE: Any = functools._lru_cache_wrapper
+_FULLY_SEEN = sys.stdlib_module_names - {"mmap", "sqlite3", "_ssl", "_lzma", "_bz2"}
+_HAS_MANAGED_DICT, _IS_ON_HEAP, _HAS_GC = 1 << 4, 1 << 9, 1 << 14
 _GC_HEADER = 16
-_HAS_GC = 1 << 14
+# From 3.11 an instance's attributes lie in an array that no size includes. This is one of a typical length.
+_MANAGED_DICT = 56
+_AUTOGRAD = "autograd", "node"
 
 
-_BUILT_IN: list[tuple[type, Family, Callable[[Any], int] | None]] = [
-    (list, Family.LIST, list.__len__),
-    (tuple, Family.TUPLE, tuple.__len__),
-    (deque, Family.DEQUE, deque.__len__),
-    (dict, Family.DICT, dict.__len__),
-    (set, Family.SET, set.__len__),
-    (frozenset, Family.SET, frozenset.__len__),
-    (_LRU_CACHE, Family.C_CONTAINER, lambda cache: _LRU_CACHE.cache_info(cache).currsize),
-    (str, Family.BUFFER, str.__len__),
-    (bytes, Family.BUFFER, bytes.__len__),
-    (bytearray, Family.BUFFER, bytearray.__len__),
-    (array.array, Family.BUFFER, lambda items: array.array.__len__(items) * array.array.itemsize.__get__(items)),
-    (io.BytesIO, Family.BUFFER, functools.partial(stream_length, io.BytesIO)),
-    (io.StringIO, Family.BUFFER, functools.partial(stream_length, io.StringIO)),
-    (np.ndarray, Family.ARRAY, _ARRAY["size"].__get__),
-    (FunctionType, Family.FUNCTION, None),
-    (MethodType, Family.METHOD, None),
-    (type, Family.CLASS, None),
-    (ModuleType, Family.MODULE, None),
-    (FrameType, Family.FRAME, None),
-    (weakref.ref, Family.WEAKREF, None),
-]
+def _array_length(items: Any) -> int:
+    return array.array.__len__(items) * int(members(array.array)["itemsize"].__get__(items))
+
+
+def _buffer(base: type, length: Callable[[Any], int], mode: Mode = Mode.FIELDS) -> Layout:
+    return Layout(Family.BUFFER, mode, base, length, unit=1)
+
+
+def _exact_size(atom: Any) -> tuple[int, int]:
+    return len(atom) if type(atom) is str else 0, atom.__sizeof__()
+
+
+_ATOMS = {
+    id(float): Layout(mode=Mode.NUMBER),
+    id(complex): Layout(mode=Mode.NUMBER),
+    id(bool): Layout(mode=Mode.INT),
+    id(int): Layout(mode=Mode.INT, extra=4, measure=_exact_size),
+    id(str): _buffer(str, len, Mode.TEXT)._replace(extra=sys.getsizeof("") - class_sizes(str)[0], measure=_exact_size),
+    id(bytes): _buffer(bytes, len, Mode.BYTES),
+}
+# A container resizes in jumps, so it is charged evenly for each entry: a slot at a typical load.
+_BUILT_IN = {
+    id(layout.base): layout
+    for layout in (
+        Layout(Family.LIST, Mode.LIST, list, list.__len__, unit=8),
+        Layout(Family.TUPLE, Mode.TUPLE, tuple, tuple.__len__, unit=8),
+        Layout(Family.DEQUE, Mode.ITEMS, deque, deque.__len__, unit=8, extra=528),
+        Layout(Family.DICT, Mode.DICT, dict, dict.__len__, unit=36, least=120),
+        Layout(Family.SET, Mode.SET, set, set.__len__, unit=32),
+        Layout(Family.SET, Mode.SET, frozenset, frozenset.__len__, unit=32),
+        Layout(Family.C_CONTAINER, Mode.ITEMS, LRU_CACHE, lambda cache: LRU_CACHE.cache_info(cache).currsize, unit=56),
+        _buffer(str, str.__len__),
+        _buffer(bytes, bytes.__len__),
+        _buffer(bytearray, bytearray.__len__),
+        _buffer(array.array, _array_length),
+        # What a stream shows the collector differs by release, and is part of it.
+        _buffer(io.BytesIO, functools.partial(stream_length, io.BytesIO), Mode.LEAF),
+        _buffer(io.StringIO, functools.partial(stream_length, io.StringIO), Mode.LEAF),
+        Layout(Family.FUNCTION, base=FunctionType),
+        Layout(Family.METHOD, base=MethodType),
+        Layout(Family.CLASS, base=type),
+        Layout(Family.FRAME, base=FrameType),
+        Layout(Family.WEAKREF, base=weakref.ref),
+        Layout(mode=Mode.LEAF, base=CodeType, is_opaque=True),
+        Layout(base=ContextVar, parts=lambda variable: [("get()", variable.get(None))]),
+        # Traversing `_asyncio` corrupts the heap in some releases: see `interpreter.referents`.
+        Layout(Family.MODULE, Mode.LEAF, ModuleType, parts=lambda module: [("__dict__", attributes(module))]),
+    )
+}
 
 
 class Kind(NamedTuple):
-    """How to read the instances of one class."""
+    """One class, as the reader knows it. It does not hold the class."""
 
     name: str
-    family: Family
-    base: Any  # the built-in class whose slots we call
-    length: Callable[[Any], int] | None
-    sizeof: Callable[[Any], int]
-    header: int
-    is_ours: bool
-
-    @property
-    def holds_others(self) -> bool:
-        """As far as we can see."""
-        return bool(self.header) or self.family is Family.ARRAY
-
-
-def array_field(values: object, name: str) -> Any:
-    return _ARRAY[name].__get__(values)
-
-
-def array_address(values: object) -> int:
-    return int(array_field(values, "__array_interface__")["data"][0])
-
-
-def holds_objects(values: object) -> bool:
-    return bool(array_field(values, "dtype").kind == "O")
-
-
-def is_lru_cache(obj: object) -> bool:
-    return is_a(obj, _LRU_CACHE)
+    layout: Layout
+    rule: WalkRule
+    adapter: Adapter | None
 
 
 def _is_an_extensions(cls: type) -> bool:
@@ -142,192 +121,161 @@ def _is_a_c_container(cls: type) -> bool:
 
 
 class Reader:
-    """Serves one look at the heap: what it learns of a class is void once the cell has run again."""
+    """Reads objects for one check, and remembers what it has learned of their classes."""
 
-    def __init__(self) -> None:
-        self.torch = pytorch.loaded()
-        self._kinds: dict[int, Kind] = {}
-        self._opaque: dict[int, bool] = {}
-        self._bases = {id(base): (base, family, length) for base, family, length in _BUILT_IN}
-        if self.torch:
-            tensor, storage = self.torch.tensor_class, self.torch.storage_class
-            self._bases[id(tensor)] = (tensor, Family.TENSOR, self.torch.extent)
-            if storage:
-                self._bases[id(storage)] = (storage, Family.STORAGE, None)
+    def __init__(self, adapters: Callable[[], Sequence[Adapter]], faults: Faults) -> None:
+        """`adapters` gives those of the libraries that are imported now."""
+        self._adapters, self.faults = adapters, faults
+        self.adapters = adapters()
+        self.types: list[TypeInfo] = []
+        self.families: list[Family] = []
+        """Both by a rule's number, which classes of one name share: a cell may define its class anew each run."""
+        self._numbers: dict[tuple[str, str, Family], int] = {}
+        self._kinds: dict[int, tuple[Callable[[], type | None], Kind]] = {}
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """The collector is paused, so that our allocations trigger no finalizer."""
+        self.adapters, enabled = self._adapters(), gc.isenabled()
+        try:
+            gc.disable()
+            with ExitStack() as stack:
+                for adapter in self.adapters:
+                    stack.enter_context(adapter.quiet())
+                    stack.callback(adapter.forget)
+                yield
+        finally:
+            if enabled:
+                gc.enable()
 
     def kind(self, obj: object) -> Kind:
-        kind = self._kinds.get(id(type(obj)))
-        if kind is None:
-            kind = self._kinds[id(type(obj))] = self._classify(type(obj))
-        return kind
+        return self._kind_of_class(type(obj))
+
+    def rule(self, cls: type) -> WalkRule:
+        return self._kind_of_class(cls).rule
 
     def family(self, obj: object) -> Family:
-        return (self._kinds.get(id(type(obj))) or self.kind(obj)).family
-
-    def wraps_torch(self, cls: type) -> bool:
-        """Whether its instances stand for torch's C++ objects."""
-        kind = self._kinds.get(id(cls)) or self._classify(cls)
-        return kind.family in (Family.TENSOR, Family.STORAGE, Family.NODE)
-
-    def sort_of(self, obj: Any) -> str:
-        """Its class's name. Functions are told apart by their own names."""
-        kind = self.kind(obj)
-        return f"function {obj.__code__.co_name}" if kind.family is Family.FUNCTION else kind.name
-
-    def select(self, objects: list[Any], *families: Family) -> list[Any]:
-        """The objects of these families, with no Python call per object."""
-        examples = dict(zip(map(id, map(type, objects)), objects, strict=True))
-        wanted = {cls for cls, example in examples.items() if self.family(example) in families}
-        return list(compress(objects, map(wanted.__contains__, map(id, map(type, objects))))) if wanted else []
-
-    def _classify(self, cls: type) -> Kind:
-        lineage = mro(cls)
-        known = next(filter(None, map(self._bases.get, map(id, lineage))), None)
-        if not known and any(map(_is_a_c_container, lineage)):
-            known = object, Family.C_CONTAINER, lambda container: len(referents(container))
-        is_node = not known and self.torch and self.torch.is_node_class(cls)
-        base, family, length = known or (object, Family.NODE if is_node else Family.OTHER, None)
-        if cls is base and type(length) is WrapperDescriptorType:
-            length = len  # twice as quick as the slot, and no subclass is there to override it
-        in_c = (m for b in lineage if type(m := members(b).get("__sizeof__")) is MethodDescriptorType)
-        header = _GC_HEADER if class_flags(cls) & _HAS_GC else 0
-        is_ours = is_our_module(class_module(cls))
-        return Kind(class_name(cls), family, base, length, next(in_c, object.__sizeof__), header, is_ours)
-
-    def is_opaque(self, obj: object) -> bool:
-        """Whether it may own memory that we cannot weigh, as an extension's object does."""
-        cls, family = type(obj), self.family(obj)
-        if self.torch and family is Family.TENSOR:
-            return self.torch.may_hide_data(obj)
-        if family is Family.ARRAY:
-            return array_field(obj, "dtype").hasobject and not holds_objects(obj)
-        if id(cls) not in self._opaque:
-            hides_saved = self.torch and family is Family.NODE and self.torch.may_hide_saved(obj)
-            self._opaque[id(cls)] = bool(hides_saved) or (
-                family in (Family.OTHER, Family.C_CONTAINER) and any(map(_is_an_extensions, mro(cls)))
-            )
-        return self._opaque[id(cls)]
+        return self.kind(obj).layout.family
 
     def length(self, obj: object) -> int:
-        """Entries for a container, characters for a string, `Torch.extent` for a tensor; else 0."""
-        length = self.kind(obj).length
+        """Entries for a container, characters for a string; else 0."""
+        length = self.kind(obj).layout.length
         return length(obj) if length else 0
 
-    def size(self, obj: object) -> int:
-        """Host bytes of the object alone, as the allocator rounds them. A tensor's data is its storage's."""
-        kind = self.kind(obj)
-        try:
-            size = kind.sizeof(obj) + kind.header
-        except Exception:  # an extension's __sizeof__ may refuse
-            size = object.__sizeof__(obj) + kind.header
-        if kind.family is Family.TENSOR:
-            size += pytorch.TENSOR_OVERHEAD
-        elif kind.family is Family.NODE:
-            size = pytorch.NODE_OVERHEAD
-        elif kind.base is io.StringIO:
-            size += self.length(obj)
-        return (size + 15) & ~15
-
-    def size_with_data(self, obj: object) -> int:
-        """Like `size`, with a tensor's storages, whoever else shares them."""
-        is_tensor = self.family(obj) is Family.TENSOR
-        return self.size(obj) + (self.torch.storage_bytes(obj) if self.torch and is_tensor else 0)
-
-    def steady_size(self, obj: object) -> int:
-        """Like `size`, but rising evenly with the length, with no steps from resizing."""
-        family = self.family(obj)
-        if family is Family.BUFFER:
-            return self.size(obj) if type(obj) is str else self.length(obj)
-        return _SLOT_BYTES[family] * self.length(obj) if family in _SLOT_BYTES else self.size(obj)
-
     def is_container(self, obj: object) -> bool:
-        family = self.family(obj)
-        return family in _SLOT_BYTES or family is Family.C_CONTAINER or (family is Family.ARRAY and holds_objects(obj))
+        layout = self.kind(obj).layout
+        return layout.family in CONTAINERS or (layout.family is Family.ARRAY and self.length(obj) > 0)
 
     def entries(self, container: Any) -> list[Any]:
         """A container's items, or a dict's values. Each copy is one C call, so no thread can interfere."""
-        kind = self.kind(container)
-        if kind.family is Family.DICT:
+        layout = self.kind(container).layout
+        if layout.entries:
+            return layout.entries(container) or []
+        if layout.family is Family.DICT:
             return list(dict.values(container))
-        if kind.family is Family.ARRAY:
-            return list(array_field(container, "flat")) if holds_objects(container) else []
-        if kind.family is Family.C_CONTAINER:
-            return referents(container)
-        return list(kind.base.__iter__(container))
+        return referents(container) if layout.family is Family.C_CONTAINER else list(layout.base.__iter__(container))
 
-    def limit(self, container: Any, owner: object) -> int | None:
-        """The most entries that a container will take, if it or the object that owns it says so."""
-        if is_a(container, deque) and (maxlen := members(deque)["maxlen"].__get__(container)) is not None:
-            return int(maxlen)
-        for candidate in (container, owner):
-            if is_lru_cache(candidate):
-                return _LRU_CACHE.cache_info(candidate).maxsize  # type: ignore[no-any-return]
-        for candidate in (container, owner):
-            own = list(attributes(candidate).items()) if self.family(candidate) is not Family.MODULE else []
-            # An owner's limit may be for another of its containers. Libraries' queues and caches have no such other.
-            is_sure = candidate is container or sum(self.is_container(value) for _, value in own) == 1
-            endings = _LIMIT_NAMES if is_sure else () if is_users_class(type(candidate)) else _LIMIT_NAMES[:1]
-            endings += ("limit",) if candidate is container else ()
-            for name, value in own:
-                if type(name) is str and name.endswith(endings) and type(value) is int:
-                    return value if self.length(container) <= value < _NO_LIMIT else None
-        return None
+    def parts(self, obj: object) -> Parts:
+        parts = self.kind(obj).layout.parts
+        return [(name, part) for name, part in parts(obj) if part is not None] if parts else []
 
-    def unseen(self, obj: Any) -> list[Any]:
-        """What an array or a tensor holds that the collector cannot see, autograd graphs apart."""
-        family = self.family(obj)
-        if family is Family.ARRAY:
-            base = array_field(obj, "base")
-            return self.entries(obj) if base is None else [base]
-        if family is Family.TENSOR and self.torch:
-            return [part for _, part in self.torch.parts(obj)]
-        return []
-
-    def storages(self, obj: object) -> list[Any]:
-        return self.torch.storages(obj) if self.torch and self.family(obj) is Family.TENSOR else []
-
-    def graph_edges(self, obj: Any) -> pytorch.Named:
-        """A tensor's node, or a node's saved tensors and inputs."""
-        family = self.family(obj)
-        if self.torch and family is Family.NODE:
-            inputs = enumerate(self.torch.inputs(obj))
-            return self.torch.saved(obj) + [(f"next_functions[{n}][0]", node) for n, node in inputs if node is not None]
-        if self.torch and family is Family.TENSOR and (node := self.torch.grad_fn(obj)) is not None:
-            return [("grad_fn", node)]
-        return []
-
-    def is_part_of(self, obj: object, child: object) -> bool:
-        """From Python 3.13 a BytesIO shows the collector its buffer, which its own size and length count already."""
-        return type(child) is bytes and self.kind(obj).base is io.BytesIO
-
-    def all_held(self, obj: Any) -> list[Any]:
-        """Every object that this one keeps alive, storages apart."""
-        found = referents(obj)
-        family = self.family(obj)
-        if family is Family.DICT:
-            found += dict.keys(obj)  # the collector skips keys that are all strings
-        elif family is Family.BUFFER:
-            found = [child for child in found if not self.is_part_of(obj, child)]
-        elif family is Family.CLASS:
-            found += weakref.getweakrefs(obj)  # its bases and the ABC caches keep these while it lives
-        elif family is Family.NODE and self.torch:
-            found += [saved for _, saved in self.torch.saved(obj)]
-            found += [node for node in self.torch.inputs(obj) if node is not None]
-        elif family is Family.ARRAY or family is Family.TENSOR:
-            found += self.unseen(obj)
-            found += [child for _, child in self.graph_edges(obj)]
+    def traits(self, obj: object) -> set[Trait]:
+        kind, found = self.kind(obj), {trait for adapter in self.adapters for trait in adapter.traits(obj)}
+        is_foreign = kind.layout.family in (Family.OTHER, Family.C_CONTAINER) and not kind.adapter
+        if kind.layout.is_opaque or (is_foreign and any(map(_is_an_extensions, mro(type(obj))))):
+            found.add(Trait.OPAQUE)
         return found
 
+    def _kind_of_class(self, cls: type) -> Kind:
+        known = self._kinds.get(id(cls))
+        if known is None or known[0]() is not cls:
+            known = self._kinds[id(cls)] = weakref.ref(cls), self._classify(cls)
+        return known[1]
 
-@contextmanager
-def reading() -> Iterator[Reader]:
-    """Look at the heap with the collector paused, so that our allocations trigger no finalizer."""
-    reader = Reader()
-    enabled = gc.isenabled()
-    try:
-        gc.disable()
-        with reader.torch.unobserved() if reader.torch else nullcontext():
-            yield reader
-    finally:
-        if enabled:
-            gc.enable()
+    def _layout(self, cls: type) -> tuple[Layout, Adapter | None]:
+        lineage = mro(cls)
+        if layout := _ATOMS.get(id(cls)) or next(filter(None, map(_BUILT_IN.get, map(id, lineage))), None):
+            return layout, None
+        for adapter in self.adapters:
+            with self.faults.losing("what some objects hold in C"):
+                if layout := adapter.layout(cls):
+                    return layout, adapter
+        if any(map(_is_a_c_container, lineage)):
+            return Layout(Family.C_CONTAINER, Mode.ITEMS, length=lambda container: len(referents(container))), None
+        return Layout(), None
+
+    def _classify(self, cls: type) -> Kind:
+        (layout, adapter), flags, name, module = self._layout(cls), class_flags(cls), class_name(cls), class_module(cls)
+        header = _GC_HEADER * bool(flags & _HAS_GC) + _MANAGED_DICT * bool(flags & _HAS_MANAGED_DICT)
+        size = class_sizes(cls)[0] + header + layout.extra
+        measure = layout.measure or _measurer(cls, layout, size, header)
+        hidden = _hidden(layout, self.faults) if layout.parts or layout.entries else None
+        tier = Tier.USER
+        if is_our_module(module) and not adapter:
+            tier = Tier.OURS
+        elif is_plumbing(cls):
+            tier = Tier.PLUMBING
+        elif layout.family is Family.CLASS:
+            tier = Tier.LIBRARY  # any object leads to its class, and so into a library, which has shorter names
+        number = self._number(module, name, layout)
+        group = self._number(*_AUTOGRAD, layout) if layout.family is Family.NODE else number
+        rule = WalkRule(number, group, layout.mode, tier, size, layout.unit, layout.least, measure, hidden)
+        return Kind(name, layout, rule, adapter)
+
+    def _number(self, module: str, name: str, layout: Layout) -> int:
+        family = layout.family
+        number = self._numbers.setdefault((module, name, family), len(self.types))
+        if number == len(self.types):
+            self.families.append(family)
+            self.types.append(
+                TypeInfo(
+                    name,
+                    layout.device,
+                    is_container=family in CONTAINERS or family is Family.ARRAY,
+                    is_data=family in (Family.BUFFER, Family.ARRAY, Family.STORAGE),
+                    is_storage=family is Family.STORAGE,
+                    is_node=family is Family.NODE,
+                    is_function=family is Family.FUNCTION,
+                )
+            )
+        return number
+
+
+def _measurer(cls: type, layout: Layout, size: int, header: int) -> Callable[[Any], tuple[int, int]] | None:
+    """For a class whose length or size the walk cannot read by itself."""
+    length, unit = layout.length, layout.unit
+    if layout.mode not in (Mode.LEAF, Mode.FIELDS, Mode.ITEMS):
+        return None
+    if length and unit:
+        return lambda obj: (entries := length(obj), size + unit * entries)
+    if layout.base is CodeType or layout.family in (Family.CLASS, Family.MODULE):
+        return None  # they are many, and their bytes matter little
+    in_c = (found for base in mro(cls) if type(found := members(base).get("__sizeof__")) is MethodDescriptorType)
+    sizeof: Any = next(in_c, object.__sizeof__)
+    if sizeof is object.__sizeof__ and not length:
+        return None
+
+    def measure(obj: object) -> tuple[int, int]:
+        try:
+            return length(obj) if length else 0, sizeof(obj) + header + layout.extra
+        except Exception:  # an extension's __sizeof__ may refuse
+            return 0, size
+
+    return measure
+
+
+def _hidden(layout: Layout, faults: Faults) -> Callable[[Any], list[Any]]:
+    parts, entries = layout.parts, layout.entries
+
+    def hidden(obj: object) -> list[Any]:
+        try:
+            return ([part for _, part in parts(obj)] if parts else []) + ((entries and entries(obj)) or [])
+        except Exception as error:
+            faults.note("what some objects hold in C", error)
+            return []
+
+    return hidden
+
+
+def is_lru_cache(obj: object) -> bool:
+    return is_a(obj, LRU_CACHE)

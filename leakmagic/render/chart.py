@@ -32,6 +32,8 @@ def _spell(value: float, group: str) -> str:
 
 
 class _Plot:
+    """The scales of one chart."""
+
     def __init__(self, series: Sequence[Series], height: int, least_top: int) -> None:
         self.group, self.bottom = series[0].group, _TOP + height
         self.last = max(2, *(max(one.executions) for one in series))

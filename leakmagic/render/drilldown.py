@@ -14,6 +14,8 @@ Look = Callable[[Handle], View | None]
 
 
 class DrillDown:
+    """The widgets, and the way that the user has come."""
+
     def __init__(self, look: Look) -> None:
         self._look = look
         self._visited: list[Handle] = []
@@ -65,9 +67,10 @@ class DrillDown:
         view = self._look(handle) or View("gone: it has been freed, or is no longer there", [], [])
         self._status.value = framed(
             f"<p><code>{markup(handle.name)}</code> is now <b>{markup(view.description)}</b></p>"
+            f'<p class="lm-faint">{markup(view.retained)}</p>'
         )
         lists = (
-            (self._referrers, "Held by (Python objects only; choose one to go there)", view.referrers),
+            (self._referrers, "Held by (choose one to go there)", view.referrers),
             (self._contents, "Holds", view.contents),
         )
         for choice, caption, neighbours in lists:

@@ -17,7 +17,7 @@ sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 
 
 class DrawingError(RuntimeError):
-    pass
+    """Graphviz gave no picture."""
 
 
 def draw(dot: str, file_format: str) -> bytes:

@@ -4,11 +4,10 @@ import html
 import unicodedata
 from collections.abc import Iterator
 
-from leakmagic.report import Finding, Report, Watch, WatchLine
+from leakmagic.report import THIS_CELL, Finding, Report, Watch, WatchLine
 from leakmagic.units import plural, spell_by_device
 
 MINOR_BYTES = 1000
-THIS_CELL = "this cell"
 
 
 def printable(text: str) -> str:
@@ -66,6 +65,8 @@ def _projection(size: int) -> str:
 
 def finding_amount(finding: Finding, report: Report | None = None) -> str:
     text = f"{_amount(finding.bytes_per_run, finding.bytes_by_device, finding._resources)} per run"
+    if finding._period and finding._period > 1:
+        text += f" on average, stored every {finding._period} runs"
     if report and len(report.findings) > 1 and report.bytes_per_run and finding.bytes_per_run:
         share = finding.bytes_per_run / report.bytes_per_run
         text += f", {share:.0%}" if share >= 0.01 else ", under 1%"

@@ -1,0 +1,39 @@
+"""All that is known of other libraries, one file or folder each. None is imported unless the process has done so."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from leakmagic.adapters.arrow import Arrow
+from leakmagic.adapters.numpy import Numpy
+from leakmagic.adapters.torch import Torch
+from leakmagic.heap.classes import attributes
+from leakmagic.heap.kinds import Adapter
+
+# A module, a name that it has once its import is far enough on, and its adapter.
+_KNOWN: tuple[tuple[str, str, Callable[[Any], Adapter]], ...] = (
+    ("numpy", "ndarray", Numpy),
+    ("torch", "autograd", Torch),
+    ("pyarrow", "default_memory_pool", Arrow),
+)
+
+
+@cache
+def _adapter(make: Callable[[Any], Adapter], module: Any) -> Adapter:
+    return make(module)
+
+
+def loaded() -> list[Adapter]:
+    found = ((make, sys.modules.get(name), sign) for name, sign, make in _KNOWN)
+    return [_adapter(make, module) for make, module, sign in found if sign in attributes(module)]
+
+
+def hide_from_compilers(*functions: Any) -> None:
+    for adapter in loaded():
+        for function in functions:
+            adapter.hide_from_compiler(function.__code__)
+
+
+def versions() -> dict[str, str]:
+    return {name: version for adapter in loaded() for name, version in adapter.versions().items()}

@@ -1,0 +1,147 @@
+"""All that we ask of torch, most of it private API. Each feature is probed by use, and a missing one costs only itself."""
+
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FunctionType
+from typing import Any
+
+from leakmagic.adapters.torch import devices
+from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
+from leakmagic.adapters.torch.operators import DispatchMode, ModeStack
+from leakmagic.adapters.torch.storages import STORAGE_OVERHEAD, DeviceMemory, Storages
+from leakmagic.adapters.torch.tensors import REFUSALS, TENSOR_OVERHEAD, Tensors
+from leakmagic.adapters.torch.unwind import METADATA_KEY
+from leakmagic.faults import Faults
+from leakmagic.heap.classes import class_module, class_name, is_a, members, mro
+from leakmagic.heap.interpreter import referents
+from leakmagic.heap.kinds import Adapter, Family, Layout, Mode, OperatorWatch, Trait
+
+# These record the operators that they see.
+_RECORDERS = re.compile(r"[/\\]torch[/\\](?:_export|_functorch|export|fx|jit|onnx)[/\\]")
+
+
+class Torch(Adapter):
+    """Reads tensors, storages and autograd graphs, and torch's counters."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._storages, self._nodes = Storages(), Nodes(module)
+        self._tensors = Tensors(module, self._storages)
+
+    def versions(self) -> dict[str, str]:
+        return {"torch": str(vars(self._module).get("__version__"))}
+
+    def layout(self, cls: type) -> Layout | None:
+        if type.__subclasscheck__(self._tensors.base, cls):
+            return Layout(Family.TENSOR, extra=TENSOR_OVERHEAD, parts=self._tensors.parts)
+        if type.__subclasscheck__(DeviceMemory, cls):
+            return Layout(Family.STORAGE, Mode.LEAF, measure=lambda memory: (0, memory.size), device=class_name(cls))
+        if self._storages.is_storage_class(cls):
+            return Layout(
+                Family.STORAGE, extra=STORAGE_OVERHEAD, measure=self._storages.measure, parts=self._storages.parts
+            )
+        if self._nodes.is_node_class(cls):
+            is_opaque = self._nodes.may_hide_saved(cls)
+            parts, extra = self._nodes.reader(cls), NODE_BYTES - object.__sizeof__(object())
+            return Layout(Family.NODE, Mode.ITEMS, extra=extra, parts=parts, is_opaque=is_opaque)
+        return Layout() if cls is self._module.device or cls is self._module.dtype else None
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        core = self._module._C
+        was_enabled = core.is_grad_enabled()
+        try:
+            core._set_grad_enabled(False)  # or asking for a sparse tensor's values would make a node
+            with self._tensors.undispatched():
+                yield
+        finally:
+            core._set_grad_enabled(was_enabled)
+
+    def forget(self) -> None:
+        self._storages.forget()
+
+    def is_incidental(self, obj: Any) -> bool:
+        """torch keeps the wrapper of a storage or a node once we have asked for it."""
+        if type(obj) is dict:
+            return len(obj) == 1 and next(iter(obj), None) is METADATA_KEY
+        cls = type(obj)
+        is_torchs = class_module(cls).startswith("torch") or not referents(obj)
+        return is_torchs and (self._storages.is_storage_class(cls) or self._nodes.is_built_in(cls))
+
+    def is_unavoidable_garbage(self, obj: Any) -> bool:
+        """Each `torch.cuda.memory_allocated()` leaves this closure in a cycle of 20 kB."""
+        return type(obj) is FunctionType and obj.__code__.co_name == "_recurse_add_to_result"
+
+    def traits(self, obj: Any) -> Collection[Trait]:
+        if is_a(obj, self._tensors.base):
+            return self._tensors.traits(obj)
+        if self._nodes.is_node_class(type(obj)):
+            return [Trait.PACK_HOOK] * self._nodes.has_pack_hook(obj)
+        # A node's hooks are in a dict, by handle number.
+        entries = list(dict.items(obj)) if is_a(obj, dict) else []
+        are_hooks = (
+            type(key) is int and any("__call__" in members(cls) for cls in mro(type(hook))) for key, hook in entries
+        )
+        return [Trait.HOOK_TABLE] if entries and all(are_hooks) else []
+
+    def hide_from_compiler(self, code: CodeType) -> None:
+        with suppress(*REFUSALS):
+            api = self._module._C._dynamo.eval_frame
+            api.set_code_exec_strategy(code, api._FrameExecStrategy(*[api._FrameAction.SKIP] * 2))
+
+    def spell(self, obj: object) -> str:
+        return self._tensors.spell(obj)
+
+    def element_bytes(self, obj: object) -> int:
+        return self._tensors.element_bytes(obj)
+
+    def host_buffer(self, obj: object) -> tuple[int, int, bool] | None:
+        if is_a(obj, DeviceMemory):
+            return None
+        device, address, size = self._storages.facts(obj)
+        return (address, size, not self._storages.is_foreign(obj)) if device == "cpu" else None
+
+    def sharers(self, obj: object) -> list[Any]:
+        return (
+            list(map(self._storages.first_alike, self._tensors.storages(obj))) if is_a(obj, self._tensors.base) else []
+        )
+
+    def state(self, obj: object) -> tuple[Hashable, int] | None:
+        return self._tensors.state(obj) if is_a(obj, self._tensors.base) else None
+
+    def node_number(self, node: object) -> int | None:
+        return self._nodes.number(node)
+
+    def next_node_number(self) -> int | None:
+        return self._nodes.next_number()
+
+    def allocated(self, in_use: Collection[str]) -> dict[str, int]:
+        return devices.allocated(self._module, in_use)
+
+    def device_memory(self) -> dict[str, tuple[int, int, int]]:
+        return devices.cuda_memory(self._module)
+
+    def is_distributed(self) -> bool:
+        distributed = self._module.distributed
+        return bool(distributed.is_available() and distributed.is_initialized())
+
+    def operator_watch(
+        self, read: Callable[[], int], note: Callable[[str, int], None], faults: Faults
+    ) -> OperatorWatch | None:
+        stack = ModeStack(self._module)
+        return DispatchMode(stack, self._tensors, read, note, faults) if stack.works and stack.is_safe else None
+
+    def records_operators(self, code: CodeType) -> bool:
+        # Libraries often ask `is_tracing()` and the like, which starts nothing.
+        return bool(_RECORDERS.search(code.co_filename)) and not code.co_name.lstrip("_").startswith("is_")
+
+    def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
+        lacks = {
+            "what each autograd node saves": has_nodes and not self._nodes.shows_saved,
+            "the line that built the graph": has_nodes and self._nodes.next_number() is None,
+            "the operator that takes native memory": has_native and not ModeStack(self._module).works,
+            "the CUDA allocator's own count, and how much of the device is free": devices.hides_counts(self._module),
+        }
+        details = "; ".join(detail for detail, is_lacking in lacks.items() if is_lacking)
+        return details and f"Not measured, since this torch does not tell: {details}."

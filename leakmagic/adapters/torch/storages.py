@@ -1,0 +1,84 @@
+"""The memory behind tensors. Each buffer counts once, however many tensors or storages share it."""
+
+from functools import cache
+from typing import Any
+
+from leakmagic.heap.classes import class_name, members, mro
+from leakmagic.heap.kinds import Parts
+
+# malloc's growth per storage besides its data, on torch 2.13 for x86-64.
+STORAGE_OVERHEAD = 176
+
+
+class DeviceMemory:
+    """Stands in a snapshot for a storage's bytes on a device. Each device has a subclass, named for it."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+@cache
+def _memory_class(device: str) -> type[DeviceMemory]:
+    return type(device, (DeviceMemory,), {})
+
+
+def _base(cls: type) -> type | None:
+    """The class in C. Old releases have one for each device."""
+    return next(
+        (base for base in mro(cls) if class_name(base).endswith("StorageBase") and "_cdata" in members(base)), None
+    )
+
+
+class Storages:
+    """Reads storages through their base class's own descriptors."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, int], Any] = {}
+        self._apis: dict[int, Any] = {}
+
+    def forget(self) -> None:
+        self._first, self._apis = {}, {}
+
+    def is_storage_class(self, cls: type) -> bool:
+        return _base(cls) is not None
+
+    def _api(self, storage: object) -> Any:
+        if id(type(storage)) not in self._apis:
+            self._apis[id(type(storage))] = members(_base(type(storage)) or object)
+        return self._apis[id(type(storage))]
+
+    def facts(self, storage: object) -> tuple[str, int, int]:
+        """Its device, address and bytes. A storage with no memory behind it has no bytes."""
+        api = self._api(storage)
+        try:
+            device = str(api["device"].__get__(storage))
+            address = 0 if device == "meta" else api["data_ptr"](storage)
+            return (device, address, api["nbytes"](storage)) if address else ("cpu", 0, 0)
+        except (KeyError, RuntimeError, TypeError):
+            return "cpu", 0, 0
+
+    def first_alike(self, storage: object) -> Any:
+        """The one that is charged for its memory. Old releases make another wrapper each time that we ask."""
+        device, address, _ = self.facts(storage)
+        return self._first.setdefault((device, address), storage) if address else storage
+
+    def measure(self, storage: object) -> tuple[int, int]:
+        device, address, size = self.facts(storage)
+        is_first = self._first.setdefault((device, address), storage) is storage
+        return 0, STORAGE_OVERHEAD + size * (is_first and device == "cpu")
+
+    def parts(self, storage: object) -> Parts:
+        device, address, size = self.facts(storage)
+        if address and (first := self._first.setdefault((device, address), storage)) is not storage:
+            return [("storage", first)]
+        return [("memory", _memory_class(device)(size))] if device != "cpu" else []
+
+    def is_foreign(self, storage: object) -> bool:
+        """Whether its memory may be someone else's, as with `from_numpy`. We can tell only that it is not resizable."""
+        resizable = self._api(storage).get("resizable")
+        return resizable is None or not resizable(storage)
+
+    def is_in_shared_memory(self, storage: object) -> bool:
+        """torch calls any storage on a GPU shared."""
+        is_shared = self._api(storage).get("is_shared")
+        return is_shared is not None and is_shared(storage) and self.facts(storage)[0] == "cpu"

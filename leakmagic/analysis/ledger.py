@@ -1,0 +1,160 @@
+"""The ledger: what the allocators count, less what the snapshots explain."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.growth import Growth, Place, Source
+from leakmagic.analysis.signatures import Explained
+from leakmagic.analysis.trend import UNSETTLED, Points, Shape, Trend, counter_trend, rate, slope, trend
+
+MALLOC = Source("malloc", "native")
+BLOCKS = Source("blocks", "Python's small blocks")
+RESIDENT = Source("resident", "memory outside malloc")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The counters' readings, and how far they can be trusted."""
+
+    readings: Mapping[Source, Points]
+    released: Mapping[Source, int] = field(default_factory=dict)
+    """What went when garbage from before the check was collected at last."""
+    is_exact: bool = True
+    """Whether `MALLOC` is malloc's own count, and not the resident set."""
+    is_distributed: bool = False
+
+
+class Balance(NamedTuple):
+    """The ledger's result."""
+
+    growths: list[Growth]
+    remainders: dict[Source, Points]
+    sensitivity: dict[Source, float]
+    """The least growth per run that would have shown, had the check been free to run on; absent with too few runs."""
+    floors: dict[Source, float]
+    """The same, in the runs that it has had."""
+
+
+class _Account(NamedTuple):
+    explained: Any
+    error: float
+    """Per run."""
+    total: float
+    least: float
+    drift: float
+    unit: int = 1
+
+
+def balance(ledger: Ledger, explained: Explained) -> Balance:
+    result = Balance([], {}, {}, {})
+    for source, points in ledger.readings.items():
+        if source.kind == "resource":
+            result.growths.extend(_resource_growth(source, points))
+            continue
+        account = _account(source, ledger, explained)
+        whole = _remainder(points, explained.runs, account.explained)
+        # The first run replaces values that are frozen, and that only the collector could free.
+        remainder = [point for point in whole if point[0]]
+        remainder = whole if len(remainder) < 3 else remainder
+        if len(remainder) < 3:
+            continue
+        floor = max(account.total / (remainder[-1][0] - remainder[0][0]), account.least)
+        counted = [point for point in points if point[0] >= remainder[0][0]]
+        found = _remainder_trend(remainder, counted, max(floor, account.error), account)
+        kept = whole[-1][1] - whole[0][1] - ledger.released.get(source, 0)
+        if kept < (remainder[-1][1] - remainder[0][1]) / 2 and ledger.released.get(source):
+            found = Trend()
+        result.remainders[source], result.floors[source] = remainder, max(floor, account.error)
+        result.sensitivity[source] = max(
+            min(floor, max(account.drift, account.total / limits.MOST_RUNS)), account.error
+        )
+        if found != Trend():
+            start = len(remainder) // 3 if found.shape >= Shape.DOUBTFUL and found.wait == 1 else 0
+            sizes = [(run, account.unit * (value - remainder[0][1])) for run, value in remainder]
+            per_run = rate(_steps(sizes, account.total * account.unit) if found.wait > 1 else sizes[start:], found)
+            result.growths.append(
+                Growth(Place.NATIVE, found, sizes, {source.device: per_run}, per_run / account.unit, source=source)
+            )
+    return result
+
+
+def _account(source: Source, ledger: Ledger, explained: Explained) -> _Account:
+    def per_run(values: Any) -> float:
+        return abs(float(values[-1])) / max(1, explained.runs[-1])
+
+    nothing, host = np.zeros(len(explained.runs)), explained.data + explained.estimated
+    if source.kind == "blocks":
+        error = limits.BLOCKS_PER_OBJECT * per_run(explained.objects)
+        return _Account(
+            explained.objects, error, limits.BLOCKS_TOTAL, limits.BLOCKS_LEAST, limits.BLOCKS_DRIFT, limits.BLOCK_BYTES
+        )
+    if source.kind == "device":
+        size, blocks = explained.by_device.get(source.device, (nothing, nothing))
+        error = limits.DEVICE_BLOCK * per_run(blocks) + limits.ESTIMATE_ERROR * per_run(size)
+        return _Account(size, error, 0, limits.DEVICE_BLOCK, limits.DEVICE_BLOCK)
+    error = limits.ESTIMATE_ERROR * per_run(explained.estimated) + limits.DATA_ERROR * per_run(explained.data)
+    if source.kind == "malloc" and ledger.is_exact:
+        least = limits.NATIVE_LEAST + limits.DISTRIBUTED_DRIFT * ledger.is_distributed
+        return _Account(host, error, limits.NATIVE_TOTAL, least, max(least, limits.NATIVE_DRIFT))
+    if source.kind == "resident":
+        host, error = nothing, limits.RESIDENT_FACTOR * (per_run(host) + abs(slope(ledger.readings.get(MALLOC, ()))))
+    elif source.kind == "child":
+        host, error = nothing, 0
+    return _Account(host, error, limits.RESIDENT_TOTAL, limits.RESIDENT_DRIFT, limits.RESIDENT_DRIFT)
+
+
+def _remainder(points: Points, runs: Sequence[int], explained: Any) -> Points:
+    """Between two snapshots we know what is explained only if it stayed, or if the counter rose evenly."""
+    if not points:
+        return []
+    times, values = np.array(points).T
+    is_known = np.isin(times, runs)
+    for (start, end), change in zip(pairwise(runs), np.diff(explained), strict=True):
+        inside = slice(*times.searchsorted([start, end + 1]))
+        steps = np.diff(values[inside]) / np.diff(times[inside])
+        is_known[inside] |= not change or (
+            (len(steps) > 0 and np.ptp(steps) <= max(abs(steps).max(), abs(change)) / 2)
+            or abs(change) < limits.NATIVE_DRIFT
+        )
+    remainder = values - np.interp(times, runs, explained).astype(np.int64)
+    return list(zip(times[is_known].tolist(), remainder[is_known].tolist(), strict=True))
+
+
+def _remainder_trend(remainder: Points, counted: Points, floor: float, account: _Account) -> Trend:
+    span, rise = remainder[-1][0] - remainder[0][0], remainder[-1][1] - remainder[0][1]
+    drift = max(account.drift, account.error)
+    # When objects go, the remainder can rise though the process does not.
+    if counted[-1][1] - counted[0][1] < span * min(floor, drift) / 2 and counted[-1][1] - counted[0][1] < account.total:
+        return Trend()
+    found = counter_trend(remainder, floor, drift)
+    if found.shape >= Shape.DOUBTFUL or rise < max(account.total, span * account.error):
+        return Trend() if found.shape is Shape.PLATEAU else found
+    steps = _steps(remainder, max(account.total, span * account.error / limits.SURE_RISES))
+    stepped = trend(steps)
+    if stepped.shape is Shape.GROWING and stepped.wait > 1:
+        return stepped if stepped.rises > 2 else stepped._replace(shape=Shape.DOUBTFUL)
+    if found.shape is Shape.PLATEAU or rise * account.unit < limits.NATIVE_STEP:
+        return found
+    # It took much, but not steadily. Either it has stopped, or we cannot tell.
+    last_rise = next(run for run, value in remainder if remainder[-1][1] - value < rise / 10)
+    has_stopped = remainder[-1][0] - last_rise >= limits.SHORT_QUIET
+    return Trend(Shape.PLATEAU, found.is_settled) if has_stopped else UNSETTLED._replace(shape=Shape.DOUBTFUL)
+
+
+def _steps(points: Points, least: float) -> Points:
+    """The series with only its large steps."""
+    steps = (late - early if abs(late - early) >= least else 0 for (_, early), (_, late) in pairwise(points))
+    return list(zip((run for run, _ in points), accumulate(steps, initial=0), strict=True))
+
+
+def _resource_growth(source: Source, points: Points) -> Iterator[Growth]:
+    found = trend(points)
+    if found.shape is not Shape.GROWING and found.rises < limits.FEWEST_RUNS:  # a pool has started, or a log was opened
+        found = Trend(is_settled=found.is_settled or points[-1][0] >= limits.UNSTEADY_RUNS)
+    if found != Trend():
+        yield Growth(Place.RESOURCE, found, points, count=rate(points, found), source=source)

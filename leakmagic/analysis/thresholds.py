@@ -1,0 +1,98 @@
+"""Every number on which a verdict turns, with its reason. Sizes are in bytes."""
+
+# Runs
+
+DEFAULT_WARMUP = 2
+"""The first run makes caches and gradients, and the second an optimizer's state."""
+FEWEST_RUNS = 3
+"""Two rises tell growth from a step, and one run is traced."""
+USUAL_RUNS = 5
+"""Enough to see twice what comes every second run."""
+MOST_RUNS = 58
+"""Native caches fill for 25 runs and more. With the usual warm-up this is 60 executions."""
+PATIENCE_SECONDS = 10
+"""After this a check stops, unless it is in doubt."""
+DOUBT_RUNS = 16
+"""A check that is in doubt takes this many, however slow they are."""
+DISTRIBUTED_RUNS = 10
+"""Ranks must stay in step, so none may decide for itself to run on."""
+QUIET_ITERATIONS, QUIET_SECONDS = 400, 1.0
+"""A loop's iterations repeat nothing, so a quiet one is followed for longer: readers work in bursts."""
+MOST_ITERATIONS, PERIODS_WANTED = 5000, 5
+"""A loop that grows in bursts is followed through so many of them."""
+
+# Snapshots
+
+SNAPSHOT_SPACING = 1.5
+"""Each comes this many times later than the last, so that their cost in all is linear in the runs."""
+EVENT_BYTES, EVENT_SHARE = 8_000, 0.25
+"""A run whose counters move so differently from the last one's is worth a snapshot."""
+SNAPSHOTS_IN_DOUBT, SNAPSHOTS_ON_EVENTS = 6, 16
+"""At most so many for each doubling of the runs."""
+MANY_YOUNG_OBJECTS = 20_000
+"""Once a check has retained so many, collecting after each run would take quadratic time."""
+ALWAYS_READ = 64
+"""After this many runs, the counters that are slow to read are read at snapshots only."""
+
+# Trends
+
+EVEN = 0.75
+"""Rises are even if the least is this share of the greatest. Random values seldom rise evenly."""
+EVEN_COUNTER = 0.9
+"""The same for an allocator's counter, which healthy code moves too."""
+SURE_RISES = 4
+"""Random values rise so often in a row once in 120 times."""
+NOISE_SHARE = 0.25
+"""A series that falls by less than this share of its rise counts as rising."""
+SLOWING = 0.4
+"""Growth whose rate falls below this share of its earlier rate may be a cache that is nearly full."""
+ENOUGH_POINTS, UNSTEADY_RUNS = 8, 12
+"""Fewer points, or fewer runs, do not show where the floor of an unsteady series lies."""
+SAWTOOTH_RUNS = 6
+"""Random values seldom climb for so long."""
+SHORT_QUIET, LONG_QUIET = 6, 24
+"""Runs without a rise that show a plateau: after steady growth, and after a step that might come again."""
+
+# Signatures
+
+NOTABLE_BYTES = 8_000
+"""The kernel and libraries take less than this now and then, for caches of their own."""
+MOST_APART = 8
+"""More holders of one shape than this are one cause."""
+MOST_HOLDERS = 2_000
+"""Each is judged by Python code. Those that gained least are judged together."""
+MOVED = 0.25
+"""What a holder gains was moved there if the heap's total for that type changes by less than this share of it."""
+CYCLE_BYTES = 32_000
+"""Less garbage than this a run is usual in libraries, and does no harm."""
+GARBAGE_BLOCK = 200
+"""More than a small object takes on average, so that no garbage worth weighing is passed over."""
+
+# The ledger
+
+NATIVE_TOTAL, NATIVE_LEAST = 64_000, 100
+"""Unexplained growth in malloc counts from so much in all, and so much per run."""
+NATIVE_DRIFT = 3_000
+"""Healthy libraries drift by up to this a run over their first dozen runs."""
+NATIVE_STEP = 1_000_000
+"""One-off steps are usual with new input shapes. From this size they are reported."""
+DISTRIBUTED_DRIFT = 4_000
+"""torch's flight recorder keeps the last 2,000 collectives."""
+BLOCKS_TOTAL, BLOCKS_LEAST, BLOCKS_DRIFT = 600, 4, 20
+"""As for malloc, in Python's own small blocks. The kernel's threads hold a few hundred at times."""
+BLOCK_BYTES = 32
+"""What a number takes. Python counts its blocks and not their bytes, so a lost one is charged this."""
+BLOCKS_PER_OBJECT = 4
+"""A container or an instance also has tables, so each object that we see may explain this many."""
+ESTIMATE_ERROR, DATA_ERROR = 0.5, 0.15
+"""Sizes of objects and autograd nodes are estimates. Those of buffers are exact, but for spare capacity."""
+RESIDENT_TOTAL, RESIDENT_DRIFT = 32_000_000, 500_000
+"""A resident set moves in steps of megabytes on healthy code."""
+RESIDENT_FACTOR = 1.5
+"""What malloc or Python takes may become resident too, with slack."""
+DEVICE_BLOCK = 512
+"""CUDA's allocator rounds each block up to this."""
+SENSITIVITY_MARGIN = 1.5
+"""A clean report claims only growth that is this far above a floor, since noise can take a leak just below one."""
+LINE_NOISE = 20_000
+"""One traced run cannot place less native growth than this on a line."""

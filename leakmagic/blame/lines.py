@@ -1,0 +1,200 @@
+"""Plans the traced runs, and gathers what each showed of each growth."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from leakmagic import adapters
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.growth import Growth, Place
+from leakmagic.analysis.ledger import MALLOC
+from leakmagic.analysis.trend import Shape
+from leakmagic.blame import bytecode
+from leakmagic.blame.operators import CounterTracer, OperatorTracer
+from leakmagic.blame.probes import BindingProbe, ContainerProbe, CounterProbe, InstanceProbe, NodeProbe
+from leakmagic.blame.source import Site
+from leakmagic.blame.trace import Tracer, Visit
+from leakmagic.counters.sources import Counters
+from leakmagic.faults import Faults
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.names import Names
+from leakmagic.heap.origin import is_users_class
+from leakmagic.heap.region import Region, regions
+from leakmagic.targets.target import Target
+
+# Each one slows the traced run. Any more are counted, and left unexplained.
+MOST_TRACED = 24
+_MOST_PATHS, _LONGEST_PATH, _MOST_CONTAINERS = 8, 40, 100_000
+_IN_PYTHON = (Place.NAMED, Place.UNNAMED, Place.GARBAGE)
+_MUTABLE = (Family.LIST, Family.DEQUE, Family.DICT, Family.SET, Family.C_CONTAINER)
+_DWARFS = 100
+_NOISY_RUNS, _COLLECTIONS = 5, 4
+
+
+@dataclass(eq=False)
+class Blamed:
+    """What tracing showed of one growth."""
+
+    growth: Growth
+    site: Site | None = None
+    is_in_place: bool = False
+    """A container that was there before took the entries."""
+    replaced: int | None = None
+    """The depth of the first object on the path whose place another took."""
+    operator: str = ""
+    other_lines: Sequence[tuple[int, float]] = ()
+    probes: list[ContainerProbe | BindingProbe | InstanceProbe | CounterProbe] = field(default_factory=list)
+    """The surest first."""
+
+    def conclude(self) -> None:
+        """Call after each traced run."""
+        probe, self.site = next(((one, site) for one in self.probes if (site := one.blame())), (None, None))
+        self.is_in_place = isinstance(probe, ContainerProbe)
+        depths = [one.replaced for one in self.probes if isinstance(one, BindingProbe) and one.replaced is not None]
+        self.replaced = min(depths, default=None)
+        self.other_lines = probe.other_lines() if isinstance(probe, CounterProbe) else ()
+
+
+def most_telling(growths: Sequence[Growth]) -> list[Growth]:
+    return sorted(growths, key=lambda growth: (growth.place in _IN_PYTHON, -growth.bytes_per_run))[:MOST_TRACED]
+
+
+def _runs(growth: Growth) -> int:
+    """The traced runs that it takes to be sure of seeing it grow."""
+    if growth.shape is Shape.PLATEAU and growth.place is not Place.GARBAGE and not growth.limit:
+        return 0
+    if growth.shape is Shape.SAWTOOTH:
+        return 1
+    if growth.place is Place.NATIVE and growth.trend.wait == 1 and growth.source:
+        is_noisy = growth.source.kind == "malloc" and growth.bytes_per_run < limits.LINE_NOISE
+        return _NOISY_RUNS if is_noisy else 3 if growth.source.kind == "resident" else 1
+    return growth.trend.wait
+
+
+class Lines:
+    """Finds the lines of one check's growths."""
+
+    def __init__(self, target: Target, counters: Counters, faults: Faults) -> None:
+        self._target, self._counters, self._faults = target, counters, faults
+        self._blamed: list[Blamed] = []
+        self._run_starts: list[int] = []
+        self._nodes: NodeProbe | None = None
+        self._recording_lines: set[int] = set()
+        self._visits: list[Visit] = []
+        self._may_own_native = False
+
+    def runs_needed(self, growths: Sequence[Growth]) -> int:
+        in_python = [_runs(growth) for growth in growths if growth.place in _IN_PYTHON]
+        in_counters = [_runs(growth) for growth in growths if growth.place not in _IN_PYTHON]
+        return max(in_python, default=0) + max(in_counters, default=0) + any(map(self.may_be_an_operators, growths))
+
+    def may_be_an_operators(self, growth: Growth) -> bool:
+        if growth.source != MALLOC or growth.shape is not Shape.GROWING or _runs(growth) > 1:
+            return False
+        return any(adapter.operator_watch(int, lambda *_: None, self._faults) for adapter in adapters.loaded())
+
+    def note_run_start(self) -> None:
+        if (number := _next_node_number()) is not None:
+            self._run_starts.append(number)
+            del self._run_starts[: -limits.ALWAYS_READ]  # or the list would grow, as a leak does
+
+    def of(self, growth: Growth) -> Blamed:
+        return next((one for one in self._blamed if one.growth.is_like(growth)), Blamed(growth))
+
+    def maker_of(self, node_number: int | None) -> Site | None:
+        return self._nodes.maker_of(node_number) if self._nodes else None
+
+    def last_match(self, patterns: Sequence[bytecode.Pattern]) -> Site | None:
+        return bytecode.last_match(patterns, self._visits)
+
+    def prepare(self, names: Names, growths: Sequence[Growth]) -> None:
+        """The probes hold containers, so call `release` when the traced runs are over."""
+        self._blamed = [Blamed(growth) for growth in most_telling(growths)]
+        named = [one for one in self._blamed if one.growth.place is Place.NAMED and _runs(one.growth)]
+        for one, region in zip(named, regions(names.snapshot, [one.growth.anchors for one in named]), strict=True):
+            with self._faults.losing("the storing line"):
+                self._may_own_native |= names.has_opaque(region.nodes[~region.is_member])
+                one.probes += _holder_probes(names, region, one.growth)
+        for one in self._blamed:
+            if source := one.growth.source:
+                one.probes.append(self._counter_probe(one.growth, self._counters.reader(source, _runs(one.growth) > 1)))
+
+    def release(self) -> None:
+        for one in self._blamed:
+            one.probes = []
+
+    def _counter_probe(self, growth: Growth, read: Callable[[], int]) -> CounterProbe:
+        per_store = max(1, growth.count) if growth.trend.wait == 1 else max(1, growth.count * growth.trend.period)
+        collections = _COLLECTIONS if growth.place is Place.NATIVE and _runs(growth) == 1 else 0
+        return CounterProbe(read, per_store, _runs(growth) if growth.trend.wait == 1 else 1, collections)
+
+    def tracers(self) -> Iterator[Tracer]:
+        """One for each run to trace. Counters are traced apart, since tracing in depth would move them."""
+        objects = self._trace_lines(in_python=True)
+        counters = chain(self._trace_lines(in_python=False), self._trace_operators())
+        growths = [one.growth for one in self._blamed]
+        native = sum(growth.bytes_per_run for growth in growths if growth.place is Place.NATIVE and _runs(growth) == 1)
+        is_nearly_all_native = native > _DWARFS * sum(one.bytes_per_run for one in growths if one.place in _IN_PYTHON)
+        # The runs may not last for both.
+        return (
+            chain(counters, objects) if is_nearly_all_native and not self._may_own_native else chain(objects, counters)
+        )
+
+    def _trace_lines(self, in_python: bool) -> Iterator[Tracer]:
+        group = [one for one in self._blamed if (one.growth.place in _IN_PYTHON) is in_python]
+        for run in range(max((_runs(one.growth) for one in group), default=0)):
+            if probed := [one for one in group if one.site is None and run < _runs(one.growth)]:
+                yield from self._trace(probed, in_python)
+
+    def _trace(self, group: list[Blamed], in_python: bool) -> Iterator[Tracer]:
+        probes, is_top = [probe for one in group for probe in one.probes], self._target.is_top
+        if in_python:
+            nodes = [NodeProbe(_next_node_number, self._run_starts)] if self._run_starts else []
+            lists_visits = any(one.growth.place is not Place.NAMED for one in group)
+            yield (tracer := Tracer(is_top, self._faults, probes, nodes, lists_visits=lists_visits))
+            self._nodes = nodes[0] if nodes else None
+            self._visits += tracer.visits.values()
+        else:
+            yield (counting := CounterTracer(is_top, self._faults, probes))
+            self._recording_lines |= counting.recording_lines
+        for one in group:
+            with self._faults.losing("the storing line"):
+                one.conclude()
+
+    def _trace_operators(self) -> Iterator[Tracer]:
+        for one in self._blamed:
+            top = one.site.top if one.site else None
+            if top and top.line not in self._recording_lines and self.may_be_an_operators(one.growth):
+                yield (tracer := OperatorTracer(self._target.is_top, self._faults, top.line))
+                one.operator, one.site = tracer.blame(one.growth.bytes_per_run) or ("", one.site)
+
+
+def _next_node_number() -> int | None:
+    return next((number for adapter in adapters.loaded() if (number := adapter.next_node_number()) is not None), None)
+
+
+def _holder_probes(
+    names: Names, region: Region, growth: Growth
+) -> Iterator[ContainerProbe | BindingProbe | InstanceProbe]:
+    snapshot, reader, objects = names.snapshot, names.snapshot.reader, names.snapshot.objects
+    is_mutable = region.are(*_MUTABLE)
+    if growth.manner == "entries":
+        yield ContainerProbe(
+            reader, [objects[node] for node in region.nodes[region.is_member & is_mutable][:_MOST_CONTAINERS]]
+        )
+    for node in region.members[np.argsort(-region.member_weights(), kind="stable")[:_MOST_PATHS]].tolist():
+        nodes = snapshot.lineage(node)
+        root = snapshot.roots[nodes[0]]
+        # A function's local cannot be read again, so we hold what it leads to, if that is not itself replaced.
+        if len(nodes) <= _LONGEST_PATH and (root.scope is not None or len(nodes) > 1):
+            yield BindingProbe(reader, root, names.bare_steps(nodes), [objects[one] for one in nodes])
+    if growth.manner == "structure":
+        gained = region.nodes[region.rows["signature"] == growth.gained]
+        classes = [
+            type(objects[node]) for node in [*region.members[:1], *gained[:1]] if is_users_class(type(objects[node]))
+        ]
+        if not region.are(Family.NODE).any():
+            yield ContainerProbe(reader, [objects[node] for node in region.nodes[is_mutable][:_MOST_CONTAINERS]])
+        yield from map(InstanceProbe, classes[-1:])

@@ -1,0 +1,237 @@
+"""What a traced run watches, and which line each of them then blames."""
+
+import gc
+import sys
+from bisect import bisect_right
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from statistics import median
+from types import CellType, TracebackType
+from typing import Any
+
+from leakmagic.blame.source import Site, Spot
+from leakmagic.heap.interpreter import referents
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.links import Step, follow
+from leakmagic.heap.reader import Reader
+from leakmagic.heap.roots import Root
+
+_MOST_ENTRIES = 100_000
+# A line is a suspect if it takes this much of a run's growth.
+_SHARE = 0.3
+_HELD_BY_US = max(map(sys.getrefcount, [[]]))
+
+
+class ContainerProbe:
+    """Watches the length of some containers. It lets go of one as soon as all else has."""
+
+    def __init__(self, reader: Reader, containers: Sequence[Any]) -> None:
+        self._reader = reader
+        self._by_length: dict[Any, list[Any]] = defaultdict(list)
+        for container in containers:
+            self._by_length[reader.kind(container).layout.length].append(container)
+        self._is_single = len(containers) == 1
+        self._added: Counter[Site] = Counter()
+        self._net: Counter[Spot | None] = Counter()
+        self._stored: dict[int, Site] = {}
+
+    def read(self) -> int:
+        total = 0
+        for length, containers in self._by_length.items():
+            counts = list(map(sys.getrefcount, containers))
+            if min(counts, default=_HELD_BY_US + 1) <= _HELD_BY_US:
+                containers[:] = [one for one, count in zip(containers, counts, strict=True) if count > _HELD_BY_US]
+            total += sum(map(length, containers))
+        return total
+
+    def note(self, site: Site, before: int, after: int) -> None:
+        self._net[site.top] += after - before
+        if after > before:
+            self._added[site] += after - before
+            if len(self._stored) < _MOST_ENTRIES:
+                self._stored.update(dict.fromkeys(self._last_address(), site))
+
+    def _only(self) -> Any:
+        return (
+            next((one for containers in self._by_length.values() for one in containers), None)
+            if self._is_single
+            else None
+        )
+
+    def _last_address(self) -> list[int]:
+        container = self._only()
+        try:
+            match self._reader.family(container):
+                case Family.LIST:
+                    return [id(list.__getitem__(container, -1))]
+                case Family.DEQUE:
+                    return [id(deque.__getitem__(container, -1))]
+                case Family.DICT:
+                    return [id(next(dict.__reversed__(container)))]
+        except (IndexError, StopIteration, RuntimeError):  # another thread changed it
+            pass
+        return []
+
+    def blame(self) -> Site | None:
+        """Where a line adds entries that are removed again, the one whose entries stay is to blame."""
+        container, net = self._only(), sum(self._net.values())
+        if self._stored and container is not None and len(self._added) > 1 and net < sum(self._added.values()):
+            is_dict = self._reader.family(container) is Family.DICT
+            entries = list(dict.keys(container)) if is_dict else self._reader.entries(container)
+            if stayed := Counter(self._stored[id(entry)] for entry in entries if id(entry) in self._stored):
+                return stayed.most_common(1)[0][0]
+        return max(self._added, key=lambda site: (self._net[site.top], self._added[site])) if net > 0 else None
+
+
+_Binding = tuple[list[Hashable], int]
+
+
+class BindingProbe:
+    """Watches what a path leads to, and how large that is. It holds only the path's scope."""
+
+    def __init__(self, reader: Reader, root: Root, steps: Sequence[Step], objects: Sequence[object]) -> None:
+        self._reader, self._name, self._steps = reader, root.name, steps
+        self._is_bound = root.scope is not None
+        self._scope = root.scope if self._is_bound else root.value
+        self._adapter = next((reader.kind(one).adapter for one in objects if reader.family(one) is Family.TENSOR), None)
+        self._best: tuple[int, Site] | None = None
+        self.replaced: int | None = None
+        """The fewest steps after which the path came to lead to another object."""
+
+    def _objects(self) -> list[Any]:
+        objects = [self._scope]
+        if self._is_bound:
+            objects = (
+                referents(self._scope) or [None] if type(self._scope) is CellType else [self._scope.get(self._name)]
+            )
+        for step in self._steps:
+            objects.append(None if objects[-1] is None else follow(self._reader, objects[-1], step))
+        return objects
+
+    def read(self) -> _Binding | None:
+        adapter = self._adapter
+        with adapter.quiet() if adapter else nullcontext():
+            objects = self._objects()
+            states = [(adapter and adapter.state(obj)) or (id(obj), 0) for obj in objects]
+            return [identity for identity, _ in states], (states[-1][1] or self._reader.length(objects[-1]))
+
+    def note(self, site: Site, before: _Binding, after: _Binding) -> None:
+        changed = [steps for steps, (old, new) in enumerate(zip(before[0], after[0], strict=True)) if old != new]
+        if changed:
+            self.replaced = changed[0] if self.replaced is None else min(self.replaced, changed[0])
+        gain = max(0, after[1] - before[1])
+        if (
+            after[0][-1] != id(None)
+            and (gain or len(self._steps) in changed)
+            and (self._best is None or gain > self._best[0])
+        ):
+            self._best = gain, self._to_the_raise(site, before[0][-1])
+
+    def _to_the_raise(self, site: Site, earlier: Hashable) -> Site:
+        """An exception gets its traceback where it is caught. The new entries lead to where it was raised."""
+        entry = None if self._adapter else self._objects()[-1]
+        spots = []
+        while type(entry) is TracebackType and id(entry) != earlier:
+            spots.append(Spot(entry.tb_frame.f_code, entry.tb_lineno))
+            entry = entry.tb_next
+        return Site(site.top, (*site.calls, *spots[1:]))
+
+    def blame(self) -> Site | None:
+        return self._best[1] if self._best else None
+
+
+class InstanceProbe:
+    """Finds the line that makes a class's instances, for a structure that may grow anywhere. Each holds its class."""
+
+    def __init__(self, cls: type) -> None:
+        self._class = cls
+        self._made: Counter[Site] = Counter()
+
+    def read(self) -> int:
+        return sys.getrefcount(self._class)
+
+    def note(self, site: Site, before: int, after: int) -> None:
+        self._made[site] += after - before
+
+    def blame(self) -> Site | None:
+        made = {site: count for site, count in self._made.items() if not _is_in_constructor(site)}
+        return max(made, key=made.__getitem__) if sum(self._made.values()) > 0 and made else None
+
+
+def _is_in_constructor(site: Site) -> bool:
+    """While it runs, the call has a reference of its own."""
+    return bool(site.calls) and site.calls[-1].code.co_name in ("__init__", "__new__")
+
+
+class CounterProbe:
+    """Watches a counter of the process, such as the native heap, on each line of the cell."""
+
+    def __init__(self, read: Callable[[], int], per_run: float, runs: int = 1, collections: int = 0) -> None:
+        """It takes the median of `runs` traced runs. In all it may collect so many times."""
+        self._read, self._per_run, self._runs, self._collections = read, per_run, runs, collections
+        self._last: int | None = None
+        self._nets: list[Counter[Site]] = [Counter()]
+        self._rises: dict[Site, float] = {}
+
+    def read(self) -> int:
+        """What a line replaces may be freed only by the collector, and would otherwise count against it."""
+        value = self._read()
+        if self._last is not None and value - self._last >= _SHARE * self._per_run and self._collections:
+            self._collections -= 1
+            gc.collect()
+            value = self._read()
+        self._last = value
+        return value
+
+    def note(self, site: Site, before: int, after: int) -> None:
+        self._nets[-1][site] += after - before
+
+    def blame(self) -> Site | None:
+        """Call after each run. A later line may give back what one takes, so the largest need not leak."""
+        nets, self._nets = self._nets, [*self._nets, Counter()]
+        if len(nets) < self._runs:
+            return None
+        typical = {site: median(net[site] for net in nets[-self._runs :]) for net in nets for site in net}
+        rises = {site: net for site, net in typical.items() if net >= _SHARE * self._per_run}
+        if len(rises) > 1 and sum(rises.values()) > 1.5 * self._per_run:
+            rises = {site: net for site, net in rises.items() if abs(net - self._per_run) <= 0.25 * self._per_run}
+            if len(rises) > 1:
+                return None
+        # Of lines that take about as much, the later ones may only be adding to what the first one lost.
+        blamed = next((site for site, net in rises.items() if net >= 0.75 * max(rises.values())), None)
+        if blamed and rises[blamed] < 0.75 * self._per_run:
+            self._rises = {site: net for site, net in rises.items() if site != blamed}
+        return blamed
+
+    def other_lines(self) -> list[tuple[int, float]]:
+        """Numbers and shares of the lines that, with the blamed one, add up to the growth."""
+        return [(site.top.line, net) for site, net in self._rises.items() if site.top]
+
+
+class NodeProbe:
+    """Finds the line that made an autograd node, from the node's number."""
+
+    def __init__(self, read: Callable[[], int | None], run_starts: list[int]) -> None:
+        self.read = read
+        self._run_starts = run_starts
+        self._firsts: list[int] = []
+        self._sites: list[Site] = []
+        self._end = 0
+
+    def note(self, site: Site, before: int, after: int) -> None:
+        self._firsts.append(before)
+        self._sites.append(site)
+        self._end = after
+
+    def maker_of(self, number: int | None) -> Site | None:
+        """A node of an earlier run stands for its twin in the traced one, if both runs made as many."""
+        if number is None or not self._firsts or number >= self._end:
+            return None
+        start = self._firsts[0]
+        if number < start:
+            run = bisect_right(self._run_starts, number)
+            if run == 0 or self._run_starts[run] - self._run_starts[run - 1] != self._end - start:
+                return None
+            number += start - self._run_starts[run - 1]
+        return self._sites[bisect_right(self._firsts, number) - 1]

@@ -1,0 +1,64 @@
+"""Places in source code, and whose code they are."""
+
+import linecache
+from types import CodeType
+from typing import NamedTuple
+
+from leakmagic.heap.labels import file_name
+from leakmagic.heap.origin import is_library
+from leakmagic.report import CellLine, SourceLine
+from leakmagic.targets.target import Target
+
+_LONGEST_LINE = 300
+
+
+class Spot(NamedTuple):
+    """A line of some code."""
+
+    code: CodeType
+    line: int
+
+
+class Site(NamedTuple):
+    """A call stack."""
+
+    top: Spot | None
+    """In the cell or the step."""
+    calls: tuple[Spot, ...] = ()
+    """The frames below it, the innermost last."""
+
+
+def _text(target: Target, spot: Spot) -> str:
+    if spot.code.co_filename == target.filename and 0 < spot.line <= len(target.lines):
+        text = target.lines[spot.line - 1].strip()
+    else:
+        text = linecache.getline(spot.code.co_filename, spot.line).strip()
+    return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 1] + "…"
+
+
+def cell_line(target: Target, site: Site | None) -> CellLine | None:
+    return CellLine(site.top.line, _text(target, site.top)) if site and site.top else None
+
+
+def source_line(target: Target, spot: Spot | None) -> SourceLine | None:
+    return SourceLine(file_name(target.cell_name, spot.code), spot.line, _text(target, spot)) if spot else None
+
+
+def deeper_spot(site: Site | None) -> Spot | None:
+    """The innermost line that the user can edit or, if the cell calls a library directly, the library's."""
+    if site is None:
+        return None
+    calls = [spot for spot in site.calls if not _is_same_line(spot, site.top)]
+    own = [spot for spot in calls if not is_library(spot.code.co_filename)]
+    # Every assignment to a torch module goes through its __setattr__. The assignment itself says more.
+    calls = [spot for spot in calls if spot.code.co_name != "__setattr__"]
+    return (own or calls or [None])[-1]  # type: ignore[list-item]
+
+
+def users_spot(site: Site) -> Spot | None:
+    return next((spot for spot in reversed(site.calls) if not is_library(spot.code.co_filename)), site.top)
+
+
+def _is_same_line(spot: Spot, other: Spot | None) -> bool:
+    """A comprehension or a lambda has a frame of its own."""
+    return other is not None and (spot.code.co_filename, spot.line) == (other.code.co_filename, other.line)

@@ -1,0 +1,1 @@
+"""Allocators and resources of the process, one file for each source."""

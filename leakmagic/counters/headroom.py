@@ -1,0 +1,126 @@
+"""Whether there is memory for one more run, on the host and on each device."""
+
+import sys
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from leakmagic import adapters
+from leakmagic.counters import resident
+
+_MARGIN = 1.2
+_RESERVE = 64 << 20
+_UNLIMITED = 1 << 62
+# For cgroups v2 and v1: the folder, the limit, the use, and the prefix of the counts that include children.
+_CGROUPS = (
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+
+class Pool(NamedTuple):
+    """The bytes of the host or of a device."""
+
+    used: int
+    peak: int
+    free: int
+    mapped: int = 0
+    """Pages of files, which the system can drop. They are in `peak`, but not in `used`."""
+
+
+class Shortage(NamedTuple):
+    """Memory that would not last."""
+
+    device: str
+    needed: int
+    free: int
+
+
+class Headroom:
+    """Learns what a run keeps and borrows."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, Pool] = {}
+        self._kept: dict[str, int] = defaultdict(int)
+        self._runs: Counter[str] = Counter()
+        self._borrowed: dict[str, int] = defaultdict(int)
+
+    def before_run(self) -> None:
+        self._before = _pools()
+
+    def after_run(self) -> None:
+        for device, after in _pools().items():
+            before = self._before.get(device, Pool(0, 0, 0))
+            self._runs[device] += 1
+            # A first run also makes gradients and caches. On the host, where running out kills, it counts while alone.
+            if self._runs[device] > 1 or device == "cpu":
+                earlier = self._kept[device] if self._runs[device] > 2 else 0
+                self._kept[device] = max(earlier, after.used - before.used)
+            # The peak is the process's own record, so it tells of this run only if this run broke it.
+            if after.peak > before.peak:
+                self._borrowed[device] = max(self._borrowed[device], after.peak - after.used - after.mapped)
+
+    def shortage(self, runs: int = 1) -> Shortage | None:
+        """The device that this many more runs could exhaust, judged by the most that one has borrowed and kept."""
+        for device, pool in _pools().items():
+            growth = self._kept[device]
+            needed = self._borrowed[device] + int(growth * runs * _MARGIN) + min(growth, _RESERVE)
+            if needed > pool.free:
+                return Shortage(device, needed, pool.free)
+        return None
+
+
+def _pools() -> dict[str, Pool]:
+    devices = {name: Pool(*pool) for adapter in adapters.loaded() for name, pool in adapter.device_memory().items()}
+    return {"cpu": _host_pool(), **devices}
+
+
+def free_bytes() -> dict[str, int]:
+    return {device: pool.free for device, pool in _pools().items()}
+
+
+def _host_pool() -> Pool:
+    if "RssFile" in (sizes := resident.sizes()):
+        return Pool(sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"], host_free(), sizes["RssFile"])
+    memory = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        peak = memory.peak_wset
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Pool(memory.rss, peak, host_free())
+
+
+def host_free() -> int:
+    return min([psutil.virtual_memory().available, *container_free(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def container_free(membership: Path, mount: Path) -> list[int]:
+    """The room under each memory limit that applies: a container's, a batch job's, and their parents'."""
+    if not membership.exists():
+        return []
+    groups = dict(line.split(":", 2)[1:] for line in membership.read_text(errors="replace").splitlines())
+    room = []
+    for controller, limit, usage, prefix in _CGROUPS:
+        group = Path(groups.get(controller, "/").lstrip("/"))
+        for part in (group, *group.parents):
+            folder = mount / controller / part
+            with suppress(OSError, ValueError):  # no such controller here, or the limit is "max"
+                most = int((folder / limit).read_text())
+                # The topmost folder tells of the limits of parents that a container hides.
+                counts = _counts(folder / "memory.stat") if most < _UNLIMITED or not part.parts else {}
+                most = min(most, counts.get("hierarchical_memory_limit", most))
+                cached = sum(counts.get(f"{prefix}{state}_file", 0) for state in ("active", "inactive"))
+                if most < _UNLIMITED:
+                    room.append(most - int((folder / usage).read_text()) + cached)
+    return room
+
+
+def _counts(file: Path) -> dict[str, int]:
+    """Some sandboxes have no such file."""
+    lines = file.read_text().splitlines() if file.exists() else []
+    return {name: int(count) for name, count in map(str.split, lines)}

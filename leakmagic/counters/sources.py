@@ -1,0 +1,108 @@
+"""All counters behind one interface, and their readings over a check."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from leakmagic import adapters
+from leakmagic.analysis.growth import Source
+from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.analysis.trend import Points
+from leakmagic.counters import malloc, process
+from leakmagic.counters.resident import Resident
+from leakmagic.heap.interpreter import clear_type_cache
+
+_RESOURCES = {Source("resource", "descriptor"): process.descriptors, Source("resource", "thread"): process.threads}
+_FIRST_CAPACITY = 1024
+
+
+def _blocks() -> int:
+    clear_type_cache()
+    return sys.getallocatedblocks()
+
+
+def _devices(in_use: Collection[str]) -> dict[Source, int]:
+    counts = (pair for adapter in adapters.loaded() for pair in adapter.allocated(in_use).items())
+    return {Source("device", f"{device} allocator", device): used for device, used in counts}
+
+
+def rough_bytes(per_block: int) -> dict[str, int]:
+    """By device, at next to no cost."""
+    on_devices = {source.device: used for source, used in _devices(()).items()}
+    return {"cpu": malloc.rough_bytes() + per_block * sys.getallocatedblocks(), **on_devices}
+
+
+class _Series:
+    """Its room is taken ahead, since a list would grow with each run, just as a leak does."""
+
+    def __init__(self) -> None:
+        self._rows, self._used = np.zeros((_FIRST_CAPACITY, 2), np.int64), 0
+
+    def add(self, run: int, value: int) -> None:
+        if self._used == len(self._rows):
+            self._rows = np.concatenate([self._rows, self._rows])
+        self._used -= bool(self._used and self._rows[self._used - 1, 0] == run)
+        self._rows[self._used] = run, value
+        self._used += 1
+
+    def points(self, last: int = 0) -> Points:
+        return list(map(tuple, self._rows[max(0, self._used - last) if last else 0 : self._used].tolist()))
+
+
+class Counters:
+    """Reads the counters, less what our own work has added to them."""
+
+    def __init__(self) -> None:
+        self.resident = Resident()
+        self.devices_in_use: Collection[str] = ()
+        self._series: dict[Source, _Series] = {}
+        self._offsets = Counter[Source]()
+        self._disturbed: dict[Source, Callable[[], int]] = {MALLOC: malloc.exact_bytes, BLOCKS: _blocks}
+        if self.resident.is_available:
+            self._disturbed[RESIDENT] = self.resident.read
+        self.garbage = _Series()
+
+    def reader(self, source: Source, is_precise: bool = True) -> Callable[[], int]:
+        if source == MALLOC and not is_precise:
+            return malloc.rough_bytes
+        if source.kind == "child":
+            return lambda: process.children()[source.name]
+        if source.kind == "device":
+            return lambda: _devices([source.device])[source]
+        return (self._disturbed | _RESOURCES)[source]
+
+    def levels(self) -> dict[Source, int]:
+        return {source: read() for source, read in self._disturbed.items()} | _devices(self.devices_in_use)
+
+    def record_resources(self, run: int) -> None:
+        self._record(run, {source: read() for source, read in _RESOURCES.items()})
+
+    def record_memory(self, run: int, with_children: bool) -> None:
+        self._record(run, {source: value - self._offsets[source] for source, value in self.levels().items()})
+        if with_children:
+            living = {Source("child", name): size for name, size in process.children().items()}
+            self._series = {one: series for one, series in self._series.items() if one.kind != "child" or one in living}
+            self._record(run, living)
+
+    def _record(self, run: int, values: dict[Source, int]) -> None:
+        for source, value in values.items():
+            if source not in self._series:
+                with self.excluded():
+                    self._series[source] = _Series()
+            self._series[source].add(run, value)
+
+    def readings(self, last: int = 0) -> dict[Source, Points]:
+        """All of them, or the last so many."""
+        return {source: series.points(last) for source, series in self._series.items()}
+
+    @contextmanager
+    def excluded(self, symmetric: bool = False) -> Iterator[None]:
+        """What we add is not the cell's. What goes may be, freed by another thread."""
+        before, offsets = self.levels(), self._offsets.copy()
+        yield
+        for source, value in self.levels().items():
+            change = value - before.get(source, value)
+            self._offsets[source] = offsets[source] + (change if symmetric or source == RESIDENT else max(0, change))

@@ -1,1 +1,0 @@
-"""Decides from the numbers alone what grows."""

@@ -1,0 +1,56 @@
+"""The state of a check, from which a report can be built at any time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from leakmagic.analysis.history import History
+from leakmagic.analysis.ignore import matches
+from leakmagic.analysis.ledger import Balance
+from leakmagic.analysis.verdict import Assessment
+from leakmagic.blame.watches import WatchProbe
+from leakmagic.counters.headroom import Shortage
+from leakmagic.explain.findings import Explained
+from leakmagic.faults import Faults
+from leakmagic.targets.target import Target
+
+
+@dataclass
+class Outcome:
+    """All that a check has learned so far."""
+
+    target: Target
+    warmups: int
+    ignore: Sequence[str]
+    watches: Sequence[WatchProbe]
+    executions: int = 0
+    faults: Faults = field(default_factory=Faults)
+    history: History | None = None
+    balance: Balance = field(default_factory=lambda: Balance([], {}, {}, {}))
+    assessment: Assessment = field(default_factory=Assessment)
+    explained: list[Explained] = field(default_factory=list)
+    shortage: Shortage | None = None
+    ran_out_of_runs: bool = False
+    """While tracing."""
+    stopped_by_choice: bool = False
+    """It would have run on, had there been any sign of growth."""
+    cut_short: str = ""
+    """Why the check did not finish, if it did not."""
+    preface: str = ""
+    hint: str = ""
+    """For a clean verdict."""
+
+    @property
+    def measured_runs(self) -> int:
+        return self.history.runs[-1] if self.history else 0
+
+    def is_ignored(self, one: Explained) -> bool:
+        is_known = any(one.growths[0].is_like(growth) for growth in self.assessment.ignored)
+        return is_known or matches(self.ignore, one.finding.path)
+
+    def heeded(self) -> Assessment:
+        """Without what is ignored, or has one cause with it."""
+        ignored = [growth for one in self.explained if self.is_ignored(one) for growth in one.growths]
+        return self.assessment.ignoring(lambda growth: any(map(growth.is_like, ignored)))
+
+    def listed(self) -> list[Explained]:
+        return [one for one in self.explained if not self.is_ignored(one)]

@@ -1,0 +1,214 @@
+"""What is done between runs: reading the counters, taking snapshots, and assessing both."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from leakmagic import adapters
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.graph import Integers
+from leakmagic.analysis.growth import Growth, Limit, Place, Source
+from leakmagic.analysis.history import History
+from leakmagic.analysis.ignore import matches
+from leakmagic.analysis.ledger import Ledger, balance
+from leakmagic.analysis.signatures import Changes
+from leakmagic.analysis.trend import Shape
+from leakmagic.analysis.verdict import Assessment, garbage_growth, limited
+from leakmagic.blame.lines import most_telling
+from leakmagic.counters import headroom, malloc
+from leakmagic.counters.sources import Counters, rough_bytes
+from leakmagic.engine.outcome import Outcome
+from leakmagic.explain.facts import Facts
+from leakmagic.explain.named import locate
+from leakmagic.explain.unnamed import describe_unnamed
+from leakmagic.heap.collector import Collector
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.limits import limit_by_type
+from leakmagic.heap.names import Names
+from leakmagic.heap.reader import Reader
+from leakmagic.heap.region import Region, regions
+from leakmagic.heap.roots import Root, Tier
+from leakmagic.heap.snapshot import Heap, Snapshot
+
+# Smaller arrays are filled too soon to pass for growth.
+_LARGE_BUFFER = 1 << 19
+_MOST_WEIGHINGS = 3
+
+
+class Recorder:
+    """Keeps `outcome` up to date."""
+
+    def __init__(self, outcome: Outcome, collector: Collector, owner: object, is_distributed: bool) -> None:
+        """What `owner` holds is ours, and not the user's."""
+        self._outcome, self._collector, self._owner, self._is_distributed = outcome, collector, owner, is_distributed
+        self._heap = Heap(Reader(adapters.loaded, outcome.faults))
+        self.counters = Counters()
+        self._released: dict[Source, int] = {}
+        self._limits: list[tuple[Growth, Limit]] = []
+        self._weights: dict[tuple[int, ...], Integers] = {}
+        self._ignored: dict[tuple[int, ...], bool] = {}
+        self._level = 0
+        self._weighings = 0
+        self._garbage: tuple[dict[str, int], int] = {}, 0
+        self.garbage_facts: Facts | None = None
+        self.is_final = False
+        """Tracing moves the counters, and fills caches. From then on we only follow what we have found."""
+
+    def start(self) -> None:
+        adapters.hide_from_compilers(self._collector.on_collection)
+        self.counters.levels()  # the first reading makes objects, which must not look new
+        self._collector.start()
+        self._look(self._take_baseline)
+        self._collector.collect()
+        self.counters.record_resources(0)
+        self.counters.record_memory(0, with_children=True)
+
+    def _look(self, use: Callable[[Names], None], garbage: Sequence[object] = ()) -> None:
+        target = self._outcome.target
+        self._heap.look(
+            lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
+            lambda snapshot: use(Names(snapshot, target.cell_name)),
+            room=headroom.host_free(),
+            barriers=target.namespaces,
+            garbage=garbage,
+        )
+
+    def _take_baseline(self, names: Names) -> None:
+        snapshot = names.snapshot
+        self._outcome.history = History(snapshot.totals)
+        self.counters.resident.old_buffers = _large_buffers(snapshot)
+        self._collector.freeze([root.value for root in snapshot.roots.values() if root.tier is Tier.UNNAMED])
+
+    @property
+    def is_heavy(self) -> bool:
+        history = self._outcome.history
+        return history is not None and history.objects[-1] - history.objects[0] > limits.MANY_YOUNG_OBJECTS
+
+    def before_run(self) -> None:
+        self._level = sum(rough_bytes(limits.GARBAGE_BLOCK).values())
+        self._collector.hold_garbage()
+
+    def after_run(self, run: int) -> None:
+        self.counters.record_resources(run)
+        freed = 0
+        if garbage := self._collector.take_garbage():
+            held = sum(rough_bytes(limits.GARBAGE_BLOCK).values())
+            had_garbage = any(size >= limits.CYCLE_BYTES for _, size in self.counters.garbage.points(last=8))
+            may_be_much = held - self._level >= limits.CYCLE_BYTES or had_garbage or not malloc.is_exact()
+            if may_be_much and self._weighings < _MOST_WEIGHINGS * (1 + had_garbage) and not self.garbage_facts:
+                self._weighings += 1
+                with self.counters.excluded():
+                    self._look(self._weigh_garbage, garbage)
+                held = sum(rough_bytes(limits.GARBAGE_BLOCK).values())
+            garbage.clear()
+            self._collector.collect()
+            freed = (
+                held - sum(rough_bytes(limits.GARBAGE_BLOCK).values())
+                if malloc.is_exact()
+                else sum(self._garbage[0].values())
+            )
+        self.counters.garbage.add(run, freed)
+        self.counters.record_memory(run, with_children=run <= limits.ALWAYS_READ or run % limits.ALWAYS_READ == 0)
+
+    def _weigh_garbage(self, names: Names) -> None:
+        span, types = names.snapshot.spans[Tier.GARBAGE], self._heap.reader.types
+        region, by_device = Region(names.snapshot, np.arange(span.start, span.stop)), Counter[str]()
+        for kind, size in enumerate(np.bincount(region.rows["kind"], region.rows["size"]).tolist()):
+            by_device[types[kind].device] += int(size)
+        if by_device.total() >= limits.CYCLE_BYTES:
+            self._garbage, self.garbage_facts = (dict(+by_device), len(span)), Facts("unknown")
+            with self._outcome.faults.losing("the cycle that holds the garbage"):
+                self.garbage_facts = describe_unnamed(names, region, is_garbage=True)
+
+    def is_event(self) -> bool:
+        """Whether the last run moved the counters otherwise than the one before it."""
+        steps = np.zeros(2)
+        for source, points in self.counters.readings(last=3).items():
+            if source.kind in ("malloc", "blocks", "device") and len(points) == 3 and points[0][0]:
+                unit = limits.BLOCK_BYTES if source.kind == "blocks" else 1
+                steps += [unit * (late[1] - early[1]) / (late[0] - early[0]) for early, late in pairwise(points)]
+        return bool(np.ptp(steps) > max(limits.EVENT_BYTES, limits.EVENT_SHARE * abs(steps).max()))
+
+    def snapshot(self, run: int, then: Callable[[Names], None]) -> None:
+        """Call after a collection. `then` is called while the snapshot lasts, with the assessment up to date."""
+
+        def use(names: Names) -> None:
+            self._assess(names, run)
+            then(names)
+
+        with self.counters.excluded():
+            self._look(use)
+            if not self.is_final and self._collector.is_frozen:  # what we leave must not go during the next run
+                self._collector.collect()
+
+    def release_old_garbage(self) -> bool:
+        """What died while it was frozen can pass for growth. False if there was none."""
+        before = self.counters.levels()
+        with self.counters.excluded(symmetric=True):
+            if not self._collector.thaw() or not self._collector.collect():
+                return False
+        self._released = {
+            source: max(0, before.get(source, 0) - level) for source, level in self.counters.levels().items()
+        }
+        return True
+
+    def note_limit(self, growth: Growth, limit: Limit) -> None:
+        self._limits.append((growth, limit))
+        assessment = self._outcome.assessment
+        self._outcome.assessment = replace(assessment, growths=list(map(self._with_limit, assessment.growths)))
+
+    def _with_limit(self, growth: Growth) -> Growth:
+        limit = next((limit for known, limit in self._limits if known.is_like(growth)), None)
+        if limit is None or growth.limit or growth.shape < Shape.DOUBTFUL:
+            return growth
+        free = headroom.free_bytes()
+        return limited(
+            growth, limit, free.get(max(growth.by_device, key=growth.by_device.__getitem__, default="cpu"), free["cpu"])
+        )
+
+    def earlier_weights(self, growth: Growth) -> Integers | None:
+        return self._weights.get(growth.anchors)
+
+    def _assess(self, names: Names, run: int) -> None:
+        outcome, snapshot = self._outcome, names.snapshot
+        assert outcome.history
+        outcome.history.add(run, snapshot.totals)
+        changes, earlier = Changes(outcome.history), [*outcome.assessment.growths, *outcome.assessment.ignored]
+        growths = changes.growths()
+        if self.is_final:
+            growths = [one for one in growths if one.shape is Shape.GROWING or any(map(one.is_like, earlier))]
+        else:
+            ledger = Ledger(self.counters.readings(), self._released, malloc.is_exact(), self._is_distributed)
+            outcome.balance = balance(ledger, changes.explained())
+            self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
+            if self.counters.resident.old_buffers:  # new ones may take the addresses of those that go
+                self.counters.resident.old_buffers &= _large_buffers(snapshot)
+
+        self._limits = []
+        rising = most_telling([one for one in growths if one.place is Place.NAMED and one.shape >= Shape.DOUBTFUL])
+        for growth, region in zip(rising, regions(snapshot, [one.anchors for one in rising]), strict=True):
+            with outcome.faults.losing("the limits of containers"):
+                self._examine(names, growth, region)
+        garbage = garbage_growth(self.counters.garbage.points(), *self._garbage)
+        assessment = Assessment([*map(self._with_limit, growths), *outcome.balance.growths, *garbage])
+        outcome.assessment = assessment.ignoring(lambda growth: self._ignored.get(growth.anchors, False))
+
+    def _examine(self, names: Names, growth: Growth, region: Region) -> None:
+        if not len(region.members):
+            return
+        if limit := limit_by_type(region, growth):
+            self._limits.append((growth, limit))
+        if len(region.members) > 1 and len(self._weights.get(growth.anchors, ())) != len(region.members):
+            self._weights[growth.anchors] = region.member_weights()
+        # Which of several holders grows is known only from the second look at them.
+        if self._outcome.ignore and growth.shape is Shape.GROWING:
+            path = locate(names, region, self._weights.get(growth.anchors)).path
+            self._ignored[growth.anchors] = matches(self._outcome.ignore, path.spell())
+
+
+def _large_buffers(snapshot: Snapshot) -> set[tuple[int, int]]:
+    found = (snapshot.host_buffers(family, _LARGE_BUFFER) for family in (Family.ARRAY, Family.STORAGE))
+    return {(address, size) for buffers in found for address, size, _ in buffers.values()}

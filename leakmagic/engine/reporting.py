@@ -1,0 +1,131 @@
+"""The report of a check, with the notes on what it could and could not see."""
+
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+
+from leakmagic import adapters
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.growth import Growth, Place
+from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.blame.lines import MOST_TRACED
+from leakmagic.counters import malloc
+from leakmagic.engine.outcome import Outcome
+from leakmagic.explain.findings import bytes_by_device
+from leakmagic.explain.series import TypeTable, charted_series
+from leakmagic.heap import walk
+from leakmagic.report import Report, Verdict
+from leakmagic.targets.target import Target
+from leakmagic.units import plural, spell_bytes
+
+
+def build_report(outcome: Outcome) -> Report:
+    verdict, growths = outcome.heeded().judge()
+    table = TypeTable(outcome.history) if outcome.history and outcome.measured_runs else None
+    reason = _reason(outcome, verdict)
+    by_device = bytes_by_device(growths) if growths or not reason else {}
+    return Report(
+        verdict="inconclusive" if reason else verdict,
+        executions=outcome.executions,
+        bytes_per_run=sum(by_device.values()) if by_device else None,
+        bytes_by_device=by_device,
+        findings=tuple(one.finding for one in outcome.listed()),
+        _ignored=tuple(one.finding for one in outcome.explained if outcome.is_ignored(one)),
+        _watches=tuple(watch.result(outcome.target) for watch in outcome.watches),
+        _warmups=min(outcome.warmups, outcome.executions),
+        _reason=reason,
+        _notes=tuple(_notes(outcome, "inconclusive" if reason else verdict, growths)),
+        _series=tuple(
+            charted_series(table, outcome.balance.remainders, outcome.assessment, outcome.warmups) if table else ()
+        ),
+        _types=tuple(table.changes() if table else ()),
+        _source=outcome.target.lines,
+        _versions=_versions(),
+    )
+
+
+def _reason(outcome: Outcome, verdict: Verdict) -> str:
+    if outcome.cut_short:
+        return outcome.cut_short
+    if (
+        outcome.shortage
+        and verdict != "leak"
+        and (outcome.measured_runs < limits.FEWEST_RUNS or not outcome.assessment.is_settled)
+    ):
+        return "memory ran short before there were enough runs; try a smaller batch, or free some memory first"
+    if verdict == "inconclusive":
+        option = _more_runs(outcome, 4)
+        return f"memory rose, but seldom, unevenly or ever more slowly, as a filling cache does too; try more runs, with {option}"
+    return ""
+
+
+def _more_runs(outcome: Outcome, factor: int) -> str:
+    runs = factor * (outcome.executions - outcome.warmups)
+    return f"-n {runs}" if outcome.target.noun == "cell" else f"runs={runs}"
+
+
+def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterator[str]:
+    assessment, runs = outcome.assessment, outcome.executions - outcome.warmups
+    if outcome.preface:
+        yield outcome.preface
+    if outcome.hint and verdict in ("clean", "bounded"):
+        yield outcome.hint
+    if shortage := outcome.shortage:
+        where = "memory" if shortage.device == "cpu" else f"memory on {shortage.device}"
+        yield (
+            f"Stopped early, to save the process from running out of {where}: "
+            f"going on could take {spell_bytes(shortage.needed)}, and {spell_bytes(shortage.free)} is free."
+        )
+    if verdict == "leak":
+        yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
+        if outcome.ran_out_of_runs and not all(one.is_traced for one in outcome.listed()):
+            yield f"Too few runs were left to trace every finding: try {_more_runs(outcome, 2)}."
+        if holders := [one.finding._holder for one in outcome.listed() if one.finding._holder]:
+            yield f"If some of this growth is intended, leave it out with {_ignoring(holders, outcome.target)}"
+    if len(growths) > MOST_TRACED:
+        yield f"{len(growths) - MOST_TRACED} smaller holders grow too. They are in the total, but not listed."
+    if verdict != "cycle" and assessment.cycle:
+        garbage = spell_bytes(assessment.cycle.bytes_per_run)
+        yield f"Each run also leaves {garbage} that only the cyclic collector frees."
+    if verdict in ("clean", "bounded", "cycle"):
+        yield _sensitivity(outcome)
+    if not malloc.is_exact():
+        yield "On this platform, native memory is measured by the resident set, which is coarse."
+    has_nodes, has_native = any(one.nodes > 0 for one in growths), any(one.place is Place.NATIVE for one in growths)
+    yield from filter(None, (adapter.unmeasured(has_nodes, has_native) for adapter in adapters.loaded()))
+    for detail, cause in outcome.faults.causes.items():
+        yield f"Not measured, since leakmagic itself failed, with {cause}: {detail}."
+    if walk.Walker is walk.PythonWalker:
+        yield "This check was slow, since leakmagic was installed without a C compiler. Its answers are the same."
+
+
+def _sensitivity(outcome: Outcome) -> str:
+    """What a quiet check could not have seen."""
+    balance, runs = outcome.balance, outcome.measured_runs
+    floors = balance.sensitivity if outcome.stopped_by_choice else balance.floors
+    least = {source: limits.SENSITIVITY_MARGIN * floor for source, floor in floors.items()}
+    period = max(1 + outcome.stopped_by_choice, runs // limits.SURE_RISES)
+    parts = [f"one Python object or tensor kept {f'every {period} runs, or more often' if period > 1 else 'per run'}"]
+    if MALLOC in least:
+        parts.append(f"native growth from {spell_bytes(least[MALLOC])} per run")
+    if BLOCKS in least:
+        parts.append(f"{plural(least[BLOCKS], 'lost number')} per run")
+    parts += (
+        f"{spell_bytes(size)} per run in {one.name}"
+        for one, size in least.items()
+        if one == RESIDENT or one.kind == "device"
+    )
+    unmeasured = "" if MALLOC in least else ", but native growth was not measured"
+    return f"This check would have seen {'; '.join(parts)}{unmeasured}. It could miss less, or what is rarer."
+
+
+def _ignoring(holders: list[str], target: Target) -> str:
+    """As the user would type it."""
+    patterns = [holder.replace("…", "*").replace('"', "*") for holder in holders[:3]]
+    if target.noun != "cell":
+        return f"ignore={patterns}"
+    return " or ".join(f'--ignore "{pattern}"' if " " in pattern else f"--ignore {pattern}" for pattern in patterns)
+
+
+def _versions() -> dict[str, str]:
+    return {"leakmagic": metadata.version("leakmagic"), "python": platform.python_version(), **adapters.versions()}

@@ -1,0 +1,93 @@
+"""How many runs a check takes, and after which of them it takes a snapshot."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.growth import Growth
+from leakmagic.analysis.trend import Shape
+from leakmagic.analysis.verdict import Assessment
+
+# A check of fewer runs than this has two snapshots before its traced run, and one after.
+_SHORT = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the user asked for."""
+
+    runs: int | None = None
+    warmup: int = limits.DEFAULT_WARMUP
+    watches: Sequence[tuple[str, Callable[[], object]]] = ()
+    ignore: Sequence[str] = ()
+    may_end_early: bool = False
+    """The runs are a loop's iterations."""
+
+    def __post_init__(self) -> None:
+        if type(self.warmup) is not int or not (self.runs is None or type(self.runs) is int):
+            raise TypeError("the numbers of runs and warm-ups must be whole numbers")
+        if self.runs is not None and self.runs < limits.FEWEST_RUNS:
+            raise ValueError(f"it takes at least {limits.FEWEST_RUNS} runs to tell growth from a step, not {self.runs}")
+        if self.warmup < 0:
+            raise ValueError(f"the number of warm-ups cannot be negative, as {self.warmup} is")
+
+
+def _is_steady(growth: Growth) -> bool:
+    """If not, what happens between two snapshots matters. A counter is read after each run anyway."""
+    is_even = growth.shape is Shape.GROWING and growth.trend.wait == 1
+    return is_even or growth.trend.is_settled or growth.source is not None
+
+
+class Schedule:
+    """Runs are counted from the end of the warm-up."""
+
+    def __init__(self, fixed_runs: int | None, is_loop: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self.fixed_runs, self._is_loop, self._clock = fixed_runs, is_loop, clock
+        self._started = clock()
+        self._next = fixed_runs - max(1, fixed_runs // 3) if fixed_runs and fixed_runs < _SHORT else 2
+        self._snapshots = 0
+        self.running_seconds = 0.0
+        """Spent in the code under test."""
+
+    def remaining(self, run: int, assessment: Assessment) -> int:
+        if self.fixed_runs or not self._is_loop:
+            return (self.fixed_runs or limits.MOST_RUNS) - run
+        unsettled = [growth for growth in assessment.growths if not growth.trend.is_settled]
+        if not any(growth.shape is Shape.GROWING and growth.trend.wait == 1 for growth in unsettled):
+            wait = max((growth.trend.wait for growth in unsettled), default=0)
+            return min(limits.MOST_ITERATIONS, max(limits.QUIET_ITERATIONS, (limits.PERIODS_WANTED + 1) * wait)) - run
+        return limits.MOST_RUNS - run
+
+    def wants_measuring(self, run: int, assessment: Assessment, traces: int) -> bool:
+        """After `run` runs, given that it would take `traces` more to find the lines of what grows so far."""
+        remaining = self.remaining(run, assessment)
+        if self.fixed_runs:
+            return remaining > min(traces, max(1, self.fixed_runs // 3))
+        if run < limits.USUAL_RUNS:
+            return True
+        is_doubtful = bool(assessment.having(Shape.DOUBTFUL))
+        if remaining <= (min(traces, 1) if is_doubtful else min(traces, (run + remaining) // 3)):
+            return False
+        is_patient = self._clock() - self._started < limits.PATIENCE_SECONDS
+        if assessment.is_settled:
+            return self._is_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
+        return is_patient or (is_doubtful and run < limits.DOUBT_RUNS)
+
+    def takes_snapshot(self, run: int, assessment: Assessment, is_event: bool) -> bool:
+        """Each costs about one full collection. `is_event` says that the counters have changed their pace."""
+        doublings = math.log2(2 * run)
+        is_in_doubt = not all(map(_is_steady, assessment.growths)) and not (
+            self.fixed_runs and self.fixed_runs < _SHORT
+        )
+        return (
+            run >= self._next
+            or (is_event and self._snapshots < limits.SNAPSHOTS_ON_EVENTS * doublings)
+            or (is_in_doubt and run > limits.USUAL_RUNS and self._snapshots < limits.SNAPSHOTS_IN_DOUBT * doublings)
+        )
+
+    def note_snapshot(self, run: int) -> None:
+        self._snapshots += 1
+        if run >= self._next:
+            self._next = max(limits.USUAL_RUNS, run + 1, math.ceil(run * limits.SNAPSHOT_SPACING))

@@ -1,0 +1,89 @@
+"""What we saw of one cause of growth, as plain values. The advice is chosen from these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from leakmagic.blame.bytecode import Pattern
+from leakmagic.explain.tree import Branch
+from leakmagic.heap.handle import Handle
+from leakmagic.heap.kinds import Family, Trait
+from leakmagic.heap.labels import SHOWN_BYTES
+from leakmagic.heap.links import Step, Via
+from leakmagic.heap.names import Names
+from leakmagic.report import ChainRow, Graph
+
+Manner = Literal[
+    "entries", "larger", "chain", "structure", "scattered", "ring", "hook", "lost", "native", "resource", "unknown"
+]
+"""How it grows. A holder gains entries, is larger each run, keeps its old value, or grows at its tips."""
+NAMED = ("entries", "larger", "chain", "structure")
+
+# A view pins a storage that is this many times its own size.
+_PINNING = 2
+
+
+@dataclass
+class Facts:
+    """Of one cause."""
+
+    manner: Manner
+    path: str = ""
+    holder: str = ""
+    """The path up to the reference that grows."""
+    chain: Sequence[ChainRow] = ()
+    graph: Graph = field(default_factory=Graph)
+    remarks: list[str] = field(default_factory=list)
+    handles: Sequence[Handle] = ()
+    patterns: list[Pattern] = field(default_factory=list)
+    """Of the line that makes it, where no probe can watch for that."""
+
+    holder_name: str = ""
+    holder_steps: tuple[Step, ...] = ()
+    holder_classes: frozenset[str] = frozenset()
+    """As `module.name`, with their bases: of all objects on the way to the holder."""
+    is_in_library: bool = False
+    is_in_history: bool = False
+    is_held_from_c: bool = False
+    is_appended: bool = False
+    stored: str = ""
+    """The class or function name of what is kept."""
+    stored_classes: frozenset[str] = frozenset()
+    """As `holder_classes`: of what is kept, and of the first objects on the way from it to the memory."""
+    families: tuple[Family, ...] = ()
+    steps: tuple[Step, ...] = ()
+    """Both along the way from what is kept to the memory."""
+    function: str = ""
+    captured: str = ""
+    """The first closure on that way, and its variable."""
+    is_scalar: bool = False
+    is_in_shared_memory: bool = False
+    pinned: tuple[int, int] | None = None
+    """A view's own bytes, and those that it keeps alive."""
+    largest_node: int | None = None
+    newest_node: int | None = None
+    """Numbers of autograd nodes: the one that saves most, and the last made on a ring."""
+    has_pack_hook: bool = False
+    operator: str = ""
+    source: str = ""
+    place: str = ""
+    """The kind and the name of a counter."""
+
+    def note_contents(self, names: Names, line: Sequence[Branch]) -> None:
+        """`line` leads from what is kept to the memory."""
+        self.stored = names.name(line[0].node)
+        self.stored_classes = names.classes([branch.node for branch in line[:4]])
+        self.families = tuple(branch.family for branch in line)
+        self.steps = tuple(branch.step for branch in line[1:] if branch.step)
+        for branch in line[1:]:
+            if branch.step and branch.parent and branch.step.via is Via.CLOSURE and not self.captured:
+                self.function, self.captured = names.name(branch.parent.node), branch.step.key
+        numbers = (names.node_number(branch.node) for branch in line[::-1] if branch.family is Family.NODE)
+        self.largest_node = next((number for number in numbers if number is not None), None)
+        views = [branch for branch in line if branch.family in (Family.TENSOR, Family.ARRAY)]
+        self.is_in_shared_memory = any(Trait.SHARED_MEMORY in names.traits(view.node) for view in views)
+        if views:
+            own, held = names.element_bytes(views[0].node), line[-1].size
+            self.is_scalar = Trait.SCALAR in names.traits(line[0].node)
+            if not views[0].nodes and held >= SHOWN_BYTES and 0 < own * _PINNING < held - SHOWN_BYTES / 2:
+                self.pinned = own, held

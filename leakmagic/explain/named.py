@@ -1,0 +1,196 @@
+"""Explains growth that has a holder with a path."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from leakmagic.analysis.graph import Integers
+from leakmagic.analysis.growth import Growth
+from leakmagic.blame.lines import Blamed
+from leakmagic.explain.drawing import Drawing, Stop
+from leakmagic.explain.facts import Facts, Manner
+from leakmagic.explain.tree import Branch, Tree, spine
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.labels import one_line
+from leakmagic.heap.links import OWN_DICT, Step, Via
+from leakmagic.heap.names import Entry, Names, Route
+from leakmagic.heap.paths import Path, common_path, join_path, label, spell_step
+from leakmagic.heap.region import Region
+from leakmagic.heap.roots import Tier
+from leakmagic.report import Box, ChainRow
+from leakmagic.units import spell_rate
+
+_CANDIDATES, _MOST_ROUTES = 4, 6
+_TYPICAL = 0.6
+_PATH_STEPS = 4
+_MOST_COUNTED = 10_000
+
+
+class Holder(NamedTuple):
+    """Where a growth is, among all the objects that have its signatures."""
+
+    route: Route
+    """To the one that is shown."""
+    path: Path
+    """To all that grew."""
+    count: int
+
+
+def locate(names: Names, region: Region, earlier: Integers | None) -> Holder:
+    """`earlier` has what the same holders weighed some runs ago."""
+    members, weights = region.members, region.member_weights()
+    if earlier is not None and len(earlier) == len(weights):
+        # If some weigh less, they have changed places, and one that has grown is one with a new weight.
+        has_grown = weights > earlier if (weights >= earlier).all() else ~np.isin(weights, earlier)
+        members, weights = (members[has_grown], weights[has_grown]) if has_grown.any() else (members, weights)
+    spread = members[np.linspace(0, len(members) - 1, min(len(members), _MOST_ROUTES)).astype(int)]
+    routes = [names.route(node) for node in dict.fromkeys([int(members[weights.argmax()]), *spread.tolist()])]
+    return Holder(routes[0], common_path([route.path for route in routes]), len(members))
+
+
+def _as_traced(names: Names, holder: Holder, growth: Growth, blamed: Blamed) -> tuple[Path, Manner]:
+    """If the traced run replaced an object on the path, either it moved, or the growth is carried over to its successor."""
+    path, nodes = holder.path, holder.route.nodes
+    if path.root != holder.route.path.root:
+        return path, "scattered"
+    lineage = names.snapshot.lineage(nodes[-1])
+    if blamed.replaced is None or blamed.replaced >= len(lineage):
+        return path, growth.manner
+    taken = min(len(path.steps), sum(node < lineage[blamed.replaced] for node in nodes))
+    if blamed.is_in_place:
+        moves = taken and path.steps[taken - 1].via in (Via.INDEX, Via.KEY)
+        return path._replace(
+            steps=(*path.steps[: taken - 1], Step(Via.MEMBER), *path.steps[taken:])
+        ) if moves else path, growth.manner
+    if taken == len(path.steps) and growth.manner == "entries" and names.snapshot.family(nodes[-1]) is not Family.TUPLE:
+        return path, "entries"
+    return path._replace(
+        steps=path.steps[:taken]
+    ), "chain" if growth.manner == "structure" and growth.is_recursive else "larger"
+
+
+def _example(names: Names, region: Region, container: int, growth: Growth) -> Entry | None:
+    """The latest entry that is typical of the growth."""
+    children = region.children[region.position(container)]
+    entries = names.entries(container, region.nodes[children])
+    weights = [
+        entry.size if entry.node is None else int(region.weights[region.position(entry.node)]) for entry in entries
+    ]
+    typical = _TYPICAL * growth.bytes_per_run / growth.count if growth.count > 0 else 0
+    least = 0.9 * max(weights[:_CANDIDATES], default=0)
+    least = typical if least < typical <= max(weights, default=0) else least
+    return next((entry for entry, weight in zip(entries, weights, strict=True) if weight >= least), None)
+
+
+def describe_holder(names: Names, region: Region, holder: Holder, growth: Growth, blamed: Blamed) -> Facts:
+    path, manner = _as_traced(names, holder, growth, blamed)
+    route, target = holder.route, holder.route.nodes[-1]
+    facts = _holder_facts(names, route, path, manner)
+    entry = _example(names, region, target, growth) if growth.manner == "entries" and manner != "larger" else None
+    kept = target if entry is None else entry.node
+    tree = None if kept is None else Tree(names, region).grow(kept)
+    line = spine(tree) if tree else []
+    if tree:
+        tree.step = entry.step if entry else None
+        facts.note_contents(names, line)
+    is_whole = len(path.steps) == len(route.path.steps)
+    if entry:
+        facts.stored, facts.is_appended = entry.name, entry.step == Step(Via.INDEX, -1)
+    elif not is_whole and not growth.nodes:
+        facts.families = ()
+    if manner == "structure" and not growth.nodes:
+        gained = region.nodes[region.rows["signature"] == growth.gained]
+        is_own_class = not len(gained) or not names.is_built_in(target)
+        facts.stored = names.name(target if is_own_class else int(gained[0]))
+    elif is_whole:
+        steps = [entry.step] if entry and not tree else _telling_steps(line)
+        facts.path = join_path([facts.path, *map(spell_step, steps)])
+    _draw(facts, names, region, holder._replace(path=path if is_whole else route.path), growth, entry, line)
+    return facts
+
+
+def _holder_facts(names: Names, route: Route, path: Path, manner: Manner) -> Facts:
+    steps = list(path.steps)
+    tier = names.snapshot.roots[names.snapshot.lineage(route.nodes[0])[0]].tier
+    while steps and (steps[-1].via is Via.UNNAMED or steps[-1] == OWN_DICT) and tier is not Tier.UNNAMED:
+        steps.pop()
+    return Facts(
+        manner,
+        path.spell(),
+        Path(path.root, tuple(steps)).spell(),
+        holder_name=str(steps[-1].key) if steps else path.root,
+        holder_steps=tuple(steps),
+        holder_classes=names.classes(route.nodes),
+        is_in_library=not route.is_users,
+        is_in_history=tier is Tier.HISTORY or (tier is Tier.SHOWN and path.root != "_"),
+        is_held_from_c=tier is Tier.UNNAMED and not route.is_users,
+    )
+
+
+def _draw(
+    facts: Facts,
+    names: Names,
+    region: Region,
+    holder: Holder,
+    growth: Growth,
+    entry: Entry | None,
+    line: Sequence[Branch],
+) -> None:
+    drawing, target = Drawing(names), holder.route.nodes[-1]
+    drawing.is_a_chain = facts.manner in ("chain", "structure")
+    stops: list[Stop] = []
+    for text, taken in holder.path.segments():
+        node = holder.route.nodes[taken]
+        stops.append(
+            (
+                text.removeprefix(" → "),
+                node,
+                names.describe(node, line[0].weight if line and node == line[0].node else 0),
+            )
+        )
+    description = one_line(stops[-1][2])
+    handles = [
+        (text, holder.route.nodes[taken])
+        for (text, _, _), (_, taken) in zip(stops, holder.path.segments(), strict=True)
+    ]
+    stops[0] = (*stops[0][:2], Box("name", stops[0][0], (one_line(stops[0][2]),)))
+    source = drawing.add_line(stops, None)
+    rows = drawing.rows(line if entry else line[1:])
+    if entry:
+        rate = spell_rate(growth.count, names.entry_noun(target))
+        description = f"{names.describe(target).title}, {rate}"
+        text, kept, box = drawing.stops(line[:1])[0] if line else (label(entry.step), None, Box("object", entry.name))
+        source = drawing.add_line([(f"{text}\n{rate}", kept, box)], source, grows=True)
+        rows = rows or [ChainRow(text, entry.name)]
+        facts.remarks += _mixture(names, region, target)
+    else:
+        how = {"chain": "holds its last value", "larger": "larger each run"}.get(facts.manner, "reaches more each run")
+        description += f", {how}"
+        drawing.mark_growing(how)
+    if holder.count > 1:
+        description += f", over {holder.count:,} of them"
+    drawing.add_line(drawing.stops(line[1:]), source)
+    if line:
+        drawing.add_tree(line[0])
+    facts.graph = drawing.graph()
+    facts.chain = [ChainRow(holder.path.spell(), description, grows=True), *rows]
+    facts.handles = names.handles([*handles, *((label(one.step), one.node) for one in (line if entry else line[1:]))])
+
+
+def _telling_steps(line: Sequence[Branch]) -> list[Step]:
+    """A path ends at the first tensor's graph: the rest is for the diagram."""
+    steps = []
+    for branch in line[:_PATH_STEPS]:
+        if branch.step:
+            steps.append(branch.step)
+        if branch.family is Family.NODE:
+            break
+    return steps
+
+
+def _mixture(names: Names, region: Region, container: int) -> list[str]:
+    if names.snapshot.family(container) not in (Family.LIST, Family.DEQUE, Family.SET):
+        return []
+    counts = names.type_counts(region.nodes[region.children[region.position(container)][:_MOST_COUNTED]], _CANDIDATES)
+    return ["its entries: " + ", ".join(f"{count:,} {name}" for name, count in counts)] if len(counts) > 1 else []

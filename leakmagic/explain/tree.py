@@ -1,0 +1,131 @@
+"""What one node retains, as a tree with named branches and their weights. Only what can be drawn is built."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.labels import SHOWN_BYTES
+from leakmagic.heap.links import Step, Via
+from leakmagic.heap.names import Names
+from leakmagic.heap.region import Region
+
+_MOST_OPENED, _MOST_CHILDREN = 400, 5_000
+_LONGEST_PERIOD = 24
+_FEWEST_REPEATS = 4
+
+
+@dataclass(eq=False)
+class Branch:
+    """A node, and what hangs from it."""
+
+    node: int
+    family: Family
+    step: Step | None
+    """From the parent."""
+    size: int
+    """For a tensor, that of its data."""
+    parent: "Branch | None" = None
+    children: list["Branch"] = field(default_factory=list)
+    """The heaviest first."""
+    weight: int = 0
+    objects: int = 0
+    nodes: int = 0
+    """These three include all that hangs below."""
+    repeats: int = 0
+    """Set where a pattern above goes on repeating: this branch stands for that many more of it."""
+    period: int = 0
+
+    def lineage(self) -> list["Branch"]:
+        """From the root to here."""
+        line: list[Branch] = [self]
+        while line[-1].parent is not None:
+            line.append(line[-1].parent)
+        return line[::-1]
+
+    def visible(self) -> Iterator["Branch"]:
+        """This branch and those below it, nearest first, without what repeats."""
+        level = [self]
+        while level:
+            yield from level
+            level = [child for branch in level for child in branch.children if not child.repeats]
+
+
+class Tree:
+    """Builds branches from a region."""
+
+    def __init__(self, names: Names, region: Region) -> None:
+        self._names, self._region = names, region
+
+    def branch(self, node: int, step: Step | None = None, parent: Branch | None = None) -> Branch:
+        region, family = self._region, self._names.snapshot.family(node)
+        at = region.position(node)
+        size = int(region.rows["size"][at])
+        if family is Family.TENSOR:
+            storages = [one for one in self._below(node) if self._is_storage(one)]
+            storages += [one for storage in storages for one in self._below(storage) if self._is_storage(one)]
+            size = sum(map(self._names.data_bytes, storages))
+        totals = (int(values[at]) for values in (region.weights, region.objects, region.graph_nodes))
+        return Branch(node, family, step, size, parent, [], *totals)
+
+    def grow(self, start: int) -> Branch:
+        """The heaviest line first, to see if it repeats, and then the heaviest of the rest."""
+        line = [self.branch(start)]
+        while len(line) < (_FEWEST_REPEATS + 2) * _LONGEST_PERIOD and self._open(line[-1]):
+            line.append(line[-1].children[0])
+        line = line[: self._fold_repeats(line)]
+        pending = [(-child.weight, child.node, child) for branch in line for child in branch.children[1:]]
+        heapq.heapify(pending)
+        for _ in range(_MOST_OPENED):
+            if not pending:
+                break
+            for child in self._open(heapq.heappop(pending)[2]):
+                heapq.heappush(pending, (-child.weight, child.node, child))
+        return line[0]
+
+    def _is_storage(self, node: int) -> bool:
+        return self._names.snapshot.family(node) is Family.STORAGE
+
+    def _below(self, node: int) -> list[int]:
+        region = self._region
+        children = region.children[region.position(node)]
+        heaviest = (-region.weights[children]).argsort(kind="stable")[:_MOST_CHILDREN]
+        return list(region.nodes[children][heaviest].tolist())
+
+    def _open(self, branch: Branch) -> list[Branch]:
+        """An instance's dict and a closure's cells are looked through, as source code does."""
+        children = [child for child in self._below(branch.node) if not self._is_storage(child)]
+        steps = self._names.steps_to(branch.node, children) if children else {}
+        while tables := [child for child in children if self._names.is_seen_through(child, steps.get(child))]:
+            inner = [one for table in tables for one in self._below(table)]
+            children = [child for child in children if child not in tables] + inner
+            steps |= self._names.steps_to(branch.node, inner)
+        branch.children = [self.branch(child, steps.get(child, Step(Via.MEMBER)), branch) for child in children]
+        branch.children.sort(key=lambda child: -child.weight)
+        return branch.children
+
+    def _fold_repeats(self, line: list[Branch]) -> int:
+        """Marks the first stretch that keeps repeating, as a chain of sums or of layers does. Gives its end."""
+        kinds = [self._names.snapshot.nodes["kind"][branch.node] for branch in line]
+        for start in range(min(len(line), _LONGEST_PERIOD)):
+            for period in range(1, _LONGEST_PERIOD):
+                end = start + period
+                while end < len(kinds) and kinds[end] == kinds[end - period]:
+                    end += 1
+                if (repeats := (end - start) // period) >= _FEWEST_REPEATS:
+                    marker, second = line[start + period], line[start + 2 * period]
+                    is_cut_off = end == len(line) and line[-1].objects > 1
+                    marker.repeats = marker.objects // (marker.objects - second.objects) if is_cut_off else repeats - 1
+                    marker.period = period
+                    return start + period
+        return len(line)
+
+
+def spine(root: Branch) -> list[Branch]:
+    """The way to the largest object or, if all are small, to the first node or function."""
+    visible = list(root.visible())
+    largest = max(visible, key=lambda branch: branch.size)
+    if largest.size >= SHOWN_BYTES and (largest is not root or largest.size >= root.weight / 2):
+        return largest.lineage()
+    telling = (Family.NODE, Family.FUNCTION, Family.METHOD, Family.FRAME)
+    return next((branch for branch in visible if branch.family in telling), root).lineage()

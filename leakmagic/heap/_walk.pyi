@@ -1,0 +1,3 @@
+from leakmagic.heap.walk import PythonWalker
+
+class Walker(PythonWalker): ...

@@ -1,0 +1,202 @@
+"""What we know of a class, and what a library's adapter adds to that."""
+
+import enum
+from collections.abc import Callable, Collection, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from types import CodeType
+from typing import Any, NamedTuple
+
+from leakmagic.faults import Faults
+
+
+class Family(enum.Enum):
+    """What an object is to its user."""
+
+    OTHER = enum.auto()
+    LIST = enum.auto()
+    TUPLE = enum.auto()
+    DEQUE = enum.auto()
+    DICT = enum.auto()
+    SET = enum.auto()
+    C_CONTAINER = enum.auto()  # its entries are whatever it shows the collector
+    BUFFER = enum.auto()
+    ARRAY = enum.auto()
+    TENSOR = enum.auto()
+    STORAGE = enum.auto()
+    NODE = enum.auto()  # of an autograd graph
+    FUNCTION = enum.auto()
+    METHOD = enum.auto()
+    CLASS = enum.auto()
+    MODULE = enum.auto()
+    FRAME = enum.auto()
+    WEAKREF = enum.auto()
+
+
+CONTAINERS = (Family.LIST, Family.TUPLE, Family.DEQUE, Family.DICT, Family.SET, Family.C_CONTAINER)
+
+
+class Mode(enum.IntEnum):
+    """How the walk reads an object. Those before `LEAF` are atoms; those after it are traversed."""
+
+    NUMBER = 0
+    INT = 1
+    TEXT = 2
+    BYTES = 3
+    LEAF = 4
+    FIELDS = 5
+    ITEMS = 6
+    LIST = 7
+    TUPLE = 8
+    SET = 9
+    DICT = 10
+
+
+class Trait(enum.Enum):
+    """Something that an adapter knows of one object, and that decides the advice."""
+
+    SCALAR = enum.auto()
+    SHARED_MEMORY = enum.auto()  # it keeps a file descriptor open
+    PACK_HOOK = enum.auto()  # a hook chose what this node saves
+    HOOK_TABLE = enum.auto()  # C++ keeps it for an autograd node
+    OPAQUE = enum.auto()  # it may own memory that we cannot weigh
+
+
+class WalkRule(NamedTuple):
+    """All that the walk needs of a class. The C reads these fields by position."""
+
+    number: int
+    group: int
+    """Classes with one group share signatures."""
+    mode: int
+    tier: int
+    """The first that may enter it."""
+    size: int
+    unit: int
+    least: int
+    """Bytes are `size` plus `unit` for each entry, but for any entries at least `least`."""
+    measure: Callable[[Any], tuple[int, int]] | None
+    """Gives length and bytes where that formula will not do."""
+    hidden: Callable[[Any], list[Any]] | None
+    """Gives the children that the collector cannot see."""
+
+
+Parts = list[tuple[str, Any]]
+
+
+class Layout(NamedTuple):
+    """How to read the instances of a class without running their code."""
+
+    family: Family = Family.OTHER
+    mode: Mode = Mode.FIELDS
+    base: Any = object
+    """The built-in class whose slots we call."""
+    length: Callable[[Any], int] | None = None
+    unit: int = 0
+    least: int = 0
+    extra: int = 0
+    """Native bytes besides the object's own."""
+    measure: Callable[[Any], tuple[int, int]] | None = None
+    parts: Callable[[Any], Parts] | None = None
+    """Named references that the collector cannot see; None where one is absent. A name may start with `saved_`."""
+    entries: Callable[[Any], list[Any] | None] | None = None
+    """The same for items; None if this instance is no container."""
+    device: str = "cpu"
+    is_opaque: bool = False
+
+
+class OperatorWatch:
+    """Sees each of a library's operators run, on this thread, while it is on."""
+
+    def switch(self, on: bool) -> None:
+        raise NotImplementedError
+
+
+class Adapter:
+    """All that is known of one library. An adapter overrides what its library has."""
+
+    def layout(self, cls: type) -> Layout | None:
+        return None
+
+    def quiet(self) -> AbstractContextManager[object]:
+        """Entered while we read, so that no hook or mode of the library runs."""
+        return nullcontext()
+
+    def forget(self) -> None:
+        """Called when a snapshot ends."""
+
+    def is_incidental(self, obj: object) -> bool:
+        """Whether an object that no name reaches exists only because we looked."""
+        return False
+
+    def is_unavoidable_garbage(self, obj: object) -> bool:
+        return False
+
+    def traits(self, obj: object) -> Collection[Trait]:
+        return ()
+
+    def hide_from_compiler(self, code: CodeType) -> None:
+        """For our callbacks, which Python may call inside a compiled function."""
+
+    # Of the objects whose layout this adapter gave:
+
+    def spell(self, obj: object) -> str:
+        """Such as its dtype and shape. Never its values."""
+        return ""
+
+    def element_bytes(self, obj: object) -> int:
+        """Of a view's own elements; 0 if that means nothing."""
+        return 0
+
+    def host_buffer(self, obj: object) -> tuple[int, int, bool] | None:
+        """The address and bytes of the data that it is charged for, and whether those are surely its own."""
+        return None
+
+    def sharers(self, obj: object) -> list[Any]:
+        """The storages through which others can keep its memory."""
+        return []
+
+    def state(self, obj: object) -> tuple[Hashable, int] | None:
+        """Its identity, and a number that rises when it grows in place."""
+        return None
+
+    def node_number(self, node: object) -> int | None:
+        """Autograd nodes are numbered in the order in which they are made."""
+        return None
+
+    # Of the process:
+
+    def versions(self) -> dict[str, str]:
+        """For the report."""
+        return {}
+
+    def next_node_number(self) -> int | None:
+        return None
+
+    def native_bytes(self) -> int:
+        """What the library's own host allocator has handed out."""
+        return 0
+
+    def allocated(self, in_use: Collection[str]) -> dict[str, int]:
+        """The same by device. `in_use` are those known to hold tensors."""
+        return {}
+
+    def device_memory(self) -> dict[str, tuple[int, int, int]]:
+        """Used, peak and free bytes by device."""
+        return {}
+
+    def is_distributed(self) -> bool:
+        return False
+
+    def operator_watch(
+        self, read: Callable[[], int], note: Callable[[str, int], None], faults: Faults
+    ) -> OperatorWatch | None:
+        """`note` gets each operator's name, and the rise in `read` that its results do not explain."""
+        return None
+
+    def records_operators(self, code: CodeType) -> bool:
+        """Whether this function starts a trace of its own, which must not see an `OperatorWatch`."""
+        return False
+
+    def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
+        """A sentence on what this release of the library does not tell, of a report that has such findings."""
+        return ""

@@ -1,0 +1,87 @@
+"""Limits that a container's own type enforces."""
+
+import asyncio
+import itertools
+import queue
+import weakref
+from collections import deque
+from types import CellType
+
+import numpy as np
+
+from leakmagic.analysis.graph import search
+from leakmagic.analysis.growth import Growth, Limit
+from leakmagic.heap.classes import is_a, members
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.reader import LRU_CACHE, is_lru_cache
+from leakmagic.heap.region import Region
+from leakmagic.heap.snapshot import Snapshot
+
+_FEWEST_LINKED = 4
+_CHAINED = 0.6
+_MOST_CHECKED = 200_000
+
+
+def owners(snapshot: Snapshot, node: int) -> list[object]:
+    """The object that has this one, and if that is a dict, the one that has the dict."""
+    above = [snapshot.objects[one] for one in snapshot.lineage(node)[-2:-4:-1]]
+    return above if above and type(above[0]) is dict else above[:1]
+
+
+def limit_by_type(region: Region, growth: Growth) -> Limit | None:
+    snapshot, holders = region.snapshot, region.members.tolist()
+    if growth.manner != "entries":
+        return _slots(region, holders, growth)
+    limits = [_most_entries(snapshot, node) for node in holders]
+    if None not in limits:
+        return Limit("entries", sum(filter(None, limits))) if limits and entries_stand_alone(region) else None
+    container, above = snapshot.objects[holders[0]], owners(snapshot, holders[0])
+    if type(container) is not list or not above or type(above[-1]) is dict:
+        return None
+    # It saves what its source yields. If none of that is new, the source is older than the check, and has an end.
+    if type(above[0]) is itertools.cycle and growth.bytes_per_run <= 8 * growth.count:
+        return Limit("moved")
+    # pandas and sqlite3, for two, track objects in such lists, and sweep them only every few hundred entries.
+    dead = sum(type(entry) is weakref.ref and entry() is None for entry in container[:])
+    is_kept_by_c = len(above) == 1 and _is_in_c(type(above[0])) and not snapshot.reader.is_container(above[0])
+    return Limit("swept") if is_kept_by_c and dead > len(container) / 2 else None
+
+
+def _is_in_c(cls: type) -> bool:
+    own = members(cls)
+    return "__slots__" not in own and "__dict__" not in own and cls is not CellType
+
+
+def _most_entries(snapshot: Snapshot, node: int) -> int | None:
+    container = snapshot.objects[node]
+    if is_lru_cache(container):
+        return LRU_CACHE.cache_info(container).maxsize  # type: ignore[no-any-return]
+    if is_a(container, deque) and (maxlen := members(deque)["maxlen"].__get__(container)) is not None:
+        return int(maxlen)
+    for owner in owners(snapshot, node):
+        for cls, name in ((queue.Queue, "maxsize"), (asyncio.Queue, "_maxsize")):
+            if is_a(owner, cls) and type(most := object.__getattribute__(owner, name)) is int and most > 0:
+                return most
+    return None
+
+
+def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
+    """A list of fixed length whose placeholders are being replaced."""
+    snapshot = region.snapshot
+    if growth.is_recursive or len(holders) != 1 or snapshot.family(holders[0]) not in (Family.LIST, Family.ARRAY):
+        return None
+    entries = snapshot.reader.entries(snapshot.objects[holders[0]])
+    filled = len(set(map(id, entries)))
+    is_filling = _FEWEST_LINKED // 2 < filled < len(entries) and entries_stand_alone(region)
+    return Limit("slots", len(entries), int(region.weights.max()) * len(entries) // filled) if is_filling else None
+
+
+def entries_stand_alone(region: Region) -> bool:
+    """If each entry leads to the one before it, as hidden states do, dropping the oldest frees nothing."""
+    entries = np.flatnonzero(np.append(region.is_member, False)[region.parents] & ~region.is_member)
+    if len(entries) < _FEWEST_LINKED or len(region.nodes) > _MOST_CHECKED:
+        return True
+    holders, total = set(np.flatnonzero(region.is_member).tolist()), len(region.nodes)
+    heavy = entries[region.objects[entries] >= np.median(region.objects[entries])]
+    reached = (len(search(region.edges, [int(entry)], holders)) for entry in (heavy[0], heavy[-1]))
+    return max(reached) < _CHAINED * total

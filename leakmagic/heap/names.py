@@ -1,0 +1,228 @@
+"""What the nodes of a snapshot are called and what they are, as plain values. Naming is costly, so it is done late."""
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from types import CellType, CodeType, FunctionType
+from typing import NamedTuple
+
+import numpy as np
+import objgraph
+
+from leakmagic.analysis.graph import Integers
+from leakmagic.heap import labels, walk
+from leakmagic.heap.classes import attributes, class_module, class_name, mro
+from leakmagic.heap.handle import Handle, handles_along
+from leakmagic.heap.kinds import Family, Trait
+from leakmagic.heap.links import LONGEST_LINK, OWN_DICT, Step, Via, bare_links, links
+from leakmagic.heap.origin import is_library, is_users_class, is_users_module
+from leakmagic.heap.paths import Path, excerpt
+from leakmagic.heap.roots import Root, Tier
+from leakmagic.heap.snapshot import Snapshot
+from leakmagic.report import Box
+
+# Of a longer path, only the ends can be shown.
+_NAMED_AT_EACH_END = 60
+_SKIPPED = Step(Via.UNNAMED, ("…", 0))
+_LAST_ENTRIES = 4
+_TABLES = frozenset(map(id, (dict, tuple, CellType)))
+
+
+class Route(NamedTuple):
+    """A path, with the node that it has reached after each step."""
+
+    path: Path
+    nodes: list[int]
+    is_users: bool = True
+
+
+class Entry(NamedTuple):
+    """An entry of a container. A small one is no node."""
+
+    step: Step
+    node: int | None
+    name: str = ""
+    size: int = 0
+
+
+def type_counts(objects: Sequence[object], most: int) -> list[tuple[str, int]]:
+    """objgraph's table. It asks each class for its name, which a metaclass could answer, so those are left out."""
+    return list(objgraph.most_common_types(most, objects, filter=lambda obj: type(type(obj)) is type))
+
+
+class Names:
+    """Reads the objects of one snapshot for those who only have its numbers."""
+
+    def __init__(self, snapshot: Snapshot, cell_names: labels.CellNames) -> None:
+        self.snapshot, self._cell_names = snapshot, cell_names
+        self._reader, self._objects = snapshot.reader, snapshot.objects
+
+    def name(self, node: int) -> str:
+        return labels.short_name(self._reader, self._objects[node])
+
+    def describe(self, node: int, size: int = 0) -> Box:
+        return labels.describe(self._reader, self._cell_names, self._objects[node], size)
+
+    def describe_object(self, obj: object) -> Box:
+        """With all its data, whoever else shares that. It need not be a node."""
+        size = walk.measure(self._reader.kind(obj).rule, obj)[1]
+        if storages := self.sharers(obj):
+            storages += np.flatnonzero(np.isin(self.snapshot.nodes["parent"], storages)).tolist()
+            size = sum(self.data_bytes(node) for node in storages if self.snapshot.family(node) is Family.STORAGE)
+        return labels.describe(self._reader, self._cell_names, obj, size)
+
+    def sharers(self, obj: object) -> list[int]:
+        """The storages through which others can keep a tensor's memory."""
+        adapter = self._reader.kind(obj).adapter
+        found = (self.snapshot.find(id(storage)) for storage in (adapter.sharers(obj) if adapter else ()))
+        return [node for node in found if node is not None]
+
+    def entry_noun(self, node: int) -> str:
+        return labels.entry_noun(self._reader, self._objects[node])
+
+    def classes(self, nodes: Sequence[int]) -> frozenset[str]:
+        """As `module.name`, with their bases."""
+        bases = (cls for node in nodes for cls in mro(type(self._objects[node])))
+        return frozenset(f"{class_module(cls)}.{class_name(cls)}" for cls in bases)
+
+    def traits(self, node: int) -> set[Trait]:
+        return self._reader.traits(self._objects[node])
+
+    def has_opaque(self, nodes: Integers) -> bool:
+        """Whether some may own memory that we cannot weigh. The last of each class stands for all."""
+        kinds = self.snapshot.nodes["kind"][nodes[::-1]]
+        examples = nodes[::-1][np.unique(kinds, return_index=True)[1]].tolist()
+        examples += nodes[self.snapshot.are(nodes, Family.TENSOR)][-_LAST_ENTRIES:].tolist()
+        # An array that is made from a tensor makes the tensor's own storage look foreign.
+        parents = self.snapshot.nodes["parent"]
+        examples = [
+            node
+            for node in examples
+            if parents[node] < 0
+            or self.snapshot.family(parents[node]) is not Family.ARRAY
+            or self.snapshot.family(node) is not Family.TENSOR
+        ]
+        return any(Trait.OPAQUE in self.traits(node) for node in examples)
+
+    def data_bytes(self, storage: int) -> int:
+        return int(self.snapshot.nodes["size"][storage]) - self._reader.kind(self._objects[storage]).layout.extra
+
+    def element_bytes(self, node: int) -> int:
+        adapter = self._reader.kind(self._objects[node]).adapter
+        return adapter.element_bytes(self._objects[node]) if adapter else 0
+
+    def node_number(self, node: int) -> int | None:
+        adapter = self._reader.kind(self._objects[node]).adapter
+        return adapter.node_number(self._objects[node]) if adapter else None
+
+    def type_counts(self, nodes: Integers, most: int) -> list[tuple[str, int]]:
+        return type_counts([self._objects[node] for node in nodes.tolist()], most)
+
+    def weak_targets(self, nodes: Integers) -> list[int]:
+        """The addresses that these weak references lead to."""
+        return [id(weakref.ref.__call__(self._objects[node])) for node in nodes.tolist()]
+
+    def code(self, node: int) -> CodeType | None:
+        """Of a function, a method or a frame."""
+        obj, family = self._objects[node], self.snapshot.family(node)
+        function = obj.__func__ if family is Family.METHOD else obj
+        return obj.f_code if family is Family.FRAME else function.__code__ if type(function) is FunctionType else None
+
+    def is_users(self, node: int) -> bool:
+        """Whether the user wrote its code or its class."""
+        code = self.code(node)
+        return not is_library(code.co_filename) if code else is_users_class(type(self._objects[node]))
+
+    def is_built_in(self, node: int) -> bool:
+        return class_module(type(self._objects[node])) in ("builtins", "collections")
+
+    def class_files(self, node: int) -> tuple[str, ...]:
+        modules = (sys.modules.get(class_module(cls)) for cls in mro(type(self._objects[node])))
+        return tuple(name for module in modules if type(name := attributes(module).get("__file__")) is str)
+
+    def has_attribute(self, node: int, name: str) -> bool:
+        return name in attributes(self._objects[node])
+
+    def handles(self, stops: Sequence[tuple[str, int]]) -> list[Handle]:
+        return handles_along([(text, self._objects[node]) for text, node in stops])
+
+    def steps_to(self, node: int, others: Sequence[int]) -> dict[int, Step]:
+        """The best name by which a node refers to each of the others, for those that have one."""
+        wanted, steps = {id(self._objects[other]): other for other in others}, {}
+        for step, child in links(self._reader, self._objects[node]):
+            if (other := wanted.pop(id(child), None)) is not None:
+                steps[other] = step
+                if not wanted:
+                    break
+        return steps
+
+    def is_seen_through(self, node: int, step: Step | None) -> bool:
+        """Whether source code names what it holds, and not it."""
+        return step in (OWN_DICT, Step(Via.ATTRIBUTE, "__closure__")) or type(self._objects[node]) is CellType
+
+    def steps_along(self, nodes: Sequence[int]) -> Iterator[tuple[Step, int]]:
+        """Each of `nodes` holds the next. An attribute's name is preferred to an entry in an instance's dict."""
+        at = 0
+        while at < len(nodes) - 1:
+            if _NAMED_AT_EACH_END <= at < len(nodes) - 2 * _NAMED_AT_EACH_END:
+                at = len(nodes) - _NAMED_AT_EACH_END
+                yield _SKIPPED, nodes[at]
+            ahead = nodes[at + 1 : at + 1 + LONGEST_LINK]
+            passes = [id(type(self._objects[one])) in _TABLES for one in ahead]
+            is_plain = self._reader.is_container(self._objects[nodes[at]]) and not attributes(self._objects[nodes[at]])
+            ahead = ahead[: 1 if is_plain else [*passes, False].index(False) + 1]
+            steps = self.steps_to(nodes[at], ahead)
+            named = [
+                n for n, one in enumerate(ahead) if one in steps and steps[one].via in (Via.ATTRIBUTE, Via.CLOSURE)
+            ]
+            jump = max(named, default=0)
+            # Another thread may have dropped the reference since the walk.
+            yield steps.get(ahead[jump], Step(Via.MEMBER)), ahead[jump]
+            at += jump + 1
+
+    def route(self, node: int) -> Route:
+        nodes = self.snapshot.lineage(node)
+        root = self.snapshot.roots[nodes[0]]
+        if root.tier > Tier.FRAME:  # a name that the cell gives to a library's object is the better known
+            names = {id(alias.value): alias for alias in self.snapshot.aliases if alias.tier is Tier.REBOUND}
+            for at in reversed(range(len(nodes))):
+                if id(self._objects[nodes[at]]) in names:
+                    return self.route_from(names[id(self._objects[nodes[at]])], nodes[at:])
+        return self.route_from(root, nodes)
+
+    def route_from(self, root: Root, nodes: Sequence[int]) -> Route:
+        pairs = list(self.steps_along(nodes))
+        steps = [step for step, _ in pairs]
+        if root.is_namespace and steps and steps[0].via is Via.KEY:
+            steps[0] = Step(Via.ATTRIBUTE, str(steps[0].key))
+        name = root.name if root.scope is None or root.name.isidentifier() else f"globals()[{excerpt(root.name)!r}]"
+        if root.tier is Tier.UNNAMED:
+            name = f"a {self.name(nodes[0])} with no name"
+        is_users = root.tier in (Tier.USER, Tier.FRAME, Tier.REBOUND, Tier.SHOWN) or (
+            root.is_namespace and is_users_module(name)
+        )
+        return Route(Path(name, tuple(steps)), [nodes[0], *(node for _, node in pairs)], is_users)
+
+    def bare_steps(self, nodes: Sequence[int]) -> list[Step]:
+        """One for each reference, for `links.follow`."""
+        objects = [self._objects[node] for node in nodes]
+        found = (
+            next((step for step, child in bare_links(self._reader, holder) if child is held), Step(Via.MEMBER))
+            for holder, held in zip(objects, objects[1:], strict=False)
+        )
+        return list(found)
+
+    def entries(self, container: int, children: Integers) -> list[Entry]:
+        """Its entries that are among `children`, and its last few in any case; the last first."""
+        obj, family = self._objects[container], self.snapshot.family(container)
+        by_address = dict(zip(self.snapshot.addresses(children).tolist(), children.tolist(), strict=True))
+        entries = self._reader.entries(obj)[::-1]
+        is_ordered = family in (Family.LIST, Family.TUPLE, Family.DEQUE, Family.ARRAY)
+        found = []
+        for back, entry in enumerate(entries + (list(dict.keys(obj))[::-1] if family is Family.DICT else []), 1):
+            node = by_address.pop(id(entry), None)
+            if node is not None or back <= _LAST_ENTRIES:
+                step = Step(Via.INDEX, -back) if is_ordered else Step(Via.MEMBER)
+                size = 0 if node is not None else walk.measure(self._reader.kind(entry).rule, entry)[1]
+                found.append(Entry(step, node, labels.short_name(self._reader, entry), size))
+        return found

@@ -1,0 +1,84 @@
+"""The part of a snapshot that one holder answers for."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from leakmagic.analysis.graph import Adjacency, Integers, nearest, positions, search, totals_below
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.snapshot import Snapshot
+
+
+class Region:
+    """Some nodes, numbered by their positions here, with what hangs below each in the walk's tree."""
+
+    def __init__(self, snapshot: Snapshot, nodes: Integers, anchors: Sequence[int] = ()) -> None:
+        self.snapshot, self.nodes = snapshot, nodes
+        self.rows = snapshot.nodes[nodes]
+        self.parents = positions(nodes, self.rows["parent"])
+        self.is_member = np.isin(self.rows["signature"], anchors) if anchors else self.parents < 0
+        """The holders themselves."""
+
+    @property
+    def members(self) -> Integers:
+        """As nodes of the snapshot."""
+        return self.nodes[self.is_member]
+
+    def position(self, node: int) -> int:
+        return int(self.nodes.searchsorted(node))
+
+    def are(self, *families: Family) -> Integers:
+        return np.asarray(self.snapshot.are(self.nodes, *families))
+
+    @cached_property
+    def weights(self) -> Integers:
+        return totals_below(self.parents, self.rows["size"])
+
+    @cached_property
+    def objects(self) -> Integers:
+        return totals_below(self.parents, ~self.are(Family.STORAGE))
+
+    @cached_property
+    def graph_nodes(self) -> Integers:
+        return totals_below(self.parents, self.are(Family.NODE))
+
+    @cached_property
+    def children(self) -> Adjacency:
+        below = np.flatnonzero(self.parents >= 0)
+        return Adjacency(len(self.nodes), self.parents[below], below)
+
+    @cached_property
+    def edges(self) -> Adjacency:
+        """All of them, and not only the tree's."""
+        return Adjacency(len(self.nodes), *self.snapshot.edges_among(self.nodes))
+
+    def from_node(self, node: int) -> "Region":
+        """What one of its nodes reaches in it, as a tree from there."""
+        before = search(self.edges, [self.position(node)])
+        reached = np.array(sorted(before))
+        region = Region(self.snapshot, self.nodes[reached])
+        region.parents = positions(
+            reached, np.array([before[one] if before[one] != one else -1 for one in reached.tolist()])
+        )
+        return region
+
+    def member_weights(self) -> Integers:
+        """What each holder has that is under no other."""
+        owners = nearest(self.parents, self.is_member)
+        return np.bincount(owners[owners >= 0], self.rows["size"][owners >= 0], len(owners))[self.is_member].astype(
+            np.int64
+        )
+
+
+def regions(snapshot: Snapshot, holders: Sequence[Sequence[int]]) -> list[Region]:
+    """For each list of anchors, the nodes whose signatures lie under those and under no nearer one."""
+    if not holders:
+        return []
+    parents = snapshot.totals.table["parent"]
+    numbers = np.full(len(parents) + 1, -1, np.int16)
+    for number, anchors in enumerate(holders):
+        numbers[list(anchors)] = number
+    owners = numbers[nearest(parents, numbers[:-1] >= 0)][snapshot.nodes["signature"]]
+    owned = np.flatnonzero(owners >= 0)
+    return [Region(snapshot, owned[owners[owned] == number], anchors) for number, anchors in enumerate(holders)]

@@ -1,0 +1,144 @@
+"""Where walks start, in the order in which they name things."""
+
+import contextvars
+import dis
+import enum
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
+
+from leakmagic.heap.classes import attributes, class_module, is_a
+from leakmagic.heap.interpreter import local_variables
+from leakmagic.heap.origin import is_library, is_our_code, is_our_module, is_plumbing_module
+
+RESULT_NAME = re.compile(r"_{1,3}|_\d+")
+"""IPython's names for what cells have shown."""
+_INPUT_NAME = re.compile(r"_i{1,3}|_i\d+|_[iod]h")
+
+
+class Tier(enum.IntEnum):
+    """An object's path comes from the first tier that reaches it."""
+
+    USER = 0
+    FRAME = 1  # of the user's running functions
+    LIBRARY = 2
+    REBOUND = 3  # names that each run assigns before it reads them, and that so carry nothing over
+    HISTORY = 4  # Out and In
+    SHOWN = 5  # _ and _7
+    SHELL = 6
+    PLUMBING = 7
+    OURS = 8
+    GARBAGE = 9
+    UNNAMED = 10  # what C code holds, or has lost
+
+
+class Root(NamedTuple):
+    """A name and its value."""
+
+    name: str
+    tier: Tier
+    value: Any
+    scope: Any = None
+    """The dict or the cell in which the name is bound, if it can be read again."""
+    code: CodeType | None = None
+    variable: str = ""
+    """For a running function's local."""
+    is_namespace: bool = False
+    """The value is a module's dict."""
+    is_barrier: bool = False
+    """No earlier tier's path may lead through it."""
+
+
+def variables(namespace: dict[Any, Any], rebound: Collection[str] = (), in_shell: bool = False) -> Iterator[Root]:
+    for name, value in list(namespace.items()):
+        if type(name) is str:
+            tier = Tier.REBOUND if name in rebound else Tier.USER
+            if in_shell and name in ("In", "Out"):
+                tier = Tier.HISTORY
+            elif in_shell and (RESULT_NAME.fullmatch(name) or _INPUT_NAME.fullmatch(name)):
+                tier = Tier.SHOWN
+            yield Root(name, tier, value, namespace)
+
+
+def rebound_names(codes: Iterable[CodeType], first_line: int = 0) -> frozenset[str]:
+    """The variables that this code, from that line on, assigns before it reads them."""
+    is_stored_first: dict[str, bool] = {}
+    for code in codes:
+        lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+        for one in dis.get_instructions(code):
+            action, _, place = one.opname.partition("_")
+            if (lines.get(one.offset) or 0) < first_line:
+                continue
+            if place in ("NAME", "GLOBAL", "DEREF") and action in ("LOAD", "STORE"):
+                is_stored_first.setdefault(one.argval, action == "STORE")
+            elif type(one.argval) is CodeType:
+                is_stored_first = dict.fromkeys(one.argval.co_names, False) | is_stored_first
+    return frozenset(name for name, is_stored in is_stored_first.items() if is_stored)
+
+
+def modules() -> dict[str, ModuleType]:
+    return {
+        name: module for name, module in sys.modules.copy().items() if type(name) is str and is_a(module, ModuleType)
+    }
+
+
+def module_roots(imported: dict[str, ModuleType]) -> Iterator[Root]:
+    """Plumbing's classes come first, since some keep its state."""
+    tables = {name: attributes(module) for name, module in imported.items()}
+    for name in filter(is_plumbing_module, tables):
+        classes = (value for value in list(tables[name].values()) if is_a(value, type) and class_module(value) == name)
+        yield from (Root("plumbing", Tier.PLUMBING, cls, is_barrier=True) for cls in classes)
+    # The list of a `catch_warnings(record=True)` around the whole check, such as pytest's.
+    log = getattr(vars(warnings).get("_showwarnmsg_impl"), "__self__", None)
+    if type(log) is list:
+        yield Root("plumbing", Tier.PLUMBING, log, is_barrier=True)
+    for name, table in tables.items():
+        yield Root(name, Tier.OURS if is_our_module(name) else Tier.LIBRARY, table, is_namespace=True, is_barrier=True)
+
+
+def context_roots() -> Iterator[Root]:
+    """The walk goes from a variable to its value. These are for the variables that no name reaches."""
+    return (Root(f"ContextVar({variable.name!r})", Tier.SHELL, variable) for variable in contextvars.copy_context())
+
+
+def frame_roots() -> list[Root]:
+    """The locals of every thread's running functions."""
+    roots: list[Root] = []
+    for stack in running_stacks():
+        is_plumbing = any(is_plumbing_module(_module_name(frame)) for frame in stack)
+        callee: list[tuple[str, Any]] = []
+        for frame in stack:
+            code = frame.f_code
+            if is_our_code(code) or not code.co_flags & inspect.CO_OPTIMIZED:
+                callee = []
+                continue
+            is_observed = frame.f_trace is not None or any(value is frame for _, value in callee)
+            callee = local_variables(frame, is_observed)
+            tier = Tier.FRAME if not is_library(code.co_filename) else Tier.PLUMBING if is_plumbing else Tier.SHELL
+            roots += (
+                Root(f"{code.co_name}() → local {name!r}", tier, value, code=code, variable=name)
+                for name, value in callee
+            )
+    return roots
+
+
+def running_stacks() -> Iterator[list[FrameType]]:
+    """Each innermost first. Our own frames at the top are left out: one that held itself would never be freed."""
+    tops = sys._current_frames()
+    while tops:
+        frame: FrameType | None = tops.popitem()[1]
+        stack = []
+        while frame is not None:
+            if stack or not is_our_code(frame.f_code):
+                stack.append(frame)
+            frame = frame.f_back
+        yield stack
+
+
+def _module_name(frame: FrameType) -> str:
+    name = dict.get(frame.f_globals, "__name__")
+    return name if type(name) is str else ""

@@ -1,0 +1,304 @@
+"""One walk from the roots: the heap as flat arrays."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from types import CoroutineType, FunctionType, GeneratorType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from leakmagic.analysis.graph import Integers, dominators, positions
+from leakmagic.analysis.history import NAMESPACE, RootInfo, Totals
+from leakmagic.faults import pinning_nothing
+from leakmagic.heap import walk
+from leakmagic.heap.classes import class_name
+from leakmagic.heap.interpreter import referents, survivors
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.origin import is_our_code, is_users_class
+from leakmagic.heap.reader import Reader
+from leakmagic.heap.roots import Root, Tier, context_roots, frame_roots, module_roots, modules
+
+T = TypeVar("T")
+BYTES_PER_NODE = 64
+_SHARED_BUFFER = 1024
+_UNLIMITED_KEYS = 2**31 - 1
+# Autograd nodes are not among Python's blocks. Past this many more, a thread must be outrunning the walk.
+_SPARE_NODES = 20_000_000
+_USERS = (Tier.USER, Tier.FRAME, Tier.REBOUND)
+_NOBODY = object()
+
+
+class Snapshot:
+    """The heap at one moment. It holds the objects, so that they can be named, only until `Heap.look` returns."""
+
+    def __init__(self, reader: Reader, objects: list[Any]) -> None:
+        self.reader, self.objects = reader, objects
+        self.roots: dict[int, Root] = {}
+        """By node."""
+        self.aliases: list[Root] = []
+        """Roots whose values had been reached already."""
+        self.spans: dict[Tier, range] = {}
+        """Each tier's nodes."""
+        self.nodes: Any = None
+        """For each its parent, signature, kind, length and size. A parent comes before its children."""
+        self.sources: Any = None
+        self.targets: Any = None
+        """The other edges: from nodes, to addresses."""
+        self.totals: Totals
+
+    def addresses(self, nodes: Integers) -> Any:
+        return np.fromiter(map(id, map(self.objects.__getitem__, nodes.tolist())), np.uint64, len(nodes))
+
+    def edges_into(self, nodes: Integers) -> tuple[Integers, Integers]:
+        """Every edge that leads to one of these nodes: its source node, and its target's position in `nodes`."""
+        parents = self.nodes["parent"][nodes]
+        addresses = self.addresses(nodes)
+        order = addresses.argsort()
+        found = order[np.minimum(addresses[order].searchsorted(self.targets), len(nodes) - 1)] if len(nodes) else order
+        hits = np.flatnonzero(addresses[found] == self.targets[: len(found)])
+        children = np.flatnonzero(parents >= 0)
+        return np.concatenate([parents[children], self.sources[hits]]), np.concatenate([children, found[hits]])
+
+    def edges_among(self, nodes: Integers) -> tuple[Integers, Integers]:
+        """By positions in `nodes`, which must be sorted."""
+        sources, targets = self.edges_into(nodes)
+        sources = positions(nodes, sources)
+        return sources[sources >= 0], targets[sources >= 0]
+
+    def find(self, address: int) -> int | None:
+        order, ordered = self._by_address
+        at = int(ordered.searchsorted(np.uint64(address)))
+        return int(order[at]) if at < len(order) and int(ordered[at]) == address else None
+
+    @cached_property
+    def _by_address(self) -> tuple[Integers, Any]:
+        addresses = np.fromiter(map(id, self.objects), np.uint64, len(self.objects))
+        order = addresses.argsort()
+        return order, addresses[order]
+
+    def dominators(self, nodes: Integers) -> Integers:
+        """By positions in `nodes`, which are sorted. -1 for what is held from outside them too."""
+        sources, targets = self.edges_into(nodes)
+        named = np.flatnonzero(np.isin(self.addresses(nodes), [id(root.value) for root in self.aliases]))
+        sources, targets = np.append(positions(nodes, sources), np.full(len(named), -1)), np.append(targets, named)
+        return dominators(positions(nodes, self.nodes["parent"][nodes]), sources, targets)
+
+    def lineage(self, node: int) -> list[int]:
+        """From a root to this node."""
+        line, parents = [node], self.nodes["parent"]
+        while (parent := int(parents[line[-1]])) >= 0:
+            line.append(parent)
+        return line[::-1]
+
+    def family(self, node: int) -> Family:
+        return self.reader.families[self.nodes["kind"][node]]
+
+    def are(self, nodes: Any, *families: Family) -> Any:
+        return np.array([family in families for family in self.reader.families])[self.nodes["kind"][nodes]]
+
+    def host_buffers(self, family: Family, least: int) -> dict[int, tuple[int, int, bool]]:
+        """By node; see `Adapter.host_buffer`."""
+        large = np.flatnonzero(self.nodes["size"] >= least)
+        found = {}
+        for node in large[self.are(large, family)].tolist():
+            adapter = self.reader.kind(self.objects[node]).adapter
+            if adapter and (buffer := adapter.host_buffer(self.objects[node])):
+                found[node] = buffer
+        return found
+
+
+class Heap:
+    """Takes the snapshots of one check, whose signatures can be compared."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.walker = walk.Walker()
+        self._signatures: dict[tuple[Tier, str, int], int] = {}
+        self._roots: dict[int, RootInfo] = {}
+
+    def look(
+        self,
+        find_roots: Callable[[], Iterable[Root]],
+        use: Callable[[Snapshot], T],
+        *,
+        room: int,
+        tiers: Sequence[Tier] = tuple(Tier),
+        barriers: Iterable[object] = (),
+        garbage: Sequence[object] = (),
+        wanted: object = _NOBODY,
+    ) -> T:
+        """Take a snapshot and `use` it. Raises OverflowError if it would take more than `room` bytes.
+
+        The roots of the whole process are added to those found. The walk enters none of `barriers`.
+        """
+        limit = min(room // BYTES_PER_NODE, 3 * sys.getallocatedblocks() + _SPARE_NODES)
+
+        def look() -> T:
+            with self.reader.reading():
+                snapshot = Snapshot(self.reader, self.walker.begin(self.reader.rule, wanted, limit))
+                try:
+                    _Walk(self, snapshot).run(find_roots(), tiers, barriers, garbage)
+                    return use(snapshot)
+                finally:
+                    self.walker.end()
+                    snapshot.objects.clear()
+                    snapshot.roots, snapshot.aliases = {}, []
+
+        return pinning_nothing(look)
+
+    def signature(self, root: Root) -> int:
+        group = NAMESPACE if root.is_namespace else self.reader.kind(root.value).rule.group
+        key = root.tier, root.name, group
+        if key not in self._signatures:
+            room = _UNLIMITED_KEYS if root.is_namespace else walk.KEY_ROOM
+            signature = self._signatures[key] = self.walker.add_root(group, room)
+            is_ours, is_plumbing = root.tier in (Tier.OURS, Tier.GARBAGE), root.tier is Tier.PLUMBING
+            is_unnamed, is_rebound = root.tier is Tier.UNNAMED, root.tier is Tier.REBOUND
+            self._roots[signature] = RootInfo(
+                root.name, root.tier in _USERS, is_unnamed, is_plumbing, is_ours, is_rebound
+            )
+        return self._signatures[key]
+
+    def array(self, which: int) -> Any:
+        content, used = self.walker.array(which)
+        return np.frombuffer(content, walk.DTYPES[which], used // walk.DTYPES[which].itemsize)
+
+    def totals(self, kinds: Any, objects: int) -> Totals:
+        table = self.array(walk.SIGNATURES).copy()
+        return Totals(self.array(walk.TOTALS), table, self._roots, self.reader.types, kinds, objects)
+
+
+class _Walk:
+    """Leads the walker through the tiers."""
+
+    def __init__(self, heap: Heap, snapshot: Snapshot) -> None:
+        self._heap, self._walker, self._snapshot, self._reader = heap, heap.walker, snapshot, heap.reader
+        self._claimed: dict[Tier, list[Root]] = defaultdict(list)
+        self._classes: list[walk.Start] = []
+
+    def run(
+        self, own: Iterable[Root], tiers: Sequence[Tier], barriers: Iterable[object], garbage: Sequence[object]
+    ) -> None:
+        mark, imported = self._walker.mark, modules()
+        for obj in (*barriers, *imported.values(), self._snapshot.objects, self._walker, garbage):
+            mark(obj, True)
+        waiting: dict[Tier, list[Root]] = defaultdict(list)
+        for root in (*own, *module_roots(imported), *frame_roots(), *context_roots()):
+            if not root.is_barrier:
+                waiting[root.tier].append(root)
+            elif not mark(root.value, True):
+                self._claimed[root.tier].append(root)
+
+        visible, objects = np.zeros((0, 3), np.int64), 0
+        for done, tier in enumerate(tiers):
+            before, first = self._heap.array(walk.KINDS).copy(), len(self._snapshot.objects)
+            if tier is Tier.OURS:
+                waiting[tier] += self._unavoidable(garbage)
+            elif tier is Tier.GARBAGE:
+                waiting[tier] += (Root("garbage", tier, obj) for obj in garbage)
+            elif tier is Tier.UNNAMED:
+                waiting[tier] += (Root(self._likeness(obj), tier, obj) for obj in self._held_from_c())
+            self._spread(tier, waiting.pop(tier, []), has_libraries=Tier.LIBRARY in tiers[: done + 1])
+            self._snapshot.spans[tier] = range(first, len(self._snapshot.objects))
+            if tier not in (Tier.OURS, Tier.GARBAGE):
+                added = _padded(self._heap.array(walk.KINDS), len(self._reader.types)) - _padded(
+                    before, len(self._reader.types)
+                )
+                objects += int(added[:, 0].sum())
+                if tier is not Tier.PLUMBING:
+                    visible = _padded(visible, len(added)) + added
+
+        snapshot, array = self._snapshot, self._heap.array
+        snapshot.nodes, snapshot.sources, snapshot.targets = array(walk.NODES), array(walk.SOURCES), array(walk.TARGETS)
+        snapshot.totals = self._heap.totals(visible, objects)
+        _count_shared_buffers_once(snapshot)
+
+    def _spread(self, tier: Tier, roots: list[Root], has_libraries: bool) -> None:
+        snapshot, mark = self._snapshot, self._walker.mark
+        claimed = self._claimed.pop(tier, [])
+        entered = tier if tier <= Tier.OURS else Tier.SHELL  # plumbing and our own stay out of the last tiers
+        for root in roots:
+            if root.value is None or mark(root.value, True):
+                snapshot.aliases.append(root)
+            elif (later := self._reader.kind(root.value).rule.tier) > max(entered, Tier.SHELL):
+                self._put_off(root.value, Tier(later))
+            else:
+                claimed.append(root)
+        snapshot.roots.update(enumerate(claimed, len(snapshot.objects)))
+        starts = [(root.value, -1, self._heap.signature(root)) for root in claimed]
+        put_off: list[walk.Start] = []
+        while starts:
+            deferred, starts = self._walker.spread(starts, entered), []
+            for start in deferred:
+                if (later := self._reader.kind(start[0]).rule.tier) > Tier.LIBRARY:
+                    self._put_off(start[0], Tier(later))
+                elif is_users_class(start[0]):
+                    starts.append(start)
+                else:
+                    put_off.append(start)
+        for cls, _, _ in put_off:  # the libraries get their turn to name them
+            mark(cls, False)
+        self._classes += put_off
+        if has_libraries:
+            starts, self._classes = [start for start in self._classes if not mark(start[0], True)], []
+            for obj, _, _ in self._walker.spread(starts, max(entered, Tier.LIBRARY)):
+                self._put_off(obj, Tier(self._reader.kind(obj).rule.tier))
+
+    def _put_off(self, obj: object, tier: Tier) -> None:
+        self._claimed[tier].append(Root(tier.name.lower(), tier, obj))
+
+    def _unavoidable(self, garbage: Sequence[object]) -> list[Root]:
+        checks = [adapter.is_unavoidable_garbage for adapter in self._reader.adapters]
+        return [Root("ours", Tier.OURS, obj) for obj in garbage if any(check(obj) for check in checks)]
+
+    def _held_from_c(self) -> list[Any]:
+        """The unreached objects whose reference counts exceed what the others explain."""
+        unreached = survivors(self._walker.unmarked)
+        unreached.append([])  # for its count, which has our own references alone
+        explained, holders = Counter[int](), unreached
+        while holders:
+            children = referents(*holders)
+            holders = list(
+                {id(one): one for one in children if type(one) is tuple and id(one) not in explained}.values()
+            )
+            explained.update(map(id, children))
+        del children
+        *counts, ours = map(sys.getrefcount, unreached)
+        held = [obj for obj, count in zip(unreached, counts, strict=False) if count - ours > explained[id(obj)]]
+        held = [obj for obj in held if not _is_our_generator(obj)]
+        return [obj for obj in held if not any(adapter.is_incidental(obj) for adapter in self._reader.adapters)]
+
+    def _likeness(self, obj: Any) -> str:
+        """A name that objects from one cause share. Without it, one leaked dict would hide among thousands."""
+        if type(obj) is FunctionType:
+            return f"function {obj.__code__.co_name}"
+        if type(obj) is list or type(obj) is dict:
+            first = next(iter(obj.values() if type(obj) is dict else obj), None)
+            return f"{class_name(type(obj))} of {class_name(type(first))}"
+        return class_name(type(obj))
+
+
+def _is_our_generator(obj: Any) -> bool:
+    """One that is running is held by the interpreter's stack."""
+    code = obj.gi_code if type(obj) is GeneratorType else obj.cr_code if type(obj) is CoroutineType else None
+    return code is not None and is_our_code(code)
+
+
+def _padded(rows: Any, length: int) -> Any:
+    return np.concatenate([rows, np.zeros((length - len(rows), 3), np.int64)])
+
+
+def _count_shared_buffers_once(snapshot: Snapshot) -> None:
+    """A tensor that is made from an array has no bytes of its own."""
+    storages = snapshot.host_buffers(Family.STORAGE, _SHARED_BUFFER)
+    if borrowers := {node: buffer for node, buffer in storages.items() if not buffer[2]}:
+        owned = np.array(sorted([(0, 0, True), *snapshot.host_buffers(Family.ARRAY, _SHARED_BUFFER).values()]))
+        for node, (address, size, _) in borrowers.items():
+            start, length, _ = owned[owned[:, 0].searchsorted(address, "right") - 1]
+            if address < start + length:
+                row = snapshot.nodes[node]
+                snapshot.nodes["size"][node] -= size
+                snapshot.totals.by_signature[row["signature"], 1] -= size
+                snapshot.totals.by_type[row["kind"], 1] -= size

@@ -1,0 +1,175 @@
+"""The IPython magics."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from leakmagic import adapters
+from leakmagic.api import raise_if_failed
+from leakmagic.counters import headroom
+from leakmagic.engine.check import Checker, CheckInProgressError
+from leakmagic.heap.inspector import Inspector
+from leakmagic.ipython.awaiting import AwaitTransformer, finish
+from leakmagic.ipython.comparison import Comparisons
+from leakmagic.ipython.drivers import iterate_loop, repeat_cell
+from leakmagic.ipython.errors import show_from_cell
+from leakmagic.ipython.leakwhy import largest_holders, why_alive
+from leakmagic.ipython.options import PARSER, Options, export_target, parse_options, split_words
+from leakmagic.ipython.progress import Progress
+from leakmagic.render.files import export
+from leakmagic.render.layout import DrawingError
+from leakmagic.render.page import folded_html, inventory_html
+from leakmagic.render.panel import Panels
+from leakmagic.render.text import inventory_text, report_text
+from leakmagic.report import Inventory, Report
+from leakmagic.targets.carried import as_raised
+from leakmagic.targets.cell import Cell, cell_names
+from leakmagic.targets.loop import chosen_loop
+
+
+@magics_class
+class LeakMagics(Magics):
+    """`%%leakcheck`, `%leakwhy` and `%leakexport`, for one shell."""
+
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self.transformer = AwaitTransformer(shell)
+        self.panels = Panels()
+        self._comparisons = Comparisons()
+        self._last: Report | Inventory | None = None
+
+    @cell_magic
+    def leakcheck(self, line: str, cell: str) -> None:
+        options, code = parse_options(line, self.shell.user_ns), self._compile(line, cell)
+        if code.awaits:
+            raise UsageError("a cell with a top-level await needs %%leakcheck as its own first line")
+        finish(self._check(code, options))
+
+    leakcheck.__doc__ = PARSER.format_help()
+
+    async def leakcheck_awaiting(self, line: str, cell: str) -> None:
+        line = self.shell.var_expand(line)
+        options = parse_options(line, self.shell.user_ns)
+        await self._check(self._compile(line, cell), options)
+
+    @line_magic
+    def leakexport(self, line: str) -> None:
+        """%leakexport FILE
+
+        Export the last report: its referrer graph as .svg, .png, .pdf or .dot, or all of it as .html or .json.
+        """
+        words = split_words(line)
+        if len(words) != 1:
+            raise UsageError("%leakexport takes one file name; put it in quotes if it has spaces")
+        target = export_target(words[0])
+        if self._last is None:
+            raise UsageError("there is no report to export yet: run a cell under %%leakcheck first")
+        if problem := _export(self._last, [target]):
+            raise UsageError(problem)
+
+    @line_magic
+    @no_var_expand
+    def leakwhy(self, line: str) -> None:
+        """%leakwhy [EXPR]
+
+        Show every independent path that keeps the value of EXPR alive. Without EXPR, show what holds the
+        kernel's memory now, and the statement that frees each part. It frees nothing itself.
+        %leakexport then saves the diagram.
+        """
+        self._last = inventory = why_alive(self.shell, line.strip()) if line.strip() else largest_holders(self.shell)
+        if self._in_notebook:
+            display({"text/html": inventory_html(inventory), "text/plain": inventory_text(inventory)}, raw=True)
+        else:
+            print(inventory_text(inventory))
+
+    @property
+    def _in_notebook(self) -> bool:
+        return getattr(self.shell, "kernel", None) is not None
+
+    def _compile(self, line: str, cell: str) -> Cell:
+        try:
+            return Cell(self.shell, line, cell)
+        except SyntaxError as error:
+            show_from_cell(self.shell, error, [])
+            raise
+
+    async def _check(self, cell: Cell, options: Options) -> None:
+        loop_line = chosen_loop(cell.tree, options.loop_line) if options.plan.may_end_early else None
+        checker = Checker(cell.target(loop_line), options.plan)
+        try:
+            await self._run(checker, cell, loop_line, options.quiet)
+        except BaseException as error:
+            if isinstance(error, CheckInProgressError) and not checker.outcome.executions:
+                raise UsageError(str(error)) from None
+            if problem := self._deliver(checker, options)[1]:
+                print(problem, file=sys.stderr)
+            show_from_cell(self.shell, as_raised(error), cell.codes)
+            raise
+        report, problem = self._deliver(checker, options)
+        if problem:
+            raise UsageError(problem)
+        if options.fail:
+            raise_if_failed(report)
+
+    async def _run(self, checker: Checker, cell: Cell, loop_line: int | None, quiet: bool) -> None:
+        def before_run() -> None:
+            if not quiet:
+                progress.update(checker.stage, checker.outcome.executions, checker.planned_executions)
+
+        with closing(Progress(self._in_notebook)) as progress, checker:
+            if loop_line is None:
+                await repeat_cell(cell, checker, before_run)
+            else:
+                await iterate_loop(cell, loop_line, checker, before_run)
+
+    def _deliver(self, checker: Checker, options: Options) -> tuple[Report, str]:
+        """Keep, export and show the report. Returns it, and what went wrong with the exports."""
+        request = getattr(self.shell, "parent_header", None) or {}
+        cell_id = request.get("metadata", {}).get("cellId")
+        report = self._last = self._comparisons.add(checker.report(), cell_id)
+        if options.name:
+            self.shell.user_ns[options.name] = report
+        problem = _export(report, options.exports)
+        if self._in_notebook and not options.text and not options.quiet:
+            handles = [one.handles for one in checker.outcome.listed()]
+            inspector = Inspector(cell_names(self.shell), self.shell.user_ns, adapters.loaded, headroom.host_free)
+            display(self.panels.open(report, cell_id, handles, inspector.look).widget)
+            display({"text/html": folded_html(report), "text/plain": report_text(report)}, raw=True)
+        elif not options.quiet:
+            print(report_text(report))
+        return report, problem
+
+
+def _export(report: Report | Inventory, targets: Sequence[Path]) -> str:
+    problems = []
+    for target in targets:
+        try:
+            export(report, target)
+        except (OSError, DrawingError) as error:
+            problems.append(f"{target.name} was not written: {error}. The report is kept: try %leakexport.")
+    return "\n".join(problems)
+
+
+def install(shell: InteractiveShell) -> None:
+    uninstall(shell)
+    magics = LeakMagics(shell)
+    shell.register_magics(magics)
+    shell.input_transformers_post.append(magics.transformer)
+
+
+def uninstall(shell: InteractiveShell) -> None:
+    manager = shell.magics_manager
+    if magics := manager.registry.pop(LeakMagics.__name__, None):
+        magics.panels.close()
+        shell.input_transformers_post.remove(magics.transformer)
+        for kind, names in magics.magics.items():
+            for name in names:
+                manager.magics[kind].pop(name, None)

@@ -1,0 +1,100 @@
+"""The magics' flags. One parser gives both the help and the checks."""
+
+import argparse
+import keyword
+import re
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic_arguments import MagicArgumentParser
+
+from leakmagic.analysis.thresholds import DEFAULT_WARMUP
+from leakmagic.engine.schedule import Plan
+from leakmagic.render.files import SUFFIXES, writable_target
+
+_WORD = re.compile(r"""(?P<flag>--\w+=)?(?P<quote>["'])(?P<text>.*?)(?P=quote)(?!\S)|\S+""")
+
+PARSER = MagicArgumentParser(
+    prog="%%leakcheck",
+    description="Run the cell repeatedly, and report what it leaks.\n\n"
+    "The cell's side effects repeat: it runs 7 times, or up to 60 times if something grows.",
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+)
+PARSER.allow_abbrev = False  # an abbreviation would stop working when a flag is added
+_add = PARSER.add_argument
+_add("-n", dest="runs", metavar="RUNS", type=int, help="run exactly WARMUP + RUNS times; 3 or more")
+_add("-w", dest="warmup", metavar="WARMUP", type=int, default=DEFAULT_WARMUP, help="unmeasured runs first (default: 2)")
+_add(
+    "--loop",
+    metavar="LINE",
+    type=int,
+    nargs="?",
+    default=argparse.SUPPRESS,
+    help="run the cell once, with each iteration of a loop as a run, and stop it when there are enough; "
+    "LINE picks the loop",
+)
+_add("--watch", metavar="EXPR", action="append", default=[], help="show a number or a length, by run and by line")
+_add(
+    "--ignore", metavar="PATTERN", action="append", default=[], help="leave out a path and all below it; * is any text"
+)
+_add("-o", dest="name", metavar="NAME", help="store the Report in this variable")
+_add("--export", metavar="FILE", action="append", default=[], help=f"write {', '.join(SUFFIXES)}; may be repeated")
+_add("--fail", action="store_true", help="raise LeakError if the verdict is leak or inconclusive")
+_add("--text", action="store_true", help="print the report in place of the panel")
+_add("-q", dest="quiet", action="store_true", help="show no report")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of one `%%leakcheck`."""
+
+    plan: Plan
+    loop_line: int | None
+    name: str | None
+    exports: list[Path]
+    fail: bool
+    text: bool
+    quiet: bool
+
+
+def split_words(line: str) -> list[str]:
+    """Quotes around a word group it, and # starts a comment. In `cache['k']` or a Windows path, all stays as typed."""
+    words = []
+    for word in _WORD.finditer(line):
+        if word[0].startswith("#"):
+            break
+        if word[0].startswith(("'", '"')) and not word["quote"]:
+            raise UsageError(f"a quotation mark is not closed in: {line.strip()}")
+        words.append((word["flag"] or "") + word["text"] if word["quote"] else word[0])
+    return words
+
+
+def export_target(word: str) -> Path:
+    try:
+        return writable_target(word)
+    except (ValueError, OSError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _compiled(expression: str) -> CodeType:
+    try:
+        return compile(expression.strip(), "<watch>", "eval")
+    except (SyntaxError, ValueError):
+        raise UsageError(f"--watch needs an expression, not {expression!r}; put one with spaces in quotes") from None
+
+
+def parse_options(line: str, namespace: dict[str, Any]) -> Options:
+    flags = PARSER.parse_args(split_words(line))
+    if flags.name is not None and (not flags.name.isidentifier() or keyword.iskeyword(flags.name)):
+        raise UsageError(f"-o needs a variable name, not {flags.name!r}")
+    try:
+        watches = [(text, partial(eval, _compiled(text), namespace)) for text in flags.watch]
+        plan = Plan(flags.runs, flags.warmup, watches, flags.ignore, may_end_early="loop" in flags)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    exports = list(map(export_target, flags.export))
+    return Options(plan, getattr(flags, "loop", None), flags.name, exports, flags.fail, flags.text, flags.quiet)

@@ -1,1 +1,0 @@
-"""The heap as it is now: %leakwhy, and the panel's drill-down."""

@@ -1,1 +1,0 @@
-"""Turns the live heap into numbers, run by run."""

@@ -1,1 +1,0 @@
-"""Executes a cell or a function, and decides how often."""

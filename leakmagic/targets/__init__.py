@@ -1,0 +1,1 @@
+"""What a run is: a cell, a function, or an iteration of a loop."""

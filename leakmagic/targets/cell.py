@@ -1,0 +1,154 @@
+"""A notebook cell as the code under test: compiled once, then executed as IPython would."""
+
+import ast
+import inspect
+import linecache
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import CodeType, FrameType
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
+
+from leakmagic.heap.roots import Root, Tier, rebound_names, variables
+from leakmagic.report import THIS_CELL
+from leakmagic.targets import loop
+from leakmagic.targets.carried import CarriedError
+from leakmagic.targets.mute import muted
+from leakmagic.targets.target import Target
+
+_WARNINGS = "__warningregistry__"
+_NUMBERED = re.compile(r"<ipython-input-(\d+)-")
+
+
+def split_lines(text: str) -> list[str]:
+    """As Python's parser does: `splitlines` would also break at a form feed."""
+    return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
+
+
+def cell_names(shell: InteractiveShell) -> Callable[[str], str | None]:
+    """From the file name that a cell was compiled under, to the user's name for it."""
+    numbers = getattr(shell.compile, "_filename_map", None)
+
+    def name(filename: str) -> str | None:
+        number = _number_in_ipython_7(shell, filename) if numbers is None else numbers.get(filename)
+        return None if number is None else f"In[{number}]"
+
+    return name
+
+
+def _number_in_ipython_7(shell: InteractiveShell, filename: str) -> int | None:
+    """It keeps no table. A terminal puts the number in the name; in a kernel we look for the source in `In`."""
+    if numbered := _NUMBERED.match(filename):
+        return int(numbered[1])
+    entry = getattr(linecache, "_ipython_cache", {}).get(filename)
+    if entry is None or shell.history_manager is None:
+        return None
+    source, inputs = "".join(entry[2]).rstrip("\n"), shell.history_manager.input_hist_parsed
+    return max((number for number, text in enumerate(inputs) if text == source), default=None)
+
+
+def _as_one_module(tree: ast.Module) -> ast.Module:
+    """IPython compiles each statement apart, so it takes these two anywhere. At the top, `global` does nothing."""
+    body = [ast.copy_location(ast.Pass(), one) if isinstance(one, ast.Global) else one for one in tree.body]
+    body.sort(key=lambda one: not (isinstance(one, ast.ImportFrom) and one.module == "__future__"))
+    return ast.Module(body, [])
+
+
+class Cell:
+    """A compiled cell, and its lines as the editor shows them."""
+
+    def __init__(self, shell: InteractiveShell, options: str, body: str) -> None:
+        """Raises SyntaxError, with the cell's own line number."""
+        self._shell = shell
+        lines = [f"%%leakcheck {options}".strip(), *split_lines(body)]
+        # IPython drops leading blank lines. We put them back, after a line for the magic.
+        blank = next((index for index, line in enumerate(lines[1:]) if line.strip()), 0)
+        source = f"# {lines[0]}\n" + "\n" * blank + shell.transform_cell("\n".join(lines[1 + blank :]) + "\n")
+        # IPython joins a magic's continuation lines. The editor's lines then no longer match the numbers.
+        self.lines = tuple(lines if len(split_lines(source)) == len(lines) else [lines[0], *split_lines(source)[1:]])
+        self._filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
+        self.tree = _as_one_module(shell.transform_ast(shell.compile.ast_parse(source, filename=self._filename)))
+        if not self.tree.body:
+            raise UsageError("the cell is empty: put the code to check below the %%leakcheck line")
+        self._source = source
+        self._has_run = False
+        self.compile()
+
+    def compile(self, ticks: tuple[int, loop.Ticker] | None = None) -> None:
+        """`ticks` is a loop's line, and what each iteration calls. The last expression goes apart, to be shown."""
+        body = (loop.with_ticks(self.tree, ticks[0]) if ticks else self.tree).body
+        *statements, last = body
+        parts: list[tuple[Any, str]] = [(ast.Module(body, []), "exec")]
+        if isinstance(last, ast.Expr) and not self._ends_with_semicolon(last):
+            parts = [(ast.Module(statements, []), "exec"), (ast.Expression(last.value), "eval")]
+        with self._shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
+            self.codes: list[CodeType] = [self._shell.compile(tree, self._filename, mode) for tree, mode in parts]
+        if ticks:
+            self.codes[0] = loop.bind(self.codes[0], ticks[1])
+
+    def _ends_with_semicolon(self, statement: ast.stmt) -> bool:
+        lines = split_lines(self._source)
+        line = lines[min(statement.end_lineno or 1, len(lines)) - 1]
+        return line.encode()[statement.end_col_offset :].lstrip().startswith(b";")
+
+    @property
+    def awaits(self) -> bool:
+        return any(code.co_flags & inspect.CO_COROUTINE for code in self.codes)
+
+    def is_top(self, frame: FrameType) -> bool:
+        return frame.f_code is self.codes[0] or frame.f_code is self.codes[-1]
+
+    def target(self, loop_line: int | None = None) -> Target:
+        shell, rebound = self._shell, rebound_names(self.codes, loop_line or 0)
+        namespaces = [shell.user_global_ns] + [shell.user_ns] * (shell.user_ns is not shell.user_global_ns)
+
+        def roots() -> Iterator[Root]:
+            yield Root("get_ipython()", Tier.SHELL, shell, is_barrier=True)
+            for namespace in namespaces:
+                yield from variables(namespace, rebound, in_shell=True)
+
+        return Target("cell", roots, namespaces, self.is_top, self.lines, self._filename, self._name_of)
+
+    def _name_of(self, filename: str) -> str | None:
+        return THIS_CELL if filename == self._filename else cell_names(self._shell)(filename)
+
+    @contextmanager
+    def _as_one_execution(self, is_first: bool) -> Iterator[None]:
+        """Inline matplotlib, for one, shows and closes its figures in these events."""
+        with nullcontext() if is_first else muted(self._shell):
+            if not is_first:
+                # IPython forgets past warnings here, to show them again. That would hide a leak in a loop.
+                registry = self._shell.user_global_ns.get(_WARNINGS)
+                self._trigger("pre_execute")
+                if registry is not None:
+                    self._shell.user_global_ns[_WARNINGS] = registry
+            try:
+                yield
+            finally:
+                self._trigger("post_execute")
+
+    def _trigger(self, event: str) -> None:
+        """IPython's own way would swallow an interrupt, and drawing a figure takes long enough to get one."""
+        for callback in self._shell.events.callbacks[event][:]:
+            try:
+                callback()
+            except Exception:
+                self._shell.showtraceback()
+
+    async def run(self) -> None:
+        """It suspends only if the cell does."""
+        is_first, self._has_run = not self._has_run, True
+        with self._as_one_execution(is_first):
+            for code in self.codes:
+                try:
+                    value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+                except StopIteration as error:
+                    raise CarriedError from error
+                if code.co_flags & inspect.CO_COROUTINE:
+                    value = await value
+            if is_first and value is not None:
+                display(value)
