@@ -352,7 +352,7 @@ def test_backlog_with_no_holder_is_no_leak_if_it_has_gone_by_the_last_run(check,
 
 
 @pytest.mark.parametrize(("keep", "verdict"), [("get_ipython().kernel.timers.append", "clean"), ("lose", "leak")])
-def test_what_the_kernel_takes_after_the_last_survey_is_no_leak(kernel, keep, verdict):
+def test_what_the_kernel_takes_in_the_last_runs_is_no_leak(kernel, keep, verdict):
     kernel.ok("import ctypes\nclass Timer: pass\nget_ipython().kernel.timers, runs = [], 0")
     kernel.ok("def lose(obj): ctypes.pythonapi.Py_IncRef(ctypes.py_object(obj))")
 
@@ -369,7 +369,7 @@ def test_what_a_backlog_hid_is_explained_once_it_has_gone(check):
     assert (report.verdict, [finding.path[:6] for finding in report.findings]) == ("bounded", ["recent"])
 
 
-def test_list_that_only_a_running_thread_holds_is_not_called_a_lost_reference(shell, check):
+def test_list_that_only_a_running_thread_holds_is_named_by_its_function(shell, check):
     setup = """
         import queue, threading
         jobs = queue.Queue()
@@ -385,7 +385,8 @@ def test_list_that_only_a_running_thread_holds_is_not_called_a_lost_reference(sh
     report = check(setup, "jobs.put([bytes(5000)]); jobs.join()", "")
     shell.run_cell("jobs.put(None); worker.join()")
 
-    assert report.findings[0].path == "a list with no name → list"
+    assert report.findings[0].path == "work() → local 'done'[-2][0]"  # `job` has the last
+    assert report.findings[0].source_line.code == "done.append(job)"
 
 
 @needs_torch

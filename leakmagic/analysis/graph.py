@@ -26,6 +26,19 @@ def nearest(parents: Integers, is_marked: Any) -> Integers:
     return found
 
 
+def owners(parents: Integers, groups: Sequence[Sequence[int]]) -> Integers:
+    """For each vertex of a shallow forest, the number of the group of its nearest ancestor that is in one; else -1."""
+    numbers = np.full(len(parents) + 1, -1, np.int8)
+    for number, vertices in enumerate(groups):
+        numbers[list(vertices)] = number
+    pending = np.flatnonzero(numbers[:-1] < 0)
+    above = parents[pending]
+    while (found := numbers.take(above)).max(initial=-1) >= 0:
+        numbers[pending[found >= 0]] = found[found >= 0]
+        pending, above = pending[found < 0], above[found < 0]
+    return numbers[:-1]
+
+
 def totals_below(parents: Integers, values: Any) -> Integers:
     """For each vertex of a forest, the sum over it and all below it. Each pass doubles the depth that is summed."""
     totals, jumps = values.astype(np.float64), parents.copy()

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from leakmagic.analysis.graph import owners
+
 COUNT, BYTES, LENGTH = range(3)
 NAMESPACE = -1
 """The group of a signature that stands for a module's variables."""
@@ -16,11 +18,15 @@ class TypeInfo(NamedTuple):
     name: str
     device: str = "cpu"
     is_container: bool = False
+    is_in_c: bool = False
+    """A container whose own tables are among its referents."""
     is_data: bool = False
     """Its size is measured, and not estimated."""
     is_storage: bool = False
     is_node: bool = False
     is_function: bool = False
+    is_weak: bool = False
+    has_finalizer: bool = False
 
 
 class RootInfo(NamedTuple):
@@ -57,13 +63,33 @@ class History:
         self.runs = [0]
         self.changes: list[tuple[int, Any, Any]] = []
         """A position in `runs`, the signatures that had changed by then, and by how much."""
-        self.by_type = [baseline.by_type]
+        self.by_type = {0: baseline.by_type}
+        """By run."""
         self.objects = [baseline.objects]
+
+    def has_more_weak_references(self) -> bool:
+        first, last = self.by_type[0], self.by_type[max(self.by_type)]
+        weak = [number for number, info in enumerate(self.latest.types[: len(last)]) if info.is_weak]
+        return bool(last[weak, COUNT].sum() > first[[number for number in weak if number < len(first)], COUNT].sum())
 
     def add(self, run: int, totals: Totals) -> None:
         """A second snapshot after the same run replaces the first."""
+        self.by_type[run] = totals.by_type
+        self._add(run, totals)
+
+    def add_part(self, run: int, totals: Totals, anchors: Sequence[int]) -> None:
+        """From a snapshot that is whole only under these signatures. All else is taken to be as it was."""
+        rows = np.zeros((len(totals.table), 3), np.int64)
+        rows[: len(self.latest.by_signature)] = self.latest.by_signature
+        seen = np.flatnonzero(owners(totals.table["parent"], [anchors]) == 0)
+        rows[seen] = 0
+        seen = seen[seen < len(totals.by_signature)]
+        rows[seen] = totals.by_signature[seen]
+        self._add(run, totals._replace(by_signature=rows, objects=self.objects[-1]))
+
+    def _add(self, run: int, totals: Totals) -> None:
         if run == self.runs[-1]:
-            del self.runs[-1], self.by_type[-1], self.objects[-1]
+            del self.runs[-1], self.objects[-1]
         before, after = self.latest.by_signature, totals.by_signature
         shared = min(len(before), len(after))
         longer, sign = (after, 1) if len(after) > shared else (before, -1)
@@ -72,6 +98,5 @@ class History:
         deltas = np.concatenate([after[differing] - before[differing], sign * longer[added]])
         self.changes.append((len(self.runs), np.concatenate([differing, added]), deltas))
         self.runs.append(run)
-        self.by_type.append(totals.by_type)
         self.objects.append(totals.objects)
         self.latest = totals

@@ -75,16 +75,16 @@ class Changes:
     def _find_anchors(self) -> tuple[Any, Any]:
         # An attribute that is set late, or an instance that gets its dict, changes a count once.
         allowed = int(len(self._history.runs) > _SETTLED_INTERVALS)
-        is_fixed = (
-            (self._times(self._deltas[:, COUNT] != 0) <= allowed) & ~self._have("is_node") & ~self._have("is_storage")
-        )
+        changes = self._times(self._deltas[:, COUNT] != 0)
+        is_fixed = (changes <= allowed) & ~self._have("is_node") & ~self._have("is_storage")
         is_gaining = self._have("is_container") & (self._times(self._deltas[:, LENGTH] > 0) > allowed)
+        is_fixed &= ~(is_gaining[self._parents] & ((changes > 0) | self._have("is_in_c")[self._parents]))
         roots, anchors = np.arange(len(self._ids)), np.arange(len(self._ids))
         for depth in range(1, int(self._rows["depth"].max(initial=0)) + 1):
             level = np.flatnonzero(self._rows["depth"] == depth)
             parents = self._parents[level]
             roots[level] = roots[parents]
-            stands_alone = is_fixed[level] & (anchors[parents] == parents) & ~is_gaining[parents]
+            stands_alone = is_fixed[level] & (anchors[parents] == parents)
             anchors[level] = np.where(stands_alone, level, anchors[parents])
         return roots, anchors
 
@@ -133,8 +133,8 @@ class Changes:
         gains = np.bincount(anchors[rose], np.abs(self._deltas[rose, BYTES]) + 1, len(self._ids))
         order = anchors.argsort(kind="stable")
         is_node, is_container, devices = self._have("is_node"), self._have("is_container"), self._devices()
-        is_folded_to = np.zeros(len(totals.table), bool)
-        is_folded_to[totals.table["target"][totals.table["target"] != np.arange(len(totals.table))]] = True
+        targets = totals.table["target"]
+        is_folded_to = np.bincount(targets, minlength=len(targets))[self._ids] > 1
         ranked = np.flatnonzero(gains)[np.argsort(-gains[gains > 0], kind="stable")]
         starts, ends = (anchors[order].searchsorted(ranked, side) for side in ("left", "right"))
         groups = [order[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
@@ -166,7 +166,7 @@ class Changes:
                     anchors=(signature,),
                     root=root,
                     gained=int(self._ids[counts.argmax()]) if counts.max() > 0 else None,
-                    is_recursive=bool(is_folded_to[self._ids[np.flatnonzero(counts > 0)]].any()),
+                    is_recursive=bool(is_folded_to[np.flatnonzero(counts > 0)].any()),
                     **measured(figures),
                 ),
             )
@@ -217,12 +217,14 @@ def _weighed_up(growth: Growth) -> Growth:
     is_the_users = is_counted and growth.root.is_users
     if found.shape is Shape.GROWING:
         return growth
-    if growth.root.is_rebound and found.shape is Shape.DOUBTFUL:  # each run makes it afresh, so it can rise by chance
-        return replace(growth, trend=found._replace(shape=Shape.FLAT))
     if is_notable or (is_the_users and found.shape is Shape.DOUBTFUL):
-        return growth
+        is_by_chance = growth.root.is_rebound and found.shape is Shape.DOUBTFUL  # each run makes it afresh
+        return replace(growth, trend=found._replace(shape=Shape.FLAT)) if is_by_chance else growth
     # One small step is worth more runs only in the user's own container, or until we have seen a flat stretch.
-    is_one_step = found.rises < 2 and len(growth.points) > 2
+    # After the usual runs, which have three snapshots, the flat stretch before it will do.
+    is_latest = len(growth.points) != 3 and growth.points[-1][1] > growth.points[-2][1]
+    is_latest &= len(growth.points) > 2 or growth.count >= 1
+    is_one_step = found.rises < 2 and not is_latest
     could_go_on = is_the_users or not (is_one_step or found.shape is Shape.PLATEAU or growth.manner == "larger")
     could_go_on |= found.shape is Shape.DOUBTFUL and not is_one_step
     return replace(growth, trend=found._replace(shape=Shape.FLAT) if could_go_on and not found.is_settled else Trend())

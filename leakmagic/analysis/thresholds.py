@@ -32,7 +32,7 @@ SNAPSHOTS_IN_DOUBT, SNAPSHOTS_ON_EVENTS = 6, 16
 MANY_YOUNG_OBJECTS = 20_000
 """Once a check has retained so many, collecting after each run would take quadratic time."""
 ALWAYS_READ = 64
-"""After this many runs, the counters that are slow to read are read at snapshots only."""
+"""After this many runs, the counters that are slow to read are read only once in as many."""
 
 # Trends
 

@@ -23,20 +23,23 @@ Line = Sequence[dis.Instruction]
 def enforced_limit(region: Region, name: str, site: Site, namespace: dict[Any, Any]) -> Limit | None:
     """`name` is the container's, and `site` is where it was stored into. `namespace` has the cell's variables."""
     snapshot = region.snapshot
-    if len(region.members) != 1 or not site.top or not entries_stand_alone(region):
+    if len(region.members) != 1 or not site.top:
         return None
     node = int(region.members[0])
     container = snapshot.objects[node]
     holders = [container, *owners(snapshot, node)[-1:]]
     numbers = {key: value for holder in holders for key, value in _fields(holder) if type(key) is str}
     storing = (site.calls or [site.top])[-1]
-    for code in dict.fromkeys(
-        [storing.code, *(spot.code for spot in site.calls[-2:]), *_helpers(storing.code, holders)]
-    ):
-        lines = instructions(code)
-        for limit in _limits(lines, name, storing.line if code is storing.code else 0, numbers, namespace):
+    if any(type(value) is FunctionType and value.__code__ is storing.code for _, value in _fields(container)):
+        name = storing.code.co_varnames[0]  # the container's own method stores
+    codes = dict.fromkeys([storing.code, *(spot.code for spot in site.calls[-2:]), *_helpers(storing.code, holders)])
+    functions = {code: instructions(code) for code in codes}
+    everything = [line for lines in functions.values() for line in lines.values()]
+    shortens = any((_mentions(line, name) and _shortens(line)) or _mentions(line, "popitem") for line in everything)
+    for code, lines in functions.items():
+        for limit in _limits(lines, name, storing.line if code is storing.code else 0, shortens, numbers, namespace):
             if snapshot.reader.length(container) <= limit:
-                return Limit("entries", limit)
+                return Limit("entries", limit) if entries_stand_alone(region) else None
     return None
 
 
@@ -54,11 +57,9 @@ def _helpers(code: CodeType, holders: Sequence[object]) -> Iterator[CodeType]:
 
 
 def _limits(
-    lines: dict[int, list[dis.Instruction]], name: str, store: int, numbers: dict[str, Any], namespace: dict[Any, Any]
+    lines: dict[int, list[dis.Instruction]], name: str, store: int, shortens: bool, numbers: dict[str, Any], namespace: dict[Any, Any]
 ) -> Iterator[int]:
     """A number counts if it cuts the container, or is compared with its length by a function that can keep it short."""
-    own = [line for line in lines.values() if _mentions(line, name)]
-    shortens = any(map(_shortens, own)) or any(_mentions(line, "popitem") for line in lines.values())
     ordered = sorted(lines)
     for number, following in zip(ordered, [*ordered[1:], -1], strict=True):
         line = lines[number]

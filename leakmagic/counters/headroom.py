@@ -44,15 +44,17 @@ class Headroom:
 
     def __init__(self) -> None:
         self._before: dict[str, Pool] = {}
+        self._after = _pools()
         self._kept: dict[str, int] = defaultdict(int)
         self._runs: Counter[str] = Counter()
         self._borrowed: dict[str, int] = defaultdict(int)
 
     def before_run(self) -> None:
-        self._before = _pools()
+        self._before = _pools(with_free=False)
 
     def after_run(self) -> None:
-        for device, after in _pools().items():
+        self._after = _pools()
+        for device, after in self._after.items():
             before = self._before.get(device, Pool(0, 0, 0))
             self._runs[device] += 1
             # A first run also makes gradients and caches. On the host, where running out kills, it counts while alone.
@@ -65,7 +67,7 @@ class Headroom:
 
     def shortage(self, runs: int = 1) -> Shortage | None:
         """The device that this many more runs could exhaust, judged by the most that one has borrowed and kept."""
-        for device, pool in _pools().items():
+        for device, pool in self._after.items():
             growth = self._kept[device]
             needed = self._borrowed[device] + int(growth * runs * _MARGIN) + min(growth, _RESERVE)
             if needed > pool.free:
@@ -73,18 +75,18 @@ class Headroom:
         return None
 
 
-def _pools() -> dict[str, Pool]:
+def _pools(with_free: bool = True) -> dict[str, Pool]:
     devices = {name: Pool(*pool) for adapter in adapters.loaded() for name, pool in adapter.device_memory().items()}
-    return {"cpu": _host_pool(), **devices}
+    return {"cpu": _host_pool(host_free() if with_free else 0), **devices}
 
 
 def free_bytes() -> dict[str, int]:
     return {device: pool.free for device, pool in _pools().items()}
 
 
-def _host_pool() -> Pool:
+def _host_pool(free: int) -> Pool:
     if "RssFile" in (sizes := resident.sizes()):
-        return Pool(sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"], host_free(), sizes["RssFile"])
+        return Pool(sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"], free, sizes["RssFile"])
     memory = psutil.Process().memory_info()
     if sys.platform == "win32":
         peak = memory.peak_wset
@@ -92,7 +94,7 @@ def _host_pool() -> Pool:
         import resource
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Pool(memory.rss, peak, host_free())
+    return Pool(memory.rss, peak, free)
 
 
 def host_free() -> int:

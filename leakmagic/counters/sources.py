@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -74,6 +74,11 @@ class Counters:
             return lambda: _devices([source.device])[source]
         return (self._disturbed | _RESOURCES)[source]
 
+    @property
+    def has_children(self) -> bool:
+        """Looking for them is slow."""
+        return any(source.kind == "child" for source in self._series)
+
     def levels(self) -> dict[Source, int]:
         return {source: read() for source, read in self._disturbed.items()} | _devices(self.devices_in_use)
 
@@ -88,10 +93,10 @@ class Counters:
             self._record(run, living)
 
     def _record(self, run: int, values: dict[Source, int]) -> None:
+        if not values.keys() <= self._series.keys():
+            with self.excluded() if run else nullcontext():
+                self._series |= {source: _Series() for source in values.keys() - self._series.keys()}
         for source, value in values.items():
-            if source not in self._series:
-                with self.excluded():
-                    self._series[source] = _Series()
             self._series[source].add(run, value)
 
     def readings(self, last: int = 0) -> dict[Source, Points]:

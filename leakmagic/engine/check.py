@@ -161,12 +161,12 @@ class Checker:
             yield from self._measured_run()
             if self._traces and self._goes_on():  # a loop may end before we want to stop it
                 yield from self._traced_runs()
-        if self.outcome.measured_runs < self._run:
+        if self.outcome.measured_runs < self._run - 1 or self.outcome.measured_runs < self._run and self._needs_last_snapshot():
             self._collector.collect()
             recorder.snapshot(self._run, self._wrap_up)
         rising = self.outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
-        # A holder is confirmed by the snapshot after tracing, but the ledger is closed before that.
-        if rising and (not self._traces or any(one.source for one in rising)) and recorder.release_old_garbage():
+        is_unconfirmed = any(one.place is not Place.NAMED or recorder.awaits_collection for one in rising)
+        if is_unconfirmed and recorder.release_old_garbage():
             recorder.snapshot(self._run, self._wrap_up)
         self.outcome.stopped_by_choice = not self._fixed_runs and self.outcome.assessment.is_settled
         recorder.is_final = True
@@ -182,6 +182,12 @@ class Checker:
             1 + min(traces, 1)
         )
 
+    def _needs_last_snapshot(self) -> bool:
+        """Not after one spare run, which was kept for tracing, if nothing had changed before it."""
+        outcome = self.outcome
+        is_spare = self._fixed_runs and outcome.measured_runs == self._run - 1 > 2 and not outcome.assessment.growths
+        return not self._goes_on() and not is_spare
+
     def _measured_run(self) -> Iterator[None]:
         recorder, schedule, run = self._recorder, self._schedule, self._run + 1
         is_due = schedule.takes_snapshot(run, self.outcome.assessment, is_event=False)
@@ -195,7 +201,7 @@ class Checker:
             return
         recorder.after_run(run)
         is_event = recorder.is_event() or self._headroom.shortage(_RUNS_TO_SPARE) is not None
-        if schedule.takes_snapshot(run, self.outcome.assessment, is_event) or not self._goes_on():
+        if schedule.takes_snapshot(run, self.outcome.assessment, is_event) or self._needs_last_snapshot():
             schedule.note_snapshot(run)
             recorder.snapshot(run, self._wrap_up)
 
@@ -221,7 +227,7 @@ class Checker:
 
     def _traced_runs(self) -> Iterator[None]:
         recorder, self._traces = self._recorder, False
-        with recorder.counters.excluded():
+        with nullcontext() if recorder.is_final else recorder.counters.excluded():
             for tracer in self._lines.tracers():
                 self.outcome.ran_out_of_runs = not self._may_trace()
                 if self.outcome.ran_out_of_runs:
@@ -232,8 +238,6 @@ class Checker:
             while recorder.is_final and self._fixed_runs and self._may_trace():
                 yield from self._execute()
                 self._follow_rare_stores()
-            if recorder.is_final:
-                self._collector.thaw()
             self._collector.collect()
         recorder.snapshot(self._run, self._explain)
 

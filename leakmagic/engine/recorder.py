@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -54,6 +55,8 @@ class Recorder:
         self._weighings = 0
         self._garbage: tuple[dict[str, int], int] = {}, 0
         self.garbage_facts: Facts | None = None
+        self.awaits_collection = False
+        """Garbage that is frozen can keep a holder's entries, but only through weak references or finalizers."""
         self.is_final = False
         """Tracing moves the counters, and fills caches. From then on we only follow what we have found."""
 
@@ -65,8 +68,9 @@ class Recorder:
         self._collector.collect()
         self.counters.record_resources(0)
         self.counters.record_memory(0, with_children=True)
+        self.counters.record_memory(0, with_children=False)  # now that the series have their room
 
-    def _look(self, use: Callable[[Names], None], garbage: Sequence[object] = ()) -> None:
+    def _look(self, use: Callable[[Names], None], garbage: Sequence[object] = (), tiers: Sequence[Tier] = tuple(Tier)) -> None:
         target = self._outcome.target
         self._heap.look(
             lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
@@ -74,6 +78,7 @@ class Recorder:
             room=headroom.host_free(),
             barriers=target.namespaces,
             garbage=garbage,
+            tiers=tiers,
         )
 
     def _take_baseline(self, names: Names) -> None:
@@ -111,7 +116,8 @@ class Recorder:
                 else sum(self._garbage[0].values())
             )
         self.counters.garbage.add(run, freed)
-        self.counters.record_memory(run, with_children=run <= limits.ALWAYS_READ or run % limits.ALWAYS_READ == 0)
+        spacing = limits.ALWAYS_READ if run > limits.ALWAYS_READ else 1 if self.counters.has_children else limits.USUAL_RUNS
+        self.counters.record_memory(run, with_children=(run - 1) % spacing == 0)
 
     def _weigh_garbage(self, names: Names) -> None:
         span, types = names.snapshot.spans[Tier.GARBAGE], self._heap.reader.types
@@ -135,12 +141,24 @@ class Recorder:
     def snapshot(self, run: int, then: Callable[[Names], None]) -> None:
         """Call after a collection. `then` is called while the snapshot lasts, with the assessment up to date."""
 
+        # Just after tracing we only follow what we have found. If the user's names hold it all, no library is walked.
+        assessment = self._outcome.assessment
+        known = [*assessment.growths, *assessment.ignored]
+        is_the_users = all(one.root and one.root.is_users and not one.root.is_rebound for one in known)
+        is_part = self.is_final and run == self._outcome.measured_runs + 1 and is_the_users
+
         def use(names: Names) -> None:
+            assert self._outcome.history
+            if is_part:
+                anchors = [anchor for one in known for anchor in one.anchors]
+                self._outcome.history.add_part(run, names.snapshot.totals, anchors)
+            else:
+                self._outcome.history.add(run, names.snapshot.totals)
             self._assess(names, run)
             then(names)
 
-        with self.counters.excluded():
-            self._look(use)
+        with nullcontext() if self.is_final else self.counters.excluded():
+            self._look(use, tiers=(Tier.USER, Tier.FRAME) if is_part else tuple(Tier))
             if not self.is_final and self._collector.is_frozen:  # what we leave must not go during the next run
                 self._collector.collect()
 
@@ -175,7 +193,7 @@ class Recorder:
     def _assess(self, names: Names, run: int) -> None:
         outcome, snapshot = self._outcome, names.snapshot
         assert outcome.history
-        outcome.history.add(run, snapshot.totals)
+        self.awaits_collection = outcome.history.has_more_weak_references() or snapshot.has_finalizers()
         changes, earlier = Changes(outcome.history), [*outcome.assessment.growths, *outcome.assessment.ignored]
         growths = changes.growths()
         if self.is_final:

@@ -96,7 +96,7 @@ def _references(
     }
     for cause, region in regions.items():
         sources, targets = names.snapshot.edges_into(region.nodes)
-        addresses = names.snapshot.addresses(region.nodes)
+        addresses = names.snapshot.addresses[region.nodes]
         for other, others in regions.items():
             if other is not cause:
                 is_link = np.isin(sources, others.nodes) & (~region.is_member[targets] | (len(region.members) > 1))

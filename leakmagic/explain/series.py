@@ -20,9 +20,9 @@ class TypeTable:
     """Counts and bytes by class at each snapshot, less those at the first. Classes are named as objgraph names them."""
 
     def __init__(self, history: History) -> None:
-        self.runs, self.types = history.runs, history.latest.types
+        self.runs, self.types = list(history.by_type), history.latest.types
         rows = np.zeros((len(self.runs), len(self.types), 3), np.int64)
-        for row, totals in zip(rows, history.by_type, strict=True):
+        for row, totals in zip(rows, history.by_type.values(), strict=True):
             row[: len(totals)] = totals
         self._rows = rows - rows[0]
 

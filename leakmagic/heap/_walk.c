@@ -25,10 +25,10 @@ typedef struct { int32_t parent; uint32_t label; int32_t group, target, room, de
 typedef struct { int64_t count, size, length; } Total;
 typedef struct { int32_t number, group, mode, tier, size, unit, least; PyObject *measure, *hidden; traverseproc traverse; inquiry is_gc; } Kind;
 typedef struct { PyObject *obj; uint32_t label; int32_t holder; } Child;
-typedef struct { PyObject *bytes; char *data; Py_ssize_t used, capacity; } Array;
+typedef struct { PyObject *bytes; char *data; Py_ssize_t used, capacity, hint; } Array;
 typedef struct { struct { uintptr_t key; void *value; } *slots; size_t mask, used; } Map;
 
-enum { NODES, SOURCES, TARGETS, TOTALS, KINDS, CHILDREN, SIGNATURES, ARRAYS };
+enum { NODES, SOURCES, TARGETS, TOTALS, KINDS, OBJECTS, CHILDREN, SIGNATURES, ARRAYS };
 
 typedef struct {
     PyObject_HEAD
@@ -36,22 +36,26 @@ typedef struct {
     int32_t *index, guess; /* a hash table of signatures, and the one that probably comes next */
     size_t index_mask;
     Map pages, kinds;
-    PyObject *objects, *classify, *wanted, *kept;
+    PyObject *classify, *wanted, *kept;
     Py_ssize_t limit;
     int32_t holder; /* the node whose children are being taken */
 } Walker;
 
 #define ITEMS_OF(w, which, type) ((type *)(w)->arrays[which].data)
+#define OBJECT(w, node) ITEMS_OF(w, OBJECTS, PyObject *)[node]
 #define COUNT_OF(w, which, type) ((w)->arrays[which].used / (Py_ssize_t)sizeof(type))
 
 /* The arrays are bytearrays, so that numpy can read them where they are. */
+static int reserve(Array *array, Py_ssize_t size) {
+    Py_ssize_t capacity = size < array->hint ? array->hint : 2 * size + 4096;
+    if (!array->bytes && !(array->bytes = PyByteArray_FromStringAndSize(NULL, 0))) return -1;
+    if (PyByteArray_Resize(array->bytes, capacity) < 0) return -1;
+    array->data = PyByteArray_AsString(array->bytes), array->capacity = capacity;
+    return 0;
+}
+
 static inline void *push(Array *array, Py_ssize_t size) {
-    if (array->used + size > array->capacity) {
-        Py_ssize_t capacity = 2 * (array->used + size) + 4096;
-        if (!array->bytes && !(array->bytes = PyByteArray_FromStringAndSize(NULL, 0))) return NULL;
-        if (PyByteArray_Resize(array->bytes, capacity) < 0) return NULL;
-        array->data = PyByteArray_AsString(array->bytes), array->capacity = capacity;
-    }
+    if (array->used + size > array->capacity && reserve(array, array->used + size) < 0) return NULL;
     array->used += size;
     return array->data + array->used - size;
 }
@@ -78,8 +82,8 @@ static inline void *map_get(const Map *map, uintptr_t key) { return map->slots ?
 
 /* Gives a zeroed block of `size` bytes, which the map owns. */
 static void *map_add(Map *map, uintptr_t key, size_t size) {
-    if (2 * map->used >= map->mask) {
-        Map grown = {NULL, 4 * map->mask | 1023, map->used};
+    if (4 * map->used >= map->mask) {
+        Map grown = {NULL, 4 * map->mask | 4095, map->used};
         if (!(grown.slots = calloc(grown.mask + 1, sizeof *grown.slots))) return PyErr_NoMemory();
         for (size_t at = 0; map->slots && at <= map->mask; at++)
             if (map->slots[at].value) grown.slots[probe(&grown, map->slots[at].key)] = map->slots[at];
@@ -212,9 +216,11 @@ static inline int add_node(Walker *w, PyObject *obj, const Kind *kind, Total own
     if (COUNT_OF(w, NODES, Node) >= w->limit) return PyErr_SetString(PyExc_OverflowError, "too many objects"), -1;
     if (count(w, KINDS, kind->number, own) < 0 || count(w, TOTALS, signature, (Total){1, own.size, own.length}) < 0) return -1;
     Node *node = push(&w->arrays[NODES], sizeof *node);
-    if (!node) return -1;
+    PyObject **held = node ? push(&w->arrays[OBJECTS], sizeof obj) : NULL;
+    if (!held) return w->arrays[NODES].used -= node ? sizeof *node : 0, -1;
     *node = (Node){parent, signature, kind->number, own.length < INT32_MAX ? (int32_t)own.length : INT32_MAX, own.size};
-    return PyList_Append(w->objects, obj) < 0 ? (w->arrays[NODES].used -= sizeof *node, -1) : 0;
+    *held = Py_NewRef(obj);
+    return 0;
 }
 
 static inline int add_edge(Walker *w, int32_t node, PyObject *child) {
@@ -228,7 +234,9 @@ static inline int take(Walker *w, PyObject *obj, uint32_t label) {
     if (obj == Py_None) return 0;
     Child *child = push(&w->arrays[CHILDREN], sizeof *child);
     FETCH(obj);
-    return child ? (*child = (Child){obj, label, w->holder}, 0) : -1;
+    if (!child) return -1;
+    child->obj = obj, child->label = label, child->holder = w->holder;
+    return 0;
 }
 
 static Py_ssize_t hold(Walker *w, Py_ssize_t held) {
@@ -272,12 +280,12 @@ static int take_hidden(Walker *w, PyObject *obj, const Kind *kind, Py_ssize_t *h
 
 static inline int visit(Walker *w, int32_t node, PyObject *child, uint32_t label, int tier, PyObject *deferred) {
     Kind *kind = kind_of(w, child);
-    Total own;
+    Total own = {0, 0, 0};
     if (!kind || (kind->mode < LEAF && measure(kind, child, &own) < 0)) return -1;
     int is_small = kind->mode < LEAF && own.size <= SMALL_ATOM && child != w->wanted;
     int seen = is_small && Py_REFCNT(child) <= 2 && !label ? 0 : mark(w, child, 1); /* its holder's reference, and ours */
     if (seen) {
-        int is_own_class = kind->is_gc && child != w->wanted && child == (PyObject *)Py_TYPE(PyList_GetItem(w->objects, node));
+        int is_own_class = kind->is_gc && child != w->wanted && child == (PyObject *)Py_TYPE(OBJECT(w, node));
         return seen < 0 ? -1 : is_small || is_own_class ? 0 : add_edge(w, node, child);
     }
     Node *holder = ITEMS_OF(w, NODES, Node) + node;
@@ -298,11 +306,11 @@ static inline int visit(Walker *w, int32_t node, PyObject *child, uint32_t label
 
 /* Visits the children of a batch of nodes from `first`. Gives the next node, or -1. */
 static Py_ssize_t expand(Walker *w, Py_ssize_t first, int tier, PyObject *deferred) {
-    Py_ssize_t count = PyList_Size(w->objects), next = first, held = 0;
+    Py_ssize_t count = COUNT_OF(w, NODES, Node), next = first, held = 0;
     int failed = PyErr_CheckSignals() < 0;
     while (!failed && next < count && next < first + BATCH && COUNT_OF(w, CHILDREN, Child) < 4 * BATCH) {
-        if (next + BATCH / 8 < count) FETCH(PyList_GetItem(w->objects, next + BATCH / 8));
-        PyObject *obj = PyList_GetItem(w->objects, next);
+        if (next + BATCH / 8 < count) FETCH(OBJECT(w, next + BATCH / 8));
+        PyObject *obj = OBJECT(w, next);
         Kind *kind = map_get(&w->kinds, (uintptr_t)Py_TYPE(obj));
         if (!kind) held = hold(w, held), kind = learn_kind(w, Py_TYPE(obj)); /* its class has been changed */
         w->holder = (int32_t)next++;
@@ -311,15 +319,15 @@ static Py_ssize_t expand(Walker *w, Py_ssize_t first, int tier, PyObject *deferr
     }
     held = hold(w, held);
     for (Py_ssize_t at = 0; at < held; at++) {
-        Child child = ITEMS_OF(w, CHILDREN, Child)[at];
-        failed = failed || visit(w, child.holder, child.obj, child.label, tier, deferred) < 0;
-        Py_DECREF(child.obj);
+        Child *child = ITEMS_OF(w, CHILDREN, Child) + at;
+        failed = failed || visit(w, child->holder, child->obj, child->label, tier, deferred) < 0;
+        Py_DECREF(child->obj);
     }
     w->arrays[CHILDREN].used = 0;
     return failed ? -1 : next;
 }
 
-static int has_begun(Walker *w) { return w->objects ? 1 : (PyErr_SetString(PyExc_ValueError, "no walk has begun"), 0); }
+static int has_begun(Walker *w) { return w->kept ? 1 : (PyErr_SetString(PyExc_ValueError, "no walk has begun"), 0); }
 
 static PyObject *Walker_spread(Walker *w, PyObject *args) {
     PyObject *starts, *obj, *deferred;
@@ -333,7 +341,7 @@ static PyObject *Walker_spread(Walker *w, PyObject *args) {
         if (signature < 0 || signature >= COUNT_OF(w, SIGNATURES, Signature)) return PyErr_Format(PyExc_ValueError, "no such signature");
         if (!(kind = kind_of(w, obj)) || measure(kind, obj, &own) < 0 || add_node(w, obj, kind, own, parent, signature) < 0) return NULL;
     }
-    for (deferred = PyList_New(0); deferred && next < PyList_Size(w->objects);)
+    for (deferred = PyList_New(0); deferred && next < COUNT_OF(w, NODES, Node);)
         if ((next = expand(w, next, tier, deferred)) < 0) Py_CLEAR(deferred);
     return deferred;
 }
@@ -369,10 +377,17 @@ static PyObject *Walker_array(Walker *w, PyObject *number) {
 }
 
 static PyObject *Walker_end(Walker *w, PyObject *Py_UNUSED(unused)) {
-    for (int which = 0; which < SIGNATURES; which++) Py_XDECREF(w->arrays[which].bytes);
-    memset(w->arrays, 0, SIGNATURES * sizeof(Array));
+    while (w->arrays[OBJECTS].used) { /* one at a time, since freeing an object can run any code */
+        Py_ssize_t last = COUNT_OF(w, OBJECTS, PyObject *) - 1;
+        w->arrays[OBJECTS].used -= sizeof(PyObject *);
+        FETCH(OBJECT(w, last > BATCH / 8 ? last - BATCH / 8 : 0));
+        Py_DECREF(OBJECT(w, last));
+    }
+    for (Array *array = w->arrays; array < w->arrays + SIGNATURES; array++) {
+        Py_XDECREF(array->bytes);
+        *array = (Array){NULL, NULL, 0, 0, array->capacity > array->hint ? array->capacity : array->hint};
+    }
     map_clear(&w->pages), map_clear(&w->kinds);
-    Py_CLEAR(w->objects);
     Py_CLEAR(w->classify);
     Py_CLEAR(w->wanted);
     Py_CLEAR(w->kept);
@@ -385,7 +400,14 @@ static PyObject *Walker_begin(Walker *w, PyObject *args) {
     Py_DECREF(Walker_end(w, NULL));
     w->limit = w->limit < INT32_MAX ? w->limit : INT32_MAX;
     w->classify = Py_NewRef(classify), w->wanted = Py_NewRef(wanted);
-    return (w->kept = PyList_New(0)) && (w->objects = PyList_New(0)) ? Py_NewRef(w->objects) : NULL;
+    return (w->kept = PyList_New(0)) ? Py_NewRef((PyObject *)w) : NULL;
+}
+
+/* As a sequence, it has the nodes' objects. */
+static Py_ssize_t Walker_length(Walker *w) { return COUNT_OF(w, OBJECTS, PyObject *); }
+
+static PyObject *Walker_item(Walker *w, Py_ssize_t node) {
+    return node >= 0 && node < Walker_length(w) ? Py_NewRef(OBJECT(w, node)) : PyErr_Format(PyExc_IndexError, "no such node");
 }
 
 static void Walker_dealloc(Walker *w) {
@@ -402,7 +424,10 @@ static PyMethodDef methods[] = {
     METHOD(begin, METH_VARARGS), METHOD(add_root, METH_VARARGS), METHOD(mark, METH_VARARGS), METHOD(spread, METH_VARARGS),
     METHOD(unmarked, METH_O), METHOD(array, METH_O), METHOD(end, METH_NOARGS), {NULL, NULL, 0, NULL},
 };
-static PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_dealloc, Walker_dealloc}, {Py_tp_new, PyType_GenericNew}, {0, NULL}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, PyType_GenericNew}, {Py_tp_dealloc, Walker_dealloc}, {Py_tp_methods, methods},
+    {Py_sq_length, Walker_length},  {Py_sq_item, Walker_item},       {0, NULL},
+};
 static PyType_Spec spec = {"leakmagic.heap._walk.Walker", sizeof(Walker), 0, Py_TPFLAGS_DEFAULT, slots};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_walk", "The heap walk, in C.", -1, NULL, NULL, NULL, NULL, NULL};
 

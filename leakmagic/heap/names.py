@@ -215,7 +215,7 @@ class Names:
     def entries(self, container: int, children: Integers) -> list[Entry]:
         """Its entries that are among `children`, and its last few in any case; the last first."""
         obj, family = self._objects[container], self.snapshot.family(container)
-        by_address = dict(zip(self.snapshot.addresses(children).tolist(), children.tolist(), strict=True))
+        by_address = dict(zip(self.snapshot.addresses[children].tolist(), children.tolist(), strict=True))
         entries = self._reader.entries(obj)[::-1]
         is_ordered = family in (Family.LIST, Family.TUPLE, Family.DEQUE, Family.ARRAY)
         found = []

@@ -196,8 +196,8 @@ class Reader:
         lineage = mro(cls)
         if layout := _ATOMS.get(id(cls)) or next(filter(None, map(_BUILT_IN.get, map(id, lineage))), None):
             return layout, None
-        for adapter in self.adapters:
-            with self.faults.losing("what some objects hold in C"):
+        with self.faults.losing("what some objects hold in C"):
+            for adapter in self.adapters:
                 if layout := adapter.layout(cls):
                     return layout, adapter
         if any(map(_is_a_c_container, lineage)):
@@ -217,12 +217,12 @@ class Reader:
             tier = Tier.PLUMBING
         elif layout.family is Family.CLASS:
             tier = Tier.LIBRARY  # any object leads to its class, and so into a library, which has shorter names
-        number = self._number(module, name, layout)
+        number = self._number(module, name, layout, any(type(members(base).get("__del__")) is FunctionType for base in mro(cls)))
         group = self._number(*_AUTOGRAD, layout) if layout.family is Family.NODE else number
         rule = WalkRule(number, group, layout.mode, tier, size, layout.unit, layout.least, measure, hidden)
         return Kind(name, layout, rule, adapter)
 
-    def _number(self, module: str, name: str, layout: Layout) -> int:
+    def _number(self, module: str, name: str, layout: Layout, has_finalizer: bool = False) -> int:
         family = layout.family
         number = self._numbers.setdefault((module, name, family), len(self.types))
         if number == len(self.types):
@@ -232,10 +232,13 @@ class Reader:
                     name,
                     layout.device,
                     is_container=family in CONTAINERS or family is Family.ARRAY,
+                    is_in_c=family is Family.C_CONTAINER,
                     is_data=family in (Family.BUFFER, Family.ARRAY, Family.STORAGE),
                     is_storage=family is Family.STORAGE,
                     is_node=family is Family.NODE,
                     is_function=family is Family.FUNCTION,
+                    is_weak=family is Family.WEAKREF,
+                    has_finalizer=has_finalizer,
                 )
             )
         return number

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from leakmagic.analysis.graph import Adjacency, Integers, nearest, positions, search, totals_below
+from leakmagic.analysis.graph import Adjacency, Integers, nearest, owners, positions, search, totals_below
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.snapshot import Snapshot
 
@@ -65,8 +65,8 @@ class Region:
 
     def member_weights(self) -> Integers:
         """What each holder has that is under no other."""
-        owners = nearest(self.parents, self.is_member)
-        return np.bincount(owners[owners >= 0], self.rows["size"][owners >= 0], len(owners))[self.is_member].astype(
+        holders = nearest(self.parents, self.is_member)
+        return np.bincount(holders[holders >= 0], self.rows["size"][holders >= 0], len(holders))[self.is_member].astype(
             np.int64
         )
 
@@ -75,10 +75,13 @@ def regions(snapshot: Snapshot, holders: Sequence[Sequence[int]]) -> list[Region
     """For each list of anchors, the nodes whose signatures lie under those and under no nearer one."""
     if not holders:
         return []
-    parents = snapshot.totals.table["parent"]
-    numbers = np.full(len(parents) + 1, -1, np.int16)
-    for number, anchors in enumerate(holders):
-        numbers[list(anchors)] = number
-    owners = numbers[nearest(parents, numbers[:-1] >= 0)][snapshot.nodes["signature"]]
-    owned = np.flatnonzero(owners >= 0)
-    return [Region(snapshot, owned[owners[owned] == number], anchors) for number, anchors in enumerate(holders)]
+    key = tuple(map(tuple, holders))
+    if key not in snapshot.remembered:
+        snapshot.remembered[key] = _owned(snapshot, holders)
+    return [Region(snapshot, nodes, anchors) for nodes, anchors in zip(snapshot.remembered[key], holders, strict=True)]
+
+
+def _owned(snapshot: Snapshot, holders: Sequence[Sequence[int]]) -> list[Integers]:
+    numbers = owners(snapshot.totals.table["parent"], holders).take(snapshot.nodes["signature"])
+    owned = np.flatnonzero(numbers >= 0)
+    return [owned[numbers[owned] == number] for number in range(len(holders))]

@@ -1,9 +1,12 @@
 """One walk from the roots: the heap as flat arrays."""
 
+import gc
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import compress, filterfalse, repeat
+from operator import is_
 from types import CoroutineType, FunctionType, GeneratorType
 from typing import Any, TypeVar
 
@@ -33,7 +36,7 @@ _NOBODY = object()
 class Snapshot:
     """The heap at one moment. It holds the objects, so that they can be named, only until `Heap.look` returns."""
 
-    def __init__(self, reader: Reader, objects: list[Any]) -> None:
+    def __init__(self, reader: Reader, objects: Sequence[Any]) -> None:
         self.reader, self.objects = reader, objects
         self.roots: dict[int, Root] = {}
         """By node."""
@@ -43,18 +46,19 @@ class Snapshot:
         """Each tier's nodes."""
         self.nodes: Any = None
         """For each its parent, signature, kind, length and size. A parent comes before its children."""
+        self.addresses: Any = None
         self.sources: Any = None
         self.targets: Any = None
         """The other edges: from nodes, to addresses."""
+        self.users_kinds: list[int] = []
+        self.remembered: dict[object, list[Integers]] = {}
+        """The nodes of regions, which several stages ask for."""
         self.totals: Totals
-
-    def addresses(self, nodes: Integers) -> Any:
-        return np.fromiter(map(id, map(self.objects.__getitem__, nodes.tolist())), np.uint64, len(nodes))
 
     def edges_into(self, nodes: Integers) -> tuple[Integers, Integers]:
         """Every edge that leads to one of these nodes: its source node, and its target's position in `nodes`."""
         parents = self.nodes["parent"][nodes]
-        addresses = self.addresses(nodes)
+        addresses = self.addresses[nodes]
         order = addresses.argsort()
         found = order[np.minimum(addresses[order].searchsorted(self.targets), len(nodes) - 1)] if len(nodes) else order
         hits = np.flatnonzero(addresses[found] == self.targets[: len(found)])
@@ -67,6 +71,10 @@ class Snapshot:
         sources = positions(nodes, sources)
         return sources[sources >= 0], targets[sources >= 0]
 
+    def has_finalizers(self) -> bool:
+        """Whether the user has objects with finalizers, through which garbage can keep what is reachable."""
+        return any(self.reader.types[kind].has_finalizer for kind in self.users_kinds)
+
     def find(self, address: int) -> int | None:
         order, ordered = self._by_address
         at = int(ordered.searchsorted(np.uint64(address)))
@@ -74,14 +82,13 @@ class Snapshot:
 
     @cached_property
     def _by_address(self) -> tuple[Integers, Any]:
-        addresses = np.fromiter(map(id, self.objects), np.uint64, len(self.objects))
-        order = addresses.argsort()
-        return order, addresses[order]
+        order = self.addresses.argsort()
+        return order, self.addresses[order]
 
     def dominators(self, nodes: Integers) -> Integers:
         """By positions in `nodes`, which are sorted. -1 for what is held from outside them too."""
         sources, targets = self.edges_into(nodes)
-        named = np.flatnonzero(np.isin(self.addresses(nodes), [id(root.value) for root in self.aliases]))
+        named = np.flatnonzero(np.isin(self.addresses[nodes], [id(root.value) for root in self.aliases]))
         sources, targets = np.append(positions(nodes, sources), np.full(len(named), -1)), np.append(targets, named)
         return dominators(positions(nodes, self.nodes["parent"][nodes]), sources, targets)
 
@@ -98,9 +105,13 @@ class Snapshot:
     def are(self, nodes: Any, *families: Family) -> Any:
         return np.array([family in families for family in self.reader.families])[self.nodes["kind"][nodes]]
 
+    @cached_property
+    def _large(self) -> Integers:
+        return np.flatnonzero(self.nodes["size"] >= _SHARED_BUFFER)
+
     def host_buffers(self, family: Family, least: int) -> dict[int, tuple[int, int, bool]]:
         """By node; see `Adapter.host_buffer`."""
-        large = np.flatnonzero(self.nodes["size"] >= least)
+        large = self._large[self.nodes["size"][self._large] >= least]
         found = {}
         for node in large[self.are(large, family)].tolist():
             adapter = self.reader.kind(self.objects[node]).adapter
@@ -143,7 +154,6 @@ class Heap:
                     return use(snapshot)
                 finally:
                     self.walker.end()
-                    snapshot.objects.clear()
                     snapshot.roots, snapshot.aliases = {}, []
 
         return pinning_nothing(look)
@@ -166,7 +176,7 @@ class Heap:
         return np.frombuffer(content, walk.DTYPES[which], used // walk.DTYPES[which].itemsize)
 
     def totals(self, kinds: Any, objects: int) -> Totals:
-        table = self.array(walk.SIGNATURES).copy()
+        table = self.array(walk.SIGNATURES).view(np.uint8).copy().view(walk.DTYPES[walk.SIGNATURES])
         return Totals(self.array(walk.TOTALS), table, self._roots, self.reader.types, kinds, objects)
 
 
@@ -206,12 +216,15 @@ class _Walk:
                 added = _padded(self._heap.array(walk.KINDS), len(self._reader.types)) - _padded(
                     before, len(self._reader.types)
                 )
+                if tier in _USERS:
+                    self._snapshot.users_kinds += np.flatnonzero(added[:, 0]).tolist()
                 objects += int(added[:, 0].sum())
                 if tier is not Tier.PLUMBING:
                     visible = _padded(visible, len(added)) + added
 
         snapshot, array = self._snapshot, self._heap.array
         snapshot.nodes, snapshot.sources, snapshot.targets = array(walk.NODES), array(walk.SOURCES), array(walk.TARGETS)
+        snapshot.addresses = array(walk.OBJECTS).astype(np.uint64, copy=False)
         snapshot.totals = self._heap.totals(visible, objects)
         _count_shared_buffers_once(snapshot)
 
@@ -257,18 +270,21 @@ class _Walk:
         """The unreached objects whose reference counts exceed what the others explain."""
         unreached = survivors(self._walker.unmarked)
         unreached.append([])  # for its count, which has our own references alone
-        explained, holders = Counter[int](), unreached
+        references, holders, opened = [], unreached, set[int]()
         while holders:
             children = referents(*holders)
-            holders = list(
-                {id(one): one for one in children if type(one) is tuple and id(one) not in explained}.values()
-            )
-            explained.update(map(id, children))
-        del children
-        *counts, ours = map(sys.getrefcount, unreached)
-        held = [obj for obj, count in zip(unreached, counts, strict=False) if count - ours > explained[id(obj)]]
-        held = [obj for obj in held if not _is_our_generator(obj)]
-        return [obj for obj in held if not any(adapter.is_incidental(obj) for adapter in self._reader.adapters)]
+            references.append(np.fromiter(map(id, children), np.uint64, len(children)))
+            # No tuple is listed, and only one that is tracked can hold what is.
+            tuples = filter(gc.is_tracked, compress(children, map(is_, map(type, children), repeat(tuple))))
+            holders = [one for one in tuples if id(one) not in opened and not opened.add(id(one))]  # type: ignore[func-returns-value]
+        del children, tuples
+        known, addresses = np.sort(np.concatenate(references)), np.fromiter(map(id, unreached), np.uint64, len(unreached))
+        counts = np.fromiter(map(sys.getrefcount, unreached), np.int64, len(unreached))
+        is_held = counts - counts[-1] > known.searchsorted(addresses, "right") - known.searchsorted(addresses)
+        held = [obj for obj in compress(unreached, is_held.tolist()) if not _is_our_generator(obj)]
+        for adapter in self._reader.adapters:
+            held = list(filterfalse(adapter.is_incidental, held))
+        return held
 
     def _likeness(self, obj: Any) -> str:
         """A name that objects from one cause share. Without it, one leaked dict would hide among thousands."""

@@ -9,7 +9,7 @@ chain or a tree has few. A signature keeps its number from one walk to the next.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from leakmagic.heap.kinds import Mode, WalkRule
 
 SMALL_ATOM, FIELD_LABELS, TUPLE_LABELS, KEY_ROOM, DEEPEST = 256, 32, 8, 128, 64
 KEY_BIT = 1 << 31
-NODES, SOURCES, TARGETS, TOTALS, KINDS, SIGNATURES = 0, 1, 2, 3, 4, 6
+NODES, SOURCES, TARGETS, TOTALS, KINDS, OBJECTS, SIGNATURES = 0, 1, 2, 3, 4, 5, 7
 _NODE = [("parent", "i4"), ("signature", "i4"), ("kind", "i4"), ("length", "i4"), ("size", "i8")]
 _SIGNATURE = [("parent", "i4"), ("label", "u4"), ("group", "i4"), ("target", "i4"), ("room", "i4"), ("depth", "i4")]
 DTYPES: dict[int, Any] = {
@@ -28,6 +28,7 @@ DTYPES: dict[int, Any] = {
     TARGETS: np.dtype("u8"),
     TOTALS: np.dtype(("i8", 3)),  # by signature: nodes, bytes and lengths
     KINDS: np.dtype(("i8", 3)),  # the same by kind, for all objects
+    OBJECTS: np.dtype(np.uintp),  # the nodes' addresses
     SIGNATURES: np.dtype(_SIGNATURE),
 }
 _PARENT, _LABEL, _GROUP, _TARGET, _ROOM, _DEPTH = range(6)
@@ -76,19 +77,20 @@ class PythonWalker:
     """Takes the walks of one check, and numbers their signatures."""
 
     def __init__(self) -> None:
+        self._objects: list[Any] = []
         self._signatures: list[list[int]] = []
         self._index: dict[tuple[int, int, int], int] = {}
         self.end()
 
-    def begin(self, classify: Callable[[type], WalkRule], wanted: object, limit: int) -> list[Any]:
-        """Gives the list of the nodes' objects. `wanted` is a node however small; more than `limit` is an error."""
+    def begin(self, classify: Callable[[type], WalkRule], wanted: object, limit: int) -> Sequence[Any]:
+        """Gives the nodes' objects, until `end`. `wanted` is a node however small; more than `limit` is an error."""
         self.end()
         self._classify, self._wanted, self._limit = classify, wanted, limit
         self._marked.update(map(id, [*vars(self).values(), vars(self), *self._signatures]))
         return self._objects
 
     def end(self) -> None:
-        self._objects: list[Any] = []
+        self._objects.clear()
         self._wanted = None
         self._marked: set[int] = set()
         self._rules: dict[int, tuple[WalkRule, type]] = {}
@@ -132,6 +134,8 @@ class PythonWalker:
             rows = [totals.get(position, [0, 0, 0]) for position in range(max(totals, default=-1) + 1)]
         elif which in (NODES, SIGNATURES):
             rows = list(map(tuple, self._nodes if which == NODES else self._signatures))
+        elif which == OBJECTS:
+            rows = list(map(id, self._objects))
         else:
             rows = self._edges[which - SOURCES]
         content = bytearray(np.array(rows, DTYPES[which].base).tobytes())

@@ -13,8 +13,7 @@ from leakmagic.adapters.torch.storages import STORAGE_OVERHEAD, DeviceMemory, St
 from leakmagic.adapters.torch.tensors import REFUSALS, TENSOR_OVERHEAD, Tensors
 from leakmagic.adapters.torch.unwind import METADATA_KEY
 from leakmagic.faults import Faults
-from leakmagic.heap.classes import class_module, class_name, is_a, members, mro
-from leakmagic.heap.interpreter import referents
+from leakmagic.heap.classes import class_name, is_a, members, mro
 from leakmagic.heap.kinds import Adapter, Family, Layout, Mode, OperatorWatch, Trait
 
 # These record the operators that they see.
@@ -28,6 +27,7 @@ class Torch(Adapter):
         self._module = module
         self._storages, self._nodes = Storages(), Nodes(module)
         self._tensors = Tensors(module, self._storages)
+        self._wrappers: dict[int, bool] = {}
 
     def versions(self) -> dict[str, str]:
         return {"torch": str(vars(self._module).get("__version__"))}
@@ -60,14 +60,16 @@ class Torch(Adapter):
 
     def forget(self) -> None:
         self._storages.forget()
+        self._wrappers = {}
 
     def is_incidental(self, obj: Any) -> bool:
         """torch keeps the wrapper of a storage or a node once we have asked for it."""
         if type(obj) is dict:
             return len(obj) == 1 and next(iter(obj), None) is METADATA_KEY
         cls = type(obj)
-        is_torchs = class_module(cls).startswith("torch") or not referents(obj)
-        return is_torchs and (self._storages.is_storage_class(cls) or self._nodes.is_built_in(cls))
+        if id(cls) not in self._wrappers:
+            self._wrappers[id(cls)] = self._storages.is_storage_class(cls) or self._nodes.is_built_in(cls)
+        return self._wrappers[id(cls)]
 
     def is_unavoidable_garbage(self, obj: Any) -> bool:
         """Each `torch.cuda.memory_allocated()` leaves this closure in a cycle of 20 kB."""

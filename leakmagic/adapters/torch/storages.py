@@ -25,7 +25,7 @@ def _memory_class(device: str) -> type[DeviceMemory]:
 def _base(cls: type) -> type | None:
     """The class in C. Old releases have one for each device."""
     return next(
-        (base for base in mro(cls) if class_name(base).endswith("StorageBase") and "_cdata" in members(base)), None
+        (base for base in mro(cls) if "_cdata" in members(base) and class_name(base).endswith("StorageBase")), None
     )
 
 
