@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 # The tools that these targets start must find this environment's kernel first.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo lab test test-versions lint pictures bench
+.PHONY: demo lab test test-fast test-versions test-torch test-c lint pictures bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python scripts/demo.py
@@ -14,6 +14,22 @@ lab: $(VENV)/.has-lab
 
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2
+
+test-fast: $(VENV)/.has-dev
+	$(BIN)/pytest -m fast
+
+# Older releases of torch, or some of them: make test-torch ARGS="2.1.2"
+test-torch:
+	$(PYTHON) scripts/torch_versions.py $(ARGS)
+
+# The C walk, built with warnings as errors and run under the address and undefined-behaviour sanitizers.
+test-c: $(VENV)/.has-dev
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -R leakmagic build/sanitized
+	$(CC) -std=c99 -O2 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC \
+	    -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+	    leakmagic/heap/_walk.c -o build/sanitized/leakmagic/heap/_walk.abi3.so
+	cd build/sanitized && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
+	    PYTHONMALLOC=malloc $(BIN)/python -m pytest -q --capture=sys ../../tests/test_walk.py
 
 # The oldest and newest Python at hand, or another pair: make test-versions ARGS="3.12 8"
 test-versions:
@@ -37,6 +53,6 @@ $(VENV)/.has-torch:
 	touch $@
 
 .PRECIOUS: $(VENV)/.has-%
-$(VENV)/.has-%: pyproject.toml $(VENV)/.has-torch
+$(VENV)/.has-%: pyproject.toml setup.py leakmagic/heap/_walk.c $(VENV)/.has-torch
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -2,16 +2,22 @@ import contextlib
 import gc
 import sys
 import textwrap
+from importlib.util import find_spec
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from support import Kernel
+from support import Kernel, without_faults
 from traitlets.config import Config
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and not find_spec("torch"):
+        pytest.skip("needs torch")
+
+
 @pytest.fixture
-def kernel(tmp_path):
-    with contextlib.closing(Kernel(tmp_path)) as kernel:
+def kernel(tmp_path, request):
+    with contextlib.closing(Kernel(tmp_path, ["torch"] * bool(request.node.get_closest_marker("torch")))) as kernel:
         yield kernel
 
 
@@ -38,6 +44,6 @@ def check(shell):
     def check(setup, cell, options="-n 12"):
         shell.run_cell(textwrap.dedent(setup)).raise_error()
         shell.run_cell(f"%%leakcheck -q -o report {options}\n{textwrap.dedent(cell).strip()}").raise_error()
-        return shell.user_ns.pop("report")
+        return without_faults(shell.user_ns.pop("report"))
 
     return check

@@ -2,24 +2,24 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 from dataclasses import dataclass, field
-from importlib.util import find_spec
+from functools import cache
 from pathlib import Path
 
 import pytest
-from jupyter_client import KernelManager
-from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client import BlockingKernelClient
 
 import leakmagic
 
 ROOT = Path(__file__).resolve().parent.parent
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TIMEOUT = 900
-needs_torch = pytest.mark.skipif(find_spec("torch") is None, reason="needs torch")
+needs_torch = pytest.mark.torch
 
 MODEL = """
 import torch
@@ -34,6 +34,11 @@ def get_loss():
 
 def without_colour(text):
     return re.sub(r"\x1b\[[0-9;]*m", "", text)
+
+
+def without_faults(report):
+    assert "itself failed" not in str(report), str(report)
+    return report
 
 
 @dataclass
@@ -58,20 +63,26 @@ class Result:
                 self.traceback += without_colour("\n".join(content["traceback"]))
 
 
+@cache
+def launcher(*modules):
+    """Importing takes most of a kernel's start, so kernels are forked from a process that has done it."""
+    command = [sys.executable, Path(__file__).with_name("launcher.py"), "ipywidgets", "leakmagic.ipython.magic", *modules]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+
+
 class Kernel:
-    def __init__(self, folder):
+    def __init__(self, folder, imported=()):
         self.folder = folder
         # Kernels that start side by side can pick the same port. A socket's path must be short, unlike `folder`.
         self._sockets = tempfile.TemporaryDirectory()
-        self.manager = KernelManager(
-            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
-            connection_file=str(folder / "kernel.json"),
-            **({"transport": "ipc", "ip": f"{self._sockets.name}/kernel"} if os.name == "posix" else {}),
+        self.client = BlockingKernelClient(
+            connection_file=str(folder / "kernel.json"), transport="ipc", ip=f"{self._sockets.name}/kernel"
         )
-        environment = {**os.environ, "IPYTHONDIR": str(folder), "OMP_NUM_THREADS": "1"}
-        self.manager.start_kernel(cwd=folder, env=environment, stderr=subprocess.DEVNULL)
-        self.client = self.manager.client()
-        self.client.start_channels()
+        self.client.write_connection_file()
+        print(folder, file=launcher(*imported).stdin, flush=True)
+        self._pid = int(launcher(*imported).stdout.readline())
+        self.client.start_channels(hb=False)
         self.client.wait_for_ready(TIMEOUT)
         self.ok("%load_ext leakmagic")
 
@@ -94,11 +105,14 @@ class Kernel:
 
     def check(self, cell, options=""):
         self.ok(f"%%leakcheck {options} -q --export report.json\n{cell}")
-        return leakmagic.load(self.folder / "report.json")
+        return without_faults(leakmagic.load(self.folder / "report.json"))
+
+    def interrupt(self):
+        os.kill(self._pid, signal.SIGINT)
 
     def close(self):
         self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
+        os.killpg(self._pid, signal.SIGKILL)
         self._sockets.cleanup()
 
 

@@ -185,6 +185,25 @@ WITHOUT_TORCH = [
         "recent.append(next(n) / 7)",
     ),
     ("carry over only", "b = None", "c = Box(); c.last = b; b = c; del c", "c = Box(); c.last = len(b.data); b = c"),
+    (
+        "unlink the parts",
+        "top = Box()\ndef last(box): return last(box.next) if hasattr(box, 'next') else box",
+        "last(top).next = Box()",
+        "top.next = Box()",
+    ),
+    (
+        "C code made them",
+        "take, drop = ctypes.pythonapi.Py_IncRef, ctypes.pythonapi.Py_DecRef",
+        "for k in range(900): take(ctypes.py_object(k / 7))",
+        "for k in range(900): x = ctypes.py_object(k / 7); take(x); drop(x)",
+    ),
+    (
+        "C code or an iterator holds",
+        "rows = ctypes.py_object([0]); ctypes.pythonapi.Py_IncRef(rows); at = id(rows.value); del rows\n"
+        "def rows(): return ctypes.cast(at, ctypes.py_object).value",
+        "rows().append(Box())",
+        "rows().append(Box()); rows().pop();",
+    ),
     ("drop the part", "text = ''", "text += 'x' * 9000", "text = text[-100:] + 'x' * 9000"),
     ("make that call once", "import sys", "sys.path.append(str(next(n)))", "sys.path.append('x'); sys.path.pop()"),
     ("remove entries from", "", "kept.append(Box())", "kept.append(Box()); kept.pop()"),
@@ -271,8 +290,8 @@ WITH_TORCH = [
     ),
     ("empty or reset", "", "kept.append(torch.ones(9000))", "kept.append(torch.ones(9000)); kept.clear()"),
 ]
-# These say where to look, and name no edit. tests/test_native.py and tests/test_engine.py meet the first three.
-POINTERS = ("check the code that it runs", "C++ code holds these", "a running function, such as", "check smaller parts")
+# These say where to look, and name no edit. tests/test_native.py and tests/test_faults.py meet them.
+POINTERS = ("check the code that it runs", "C++ code holds these", "check smaller parts")
 ROWS = [pytest.param(start, PLAIN + setup, *cells, id=start) for start, setup, *cells in WITHOUT_TORCH]
 ROWS += [pytest.param(start, TORCH + setup, *cells, id=start, marks=needs_torch) for start, setup, *cells in WITH_TORCH]
 
@@ -297,6 +316,7 @@ def test_following_the_advice_ends_the_leak(kernel, start, setup, leaky, followe
         assert after.verdict not in (before.verdict, "inconclusive"), after
 
 
+@pytest.mark.fast
 def test_every_rule_is_followed_above():
     starts = (*POINTERS, *(row[0] for row in WITHOUT_TORCH + WITH_TORCH))
 

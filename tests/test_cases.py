@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import tomli
-from support import Kernel
+from support import Kernel, needs_torch, without_faults
 
 import leakmagic
 
@@ -18,17 +18,24 @@ WITHOUT_DEEPER_LINE = {"py_asyncio_race_loser_never_cancelled": 2}
 pytestmark = pytest.mark.cases
 
 
+def cases(is_wanted):
+    wanted = {name: case for name, case in CASES.items() if is_wanted(case)}
+    return [pytest.param(name, marks=[needs_torch] * ("torch" in case["needs"])) for name, case in wanted.items()]
+
+
 def report_on(case, folder):
     if missing := [name for name in case["needs"] if not (find_spec(name) or shutil.which(name))]:
         pytest.skip(f"needs {', '.join(missing)}")
-    with contextlib.closing(Kernel(folder)) as kernel:
+    imported = ["torch"] * ("torch" in case["needs"])
+    imported += ["torch._dynamo"] * bool(imported and "optim" in case["setup"] + case["cell"])  # an optimizer would
+    with contextlib.closing(Kernel(folder, imported)) as kernel:
         kernel.ok(case["setup"])
         result = kernel.run(f"%%leakcheck {case.get('options', '')} -q --export report.json\n{case['cell']}")
     assert result.error == case.get("raises"), result.traceback
-    return leakmagic.load(folder / "report.json")
+    return without_faults(leakmagic.load(folder / "report.json"))
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["verdict"] in ("leak", "cycle")])
+@pytest.mark.parametrize("name", cases(lambda case: case["verdict"] in ("leak", "cycle")))
 def test_leak_is_found_and_explained(name, tmp_path):
     case = CASES[name]
     report = report_on(case, tmp_path)
@@ -45,14 +52,14 @@ def test_leak_is_found_and_explained(name, tmp_path):
     assert report.bytes_per_run == pytest.approx(case["bytes_per_run"], rel=0.3, abs=1000), report
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["verdict"] in ("clean", "bounded")])
+@pytest.mark.parametrize("name", cases(lambda case: case["verdict"] in ("clean", "bounded")))
 def test_healthy_cell_is_not_called_a_leak(name, tmp_path):
     report = report_on(CASES[name], tmp_path)
 
     assert report.verdict in ("clean", "bounded", "cycle"), report
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "removes" in case])
+@pytest.mark.parametrize("name", cases(lambda case: "removes" in case))
 def test_watch_shows_the_key_that_is_released_too_early(name, tmp_path):
     case = CASES[name]
 
@@ -61,7 +68,7 @@ def test_watch_shows_the_key_that_is_released_too_early(name, tmp_path):
         assert sum(row["removed"] for row in rows if case["removes"] in row["code"]) == lost
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "fixed" in case])
+@pytest.mark.parametrize("name", cases(lambda case: "fixed" in case))
 def test_fixed_twin_is_not_called_a_leak(name, tmp_path):
     case = CASES[name]
     report = report_on({**case, "raises": None, **case["fixed"]}, tmp_path)

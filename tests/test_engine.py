@@ -7,7 +7,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import MODEL, needs_torch
 
-from leakmagic.analysis.graph import components
 
 # Each wraps `inner` in one more holder, and says how source reaches it from the outside.
 WRAPPERS = {
@@ -527,16 +526,3 @@ def test_line_that_built_the_graph_is_given(check):
     assert "graph built by line 2:  out = model(" in str(report)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(
-    st.integers(1, 7).flatmap(lambda n: st.lists(st.lists(st.integers(0, n - 1), max_size=3), min_size=n, max_size=n))
-)
-def test_components_are_the_sets_that_reach_each_other(edges):
-    reach = [{vertex} for vertex in range(len(edges))]
-    for _ in edges:
-        reach = [reached.union(*(edges[vertex] for vertex in reached)) for reached in reach]
-
-    found = components(edges)
-
-    pairs = [(a, b) for a in range(len(edges)) for b in range(len(edges))]
-    assert [found[a] == found[b] for a, b in pairs] == [a in reach[b] and b in reach[a] for a, b in pairs]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 import re
 import xml.etree.ElementTree as ET
 from html.parser import HTMLParser
@@ -219,5 +220,15 @@ def test_saved_report_opens_whole_and_renders_without_torch(path, tmp_path):
     run_script(tmp_path, source)
 
     saved = json.loads(path.read_text())
-    assert saved.items() <= json.loads((tmp_path / "a.json").read_text()).items()
+    for finding in saved["findings"] + saved["ignored"]:
+        finding.setdefault("period", None)  # it was not measured then
+    assert saved == json.loads((tmp_path / "a.json").read_text())
     assert saved["findings"][0]["summary"] in Page(tmp_path / "a.html").text
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*.pickle")), ids=lambda path: path.stem)
+def test_saved_pickle_opens_whole(path):
+    report = pickle.loads(path.read_bytes())
+
+    assert report == leakmagic.load(path.with_suffix(".json"))
+    assert report.findings[0].summary in str(report)

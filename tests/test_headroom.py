@@ -67,8 +67,8 @@ def test_large_leak_is_reported_before_memory_runs_out(monkeypatch, runs):
     assert "Stopped early" in str(report)
 
 
-def test_census_that_would_not_fit_is_not_taken(monkeypatch):
-    monkeypatch.setattr("leakmagic.engine.check._BYTES_PER_BLOCK", GB)
+def test_snapshot_that_would_not_fit_is_not_taken(monkeypatch):
+    monkeypatch.setattr("leakmagic.heap.snapshot.BYTES_PER_NODE", GB)
 
     report = leakmagic.check(lambda: None)
 
@@ -89,6 +89,7 @@ V1 = {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700}
 V2 = {"memory.max": 1000, "memory.current": 700}
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("membership", "folder", "files", "room"),
     [

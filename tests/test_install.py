@@ -12,16 +12,16 @@ from support import PNG_SIGNATURE, ROOT, TIMEOUT
 pytestmark = pytest.mark.install
 
 
-def run(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=TIMEOUT)
+def run(*command, cwd=None, env=None):
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.fixture
 def project(tmp_path):
     copy = tmp_path / "project"
-    shutil.copytree(ROOT / "leakmagic", copy / "leakmagic", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "setup.cfg", "README.md"):
+    shutil.copytree(ROOT / "leakmagic", copy / "leakmagic", ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "setup.cfg", "setup.py", "README.md"):
         shutil.copy(ROOT / name, copy)
     return copy
 
@@ -38,12 +38,12 @@ def as_git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, package):
+@pytest.mark.parametrize(("package", "compiler"), [(as_wheel, {}), (as_git_url, {"CC": "false"})])
+def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, package, compiler):
     scripts, work = tmp_path / "venv" / "bin", tmp_path / "work"
     work.mkdir()
     run(sys.executable, "-m", "venv", scripts.parent)
-    run(scripts / "pip", "install", "--quiet", package(project))
+    run(scripts / "pip", "install", "--quiet", package(project), env={**os.environ, **compiler})
     environment = {**os.environ, "PATH": "", "IPYTHONDIR": str(tmp_path / "ipython")}
     arguments = ["--simple-prompt", "--colors=nocolor", "--no-banner"]
     terminal = pexpect.spawn(
@@ -66,5 +66,6 @@ def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, p
 
     assert "LEAK  50" in shown
     assert "stored by line 3:  kept.append(bytes(50_000))" in shown
+    assert ("installed without a C compiler" in shown) is bool(compiler)
     assert shown.count("42nd") == 1
     assert (work / "leak.png").read_bytes().startswith(PNG_SIGNATURE)

@@ -142,7 +142,7 @@ def test_interrupt_gives_a_partial_report(kernel, cell, errors):
         if result.stdout == "started\n":
             result.stdout = ""
             time.sleep(0.5)  # so that it is waiting
-            kernel.manager.interrupt_kernel()
+            kernel.interrupt()
 
     kernel.ok(WAITING)
 

@@ -1,5 +1,6 @@
 import pytest
 from IPython.core.error import UsageError
+from support import needs_torch
 
 LEAK = "kept.append(bytes(50_000))"
 
@@ -115,8 +116,9 @@ def test_cell_that_climbs_only_inside_gets_a_hint(check):
     assert "--loop" not in notes(flat)
 
 
+@needs_torch
 def test_training_loop_with_workers_and_a_progress_bar(kernel):
-    pytest.importorskip("torch")
+    pytest.importorskip("tqdm")
     kernel.ok("""
 import torch
 from tqdm import tqdm

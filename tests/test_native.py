@@ -125,6 +125,7 @@ def test_more_runs_are_advised_only_for_a_listed_finding(kernel, leaky_csr_produ
     assert "Too few runs" not in str(report)
 
 
+@needs_torch
 def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel):
     pytest.importorskip("torch_geometric")
     case = tomli.loads((ROOT / "tests" / "cases" / "core_sparse_addmetapaths_csr_matmul.toml").read_text("utf-8"))

@@ -40,7 +40,7 @@ def test_million_node_chain_can_be_freed_after_a_look(tmp_path, stage):
         grow = "for _ in range({{}}): total = total + 1"
         shell.run_cell(grow.format({1_000_000 * (stage == "before")}))
         shell.run_cell("%%leakcheck -n 3 -w 1\\n" + grow.format({1 if stage == "before" else 250_000}))
-        drill(shell.user_ns["total"], 4)
+        drill(shell.user_ns["total"], 1)
         shell.run_cell("%leakwhy")
         shell.run_cell("del total; print('freed')")
     """
@@ -104,7 +104,7 @@ def test_list_nested_a_million_deep(tmp_path):
     source = f"""{SHELL}
         shell.run_cell("nest = []\\nfor _ in range(700_000): nest = [nest]")
         shell.run_cell("%%leakcheck -n 4 -w 0\\nfor _ in range(75_000): nest = [nest]")
-        drill(shell.user_ns["nest"], 4)
+        drill(shell.user_ns["nest"], 1)
         shell.run_cell("%leakwhy")
         shell.run_cell("del nest; print('freed')")
     """
@@ -293,7 +293,7 @@ def debugger():
 
 
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
-@pytest.mark.parametrize("run", [1, 3, 6, 8])  # warming up, the first measured, after the survey, traced
+@pytest.mark.parametrize("run", [1, 3, 6, 8])  # warming up, the first measured, after a snapshot, traced
 def test_settings_are_as_they_were(shell, debugger, error, run):
     shell.user_ns.update(kept=[], error=error, run=run)
     shell.run_cell("pass")  # IPython leaves marks of its own on the streams
@@ -523,16 +523,16 @@ def test_busy_threads_get_no_error_and_no_blame(tmp_path):
     assert run_script(tmp_path, source) == "[] {'kept[-1]'} []\n"
 
 
-def test_survey_leaves_no_object_among_the_steps(tmp_path):
+def test_snapshot_leaves_no_object_among_the_steps(tmp_path):
     source = """
         import json, leakmagic
         kept = []
         leakmagic.check(lambda: kept.append([]), runs=12).export("report.json")
-        counts = next(one["values"] for one in json.load(open("report.json"))["series"] if one["name"] == "list")
-        print({after - before for before, after in zip(counts, counts[1:])})
+        series = next(one for one in json.load(open("report.json"))["series"] if one["name"] == "list")
+        print({count - run for run, count in zip(series["executions"], series["values"])})
     """
 
-    assert run_script(tmp_path, source) == "{1}\n"
+    assert run_script(tmp_path, source) == "{-2}\n"  # one for each run after the two warm-ups
 
 
 def test_without_glibcs_counter_the_rest_works(monkeypatch):

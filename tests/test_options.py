@@ -65,6 +65,7 @@ def test_watch_in_a_loop_and_in_python(check):
     assert in_python.to_dict()["watches"][1]["values"][-1] == 3.0
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("pattern", "path", "expected"),
     [

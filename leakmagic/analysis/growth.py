@@ -54,7 +54,7 @@ class Figures(NamedTuple):
 class Limit(NamedTuple):
     """Why growth must stop."""
 
-    reason: Literal["entries", "slots", "swept", "moved"]
+    reason: Literal["entries", "slots", "swept", "moved", "weak"]
     entries: int = 0
     size: int = 0
     """The bytes at that many entries."""
@@ -120,6 +120,8 @@ def measured(figures: Figures) -> dict[str, Any]:
     count = rate(series[manner], found) if manner != "larger" else 0.0
     if found.shape is Shape.GROWING and found.period == 1 and 0 < count < 1 / 2:  # the snapshots were too far apart
         found = found._replace(period=round(1 / count), wait=2 * round(1 / count))
+    if manner != "entries" and trends["entries"].rises:  # only a run in which it gains entries shows the line
+        found = found._replace(wait=max(found.wait, trends["entries"].wait))
     return {
         "trend": found,
         "points": sizes,

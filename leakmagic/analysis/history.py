@@ -22,6 +22,7 @@ class TypeInfo(NamedTuple):
     """A container whose own tables are among its referents."""
     is_data: bool = False
     """Its size is measured, and not estimated."""
+    is_fixed_size: bool = False
     is_storage: bool = False
     is_node: bool = False
     is_function: bool = False

@@ -132,14 +132,18 @@ def _remainder_trend(remainder: Points, counted: Points, floor: float, account: 
     if counted[-1][1] - counted[0][1] < span * min(floor, drift) / 2 and counted[-1][1] - counted[0][1] < account.total:
         return Trend()
     found = counter_trend(remainder, floor, drift)
-    if found.shape >= Shape.DOUBTFUL or rise < max(account.total, span * account.error):
+    if rise < max(account.total, span * account.error):
         return Trend() if found.shape is Shape.PLATEAU else found
-    steps = _steps(remainder, max(account.total, span * account.error / limits.SURE_RISES))
+    least = max(account.total, span * account.error / limits.SURE_RISES)
+    steps = _steps(remainder, least)
     stepped = trend(steps)
-    if stepped.shape is Shape.GROWING and stepped.wait > 1:
+    # It comes at a period if large steps, with runs between them, make up most of it.
+    if stepped.shape is Shape.GROWING and stepped.period > 1 and steps[-1][1] > rise / 2:
         return stepped if stepped.rises > 2 else stepped._replace(shape=Shape.DOUBTFUL)
-    if found.shape is Shape.PLATEAU or rise * account.unit < limits.NATIVE_STEP:
+    if found.shape >= Shape.DOUBTFUL or (found.shape is Shape.PLATEAU and stepped.rises != 1):
         return found
+    if rise * account.unit < limits.NATIVE_STEP:
+        return Trend(is_settled=found.is_settled)
     # It took much, but not steadily. Either it has stopped, or we cannot tell.
     last_rise = next(run for run, value in remainder if remainder[-1][1] - value < rise / 10)
     has_stopped = remainder[-1][0] - last_rise >= limits.SHORT_QUIET

@@ -133,6 +133,7 @@ class Changes:
         gains = np.bincount(anchors[rose], np.abs(self._deltas[rose, BYTES]) + 1, len(self._ids))
         order = anchors.argsort(kind="stable")
         is_node, is_container, devices = self._have("is_node"), self._have("is_container"), self._devices()
+        is_fixed_size = self._have("is_fixed_size")
         targets = totals.table["target"]
         is_folded_to = np.bincount(targets, minlength=len(targets))[self._ids] > 1
         ranked = np.flatnonzero(gains)[np.argsort(-gains[gains > 0], kind="stable")]
@@ -145,6 +146,10 @@ class Changes:
             root = totals.roots[int(self._ids[self._roots[anchor]])]
             is_gone = signature >= len(totals.by_signature) or not totals.by_signature[signature, COUNT]
             if root.is_plumbing or is_gone:
+                continue
+            if is_fixed_size[anchor] and self._parents[anchor] >= 0:  # its own bytes move only as numbers fill its fields
+                rows, who = rows[who != anchor], who[who != anchor]
+            if not len(rows):
                 continue
             own = rows[who == anchor]
             multiplies = self._parents[anchor] < 0 and np.count_nonzero(self._deltas[own, COUNT] > 0) > root.is_users
@@ -182,7 +187,7 @@ class Changes:
         return at, frozenset(steps)
 
     def _with_moves(self, growth: Growth) -> Growth:
-        """A holder that takes its objects from another makes the heap no larger."""
+        """A holder that takes its objects from another makes the heap no larger. More runs may show the other refilled."""
         if growth.shape < Shape.DOUBTFUL:
             return growth
         groups = self._rows["group"][self._who]
@@ -191,9 +196,9 @@ class Changes:
         is_alike = (groups == heaviest) | (growth.gained is None and self._types[heaviest].is_container)
         gains, overall = (np.diff(self._series(rows, BYTES)) for rows in (own & is_alike, is_alike))
         is_moved = np.abs(overall[gains > 0]) < limits.MOVED * gains[gains > 0]
-        if len(is_moved) and is_moved.mean() > 1 - limits.MOVED:
+        if len(is_moved) and is_moved.mean() > 1 - limits.MOVED and overall.sum() < limits.MOVED * gains.sum():
             return replace(
-                growth, trend=growth.trend._replace(shape=Shape.PLATEAU, is_settled=True), limit=Limit("moved")
+                growth, trend=growth.trend._replace(shape=Shape.PLATEAU), limit=Limit("moved")
             )
         return growth
 

@@ -12,6 +12,8 @@ MOST_RUNS = 58
 """Native caches fill for 25 runs and more. With the usual warm-up this is 60 executions."""
 PATIENCE_SECONDS = 10
 """After this a check stops, unless it is in doubt."""
+LOOP_PATIENCE_SECONDS = 30
+"""The same for a loop with no steady growth, whose bursts may be hundreds of iterations apart."""
 DOUBT_RUNS = 16
 """A check that is in doubt takes this many, however slow they are."""
 DISTRIBUTED_RUNS = 10

@@ -50,6 +50,8 @@ class Assessment:
 
 def limited(growth: Growth, limit: Limit, free: int) -> Growth:
     """With a limit that is enforced. One that the memory will not last for is none."""
+    if limit.reason == "weak":  # if what it refers to grows, that is the finding
+        return replace(growth, trend=Trend(), limit=limit)
     if limit.reason == "entries" and growth.count > 0:
         limit = limit._replace(size=round(growth.bytes_per_run / growth.count * limit.entries))
     if limit.size - growth.points[-1][1] > free:

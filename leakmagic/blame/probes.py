@@ -3,7 +3,7 @@
 import gc
 import sys
 from bisect import bisect_right
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from statistics import median
@@ -63,10 +63,8 @@ class ContainerProbe:
         container = self._only()
         try:
             match self._reader.family(container):
-                case Family.LIST:
-                    return [id(list.__getitem__(container, -1))]
-                case Family.DEQUE:
-                    return [id(deque.__getitem__(container, -1))]
+                case Family.LIST | Family.DEQUE:
+                    return [id(self._reader.entry_at(container, -1))]
                 case Family.DICT:
                     return [id(next(dict.__reversed__(container)))]
         except (IndexError, StopIteration, RuntimeError):  # another thread changed it

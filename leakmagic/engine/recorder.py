@@ -103,7 +103,8 @@ class Recorder:
             held = sum(rough_bytes(limits.GARBAGE_BLOCK).values())
             had_garbage = any(size >= limits.CYCLE_BYTES for _, size in self.counters.garbage.points(last=8))
             may_be_much = held - self._level >= limits.CYCLE_BYTES or had_garbage or not malloc.is_exact()
-            if may_be_much and self._weighings < _MOST_WEIGHINGS * (1 + had_garbage) and not self.garbage_facts:
+            # Part of the first run's garbage may be frozen, so the second's is weighed too.
+            if may_be_much and self._weighings < _MOST_WEIGHINGS * (1 + had_garbage) and (run <= 2 or not self.garbage_facts):
                 self._weighings += 1
                 with self.counters.excluded():
                     self._look(self._weigh_garbage, garbage)
@@ -124,7 +125,7 @@ class Recorder:
         region, by_device = Region(names.snapshot, np.arange(span.start, span.stop)), Counter[str]()
         for kind, size in enumerate(np.bincount(region.rows["kind"], region.rows["size"]).tolist()):
             by_device[types[kind].device] += int(size)
-        if by_device.total() >= limits.CYCLE_BYTES:
+        if by_device.total() >= max(limits.CYCLE_BYTES, sum(self._garbage[0].values())):
             self._garbage, self.garbage_facts = (dict(+by_device), len(span)), Facts("unknown")
             with self._outcome.faults.losing("the cycle that holds the garbage"):
                 self.garbage_facts = describe_unnamed(names, region, is_garbage=True)

@@ -51,11 +51,15 @@ class Schedule:
         self.running_seconds = 0.0
         """Spent in the code under test."""
 
+    @staticmethod
+    def _has_steady_growth(assessment: Assessment) -> bool:
+        return any(growth.trend.wait == 1 for growth in assessment.having(Shape.GROWING))
+
     def remaining(self, run: int, assessment: Assessment) -> int:
         if self.fixed_runs or not self._is_loop:
             return (self.fixed_runs or limits.MOST_RUNS) - run
         unsettled = [growth for growth in assessment.growths if not growth.trend.is_settled]
-        if not any(growth.shape is Shape.GROWING and growth.trend.wait == 1 for growth in unsettled):
+        if not self._has_steady_growth(assessment):
             wait = max((growth.trend.wait for growth in unsettled), default=0)
             return min(limits.MOST_ITERATIONS, max(limits.QUIET_ITERATIONS, (limits.PERIODS_WANTED + 1) * wait)) - run
         return limits.MOST_RUNS - run
@@ -70,7 +74,7 @@ class Schedule:
         is_doubtful = bool(assessment.having(Shape.DOUBTFUL))
         if remaining <= (min(traces, 1) if is_doubtful else min(traces, (run + remaining) // 3)):
             return False
-        is_patient = self._clock() - self._started < limits.PATIENCE_SECONDS
+        is_patient = self._clock() - self._started < (limits.LOOP_PATIENCE_SECONDS if self._is_loop and not self._has_steady_growth(assessment) else limits.PATIENCE_SECONDS)
         if assessment.is_settled:
             return self._is_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
         return is_patient or (is_doubtful and run < limits.DOUBT_RUNS)

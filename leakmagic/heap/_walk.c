@@ -283,7 +283,7 @@ static inline int visit(Walker *w, int32_t node, PyObject *child, uint32_t label
     Total own = {0, 0, 0};
     if (!kind || (kind->mode < LEAF && measure(kind, child, &own) < 0)) return -1;
     int is_small = kind->mode < LEAF && own.size <= SMALL_ATOM && child != w->wanted;
-    int seen = is_small && Py_REFCNT(child) <= 2 && !label ? 0 : mark(w, child, 1); /* its holder's reference, and ours */
+    int seen = mark(w, child, 1);
     if (seen) {
         int is_own_class = kind->is_gc && child != w->wanted && child == (PyObject *)Py_TYPE(OBJECT(w, node));
         return seen < 0 ? -1 : is_small || is_own_class ? 0 : add_edge(w, node, child);

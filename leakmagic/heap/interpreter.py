@@ -18,6 +18,10 @@ _untrack, _track = (
     ctypes.PYFUNCTYPE(None, ctypes.py_object)((f"PyObject_GC_{name}", ctypes.pythonapi))
     for name in ("UnTrack", "Track")
 )
+_list_item, _tuple_item = (
+    ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_ssize_t)((f"Py{name}_GetItem", ctypes.pythonapi))
+    for name in ("List", "Tuple")
+)
 # It keeps strings alive, so that the count of blocks drifts.
 clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
@@ -28,6 +32,18 @@ def _referents_sparing_modules(*objects: Any) -> list[Any]:
 
 # In these releases `_asyncio` lists freed objects among its referents. Taking them corrupts the heap (gh-122695).
 referents = _referents_sparing_modules if (3, 12) <= sys.version_info < (3, 12, 6) else gc.get_referents
+
+
+def items(sequence: list[Any] | tuple[Any, ...]) -> list[Any]:
+    """C code may keep a list with empty slots, as the XML parser does. Reading one in the usual way would crash."""
+    return referents(sequence)[::-1]
+
+
+def item_at(sequence: list[Any] | tuple[Any, ...], index: int) -> Any:
+    """The same for one item: None for an empty slot."""
+    index += len(sequence) if index < 0 else 0
+    address_at = _list_item if type(sequence) is list else _tuple_item
+    return sequence[index] if address_at(ctypes.py_object(sequence), index) else None
 
 
 def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> int:

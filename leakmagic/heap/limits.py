@@ -11,6 +11,7 @@ import numpy as np
 
 from leakmagic.analysis.graph import search
 from leakmagic.analysis.growth import Growth, Limit
+from leakmagic.analysis.thresholds import BLOCK_BYTES
 from leakmagic.heap.classes import is_a, members
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.reader import LRU_CACHE, is_lru_cache
@@ -18,6 +19,7 @@ from leakmagic.heap.region import Region
 from leakmagic.heap.snapshot import Snapshot
 
 _FEWEST_LINKED = 4
+_NUMBERS = frozenset(map(id, (int, float, bool, type(None))))
 _CHAINED = 0.6
 _MOST_CHECKED = 200_000
 
@@ -32,6 +34,8 @@ def limit_by_type(region: Region, growth: Growth) -> Limit | None:
     snapshot, holders = region.snapshot, region.members.tolist()
     if growth.manner != "entries":
         return _slots(region, holders, growth)
+    if all(_is_weak_table(snapshot, node) for node in holders[:_FEWEST_LINKED]):
+        return Limit("weak")
     limits = [_most_entries(snapshot, node) for node in holders]
     if None not in limits:
         return Limit("entries", sum(filter(None, limits))) if limits and entries_stand_alone(region) else None
@@ -42,9 +46,16 @@ def limit_by_type(region: Region, growth: Growth) -> Limit | None:
     if type(above[0]) is itertools.cycle and growth.bytes_per_run <= 8 * growth.count:
         return Limit("moved")
     # pandas and sqlite3, for two, track objects in such lists, and sweep them only every few hundred entries.
-    dead = sum(type(entry) is weakref.ref and entry() is None for entry in container[:])
+    dead = sum(type(entry) is weakref.ref and entry() is None for entry in snapshot.reader.entries(container))
     is_kept_by_c = len(above) == 1 and _is_in_c(type(above[0])) and not snapshot.reader.is_container(above[0])
     return Limit("swept") if is_kept_by_c and dead > len(container) / 2 else None
+
+
+def _is_weak_table(snapshot: Snapshot, node: int) -> bool:
+    """Such as a class's subclasses. It grows only as long as something else keeps what it refers to."""
+    container = snapshot.objects[node]
+    entries = snapshot.reader.entries(container) if snapshot.family(node) in (Family.DICT, Family.SET) else []
+    return bool(entries) and all(is_a(entry, weakref.ref) and weakref.ref.__call__(entry) is not None for entry in entries)
 
 
 def _is_in_c(cls: type) -> bool:
@@ -66,13 +77,16 @@ def _most_entries(snapshot: Snapshot, node: int) -> int | None:
 
 
 def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
-    """A list of fixed length whose placeholders are being replaced."""
+    """A container of fixed length whose placeholders are being replaced."""
     snapshot = region.snapshot
-    if growth.is_recursive or len(holders) != 1 or snapshot.family(holders[0]) not in (Family.LIST, Family.ARRAY):
+    family = snapshot.family(holders[0])
+    if growth.is_recursive or len(holders) != 1 or family not in (Family.LIST, Family.ARRAY, Family.DICT):
         return None
     entries = snapshot.reader.entries(snapshot.objects[holders[0]])
+    if entries and len(region.nodes) == 1 and all(id(type(entry)) in _NUMBERS for entry in entries):
+        return Limit("slots", len(entries), BLOCK_BYTES * len(entries))
     filled = len(set(map(id, entries)))
-    is_filling = _FEWEST_LINKED // 2 < filled < len(entries) and entries_stand_alone(region)
+    is_filling = family is not Family.DICT and _FEWEST_LINKED // 2 < filled < len(entries) and entries_stand_alone(region)
     return Limit("slots", len(entries), int(region.weights.max()) * len(entries) // filled) if is_filling else None
 
 

@@ -71,7 +71,7 @@ def follow(reader: Reader, obj: Any, step: Step) -> Any:
         if step.via is Via.KEY:
             return dict.get(obj, step.key) if layout.family is Family.DICT else None
         if step.via is Via.INDEX and layout.family in (Family.LIST, Family.TUPLE, Family.DEQUE):
-            return layout.base.__getitem__(obj, step.key)
+            return reader.entry_at(obj, step.key)
         if step.via is Via.UNNAMED:
             return [child for child in referents(obj) if class_name(type(child)) == step.key[0]][step.key[1]]
     return next((child for link, child in bare_links(reader, obj) if link == step), None)

@@ -197,7 +197,7 @@ class Names:
             steps[0] = Step(Via.ATTRIBUTE, str(steps[0].key))
         name = root.name if root.scope is None or root.name.isidentifier() else f"globals()[{excerpt(root.name)!r}]"
         if root.tier is Tier.UNNAMED:
-            name = f"a {self.name(nodes[0])} with no name"
+            name = f"(unnamed {self.name(nodes[0])})"
         is_users = root.tier in (Tier.USER, Tier.FRAME, Tier.REBOUND, Tier.SHOWN) or (
             root.is_namespace and is_users_module(name)
         )

@@ -29,7 +29,7 @@ from typing import Any, NamedTuple
 from leakmagic.analysis.history import TypeInfo
 from leakmagic.faults import Faults
 from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, class_sizes, is_a, members, mro
-from leakmagic.heap.interpreter import referents, stream_length
+from leakmagic.heap.interpreter import item_at, items, referents, stream_length
 from leakmagic.heap.kinds import CONTAINERS, Adapter, Family, Layout, Mode, Parts, Trait, WalkRule
 from leakmagic.heap.origin import is_our_module, is_plumbing
 from leakmagic.heap.roots import Tier
@@ -171,9 +171,16 @@ class Reader:
         layout = self.kind(container).layout
         if layout.entries:
             return layout.entries(container) or []
+        if type(container) is list or type(container) is tuple:
+            return items(container)
         if layout.family is Family.DICT:
             return list(dict.values(container))
         return referents(container) if layout.family is Family.C_CONTAINER else list(layout.base.__iter__(container))
+
+    def entry_at(self, container: Any, index: int) -> Any:
+        """Of a list, a tuple or a deque."""
+        is_plain = type(container) is list or type(container) is tuple
+        return item_at(container, index) if is_plain else self.kind(container).layout.base.__getitem__(container, index)
 
     def parts(self, obj: object) -> Parts:
         parts = self.kind(obj).layout.parts
@@ -217,12 +224,14 @@ class Reader:
             tier = Tier.PLUMBING
         elif layout.family is Family.CLASS:
             tier = Tier.LIBRARY  # any object leads to its class, and so into a library, which has shorter names
-        number = self._number(module, name, layout, any(type(members(base).get("__del__")) is FunctionType for base in mro(cls)))
+        has_finalizer = any(type(members(base).get("__del__")) is FunctionType for base in mro(cls))
+        is_fixed_size = layout.mode is Mode.FIELDS and not measure
+        number = self._number(module, name, layout, has_finalizer=has_finalizer, is_fixed_size=is_fixed_size)
         group = self._number(*_AUTOGRAD, layout) if layout.family is Family.NODE else number
         rule = WalkRule(number, group, layout.mode, tier, size, layout.unit, layout.least, measure, hidden)
         return Kind(name, layout, rule, adapter)
 
-    def _number(self, module: str, name: str, layout: Layout, has_finalizer: bool = False) -> int:
+    def _number(self, module: str, name: str, layout: Layout, **flags: bool) -> int:
         family = layout.family
         number = self._numbers.setdefault((module, name, family), len(self.types))
         if number == len(self.types):
@@ -238,7 +247,7 @@ class Reader:
                     is_node=family is Family.NODE,
                     is_function=family is Family.FUNCTION,
                     is_weak=family is Family.WEAKREF,
-                    has_finalizer=has_finalizer,
+                    **flags,
                 )
             )
         return number

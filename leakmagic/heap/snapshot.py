@@ -17,7 +17,7 @@ from leakmagic.analysis.history import NAMESPACE, RootInfo, Totals
 from leakmagic.faults import pinning_nothing
 from leakmagic.heap import walk
 from leakmagic.heap.classes import class_name
-from leakmagic.heap.interpreter import referents, survivors
+from leakmagic.heap.interpreter import item_at, referents, survivors
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.origin import is_our_code, is_users_class
 from leakmagic.heap.reader import Reader
@@ -128,6 +128,8 @@ class Heap:
         self.walker = walk.Walker()
         self._signatures: dict[tuple[Tier, str, int], int] = {}
         self._roots: dict[int, RootInfo] = {}
+        self.old_sorts: set[str] = set()
+        """Of the objects that C code held at the first snapshot."""
 
     def look(
         self,
@@ -209,7 +211,11 @@ class _Walk:
             elif tier is Tier.GARBAGE:
                 waiting[tier] += (Root("garbage", tier, obj) for obj in garbage)
             elif tier is Tier.UNNAMED:
-                waiting[tier] += (Root(self._likeness(obj), tier, obj) for obj in self._held_from_c())
+                held = [Root(self._likeness(obj), tier, obj) for obj in self._held_from_c()]
+                # A new object seems to be held from C if its holder is frozen, so the old sorts go first.
+                old = self._heap.old_sorts = self._heap.old_sorts or {root.name for root in held}
+                self._spread(tier, [root for root in held if root.name in old], has_libraries=True)
+                waiting[tier] += (root for root in held if root.name not in old)
             self._spread(tier, waiting.pop(tier, []), has_libraries=Tier.LIBRARY in tiers[: done + 1])
             self._snapshot.spans[tier] = range(first, len(self._snapshot.objects))
             if tier not in (Tier.OURS, Tier.GARBAGE):
@@ -234,7 +240,7 @@ class _Walk:
         entered = tier if tier <= Tier.OURS else Tier.SHELL  # plumbing and our own stay out of the last tiers
         for root in roots:
             if root.value is None or mark(root.value, True):
-                snapshot.aliases.append(root)
+                snapshot.aliases += [root] * (tier < Tier.OURS)
             elif (later := self._reader.kind(root.value).rule.tier) > max(entered, Tier.SHELL):
                 self._put_off(root.value, Tier(later))
             else:
@@ -291,7 +297,7 @@ class _Walk:
         if type(obj) is FunctionType:
             return f"function {obj.__code__.co_name}"
         if type(obj) is list or type(obj) is dict:
-            first = next(iter(obj.values() if type(obj) is dict else obj), None)
+            first = next(iter(obj.values()), None) if type(obj) is dict else item_at(obj, 0) if obj else None
             return f"{class_name(type(obj))} of {class_name(type(first))}"
         return class_name(type(obj))
 

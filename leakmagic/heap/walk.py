@@ -85,13 +85,13 @@ class PythonWalker:
     def begin(self, classify: Callable[[type], WalkRule], wanted: object, limit: int) -> Sequence[Any]:
         """Gives the nodes' objects, until `end`. `wanted` is a node however small; more than `limit` is an error."""
         self.end()
+        self._marked.update(map(id, [*vars(self).values(), vars(self), *self._signatures]))  # none is the user's
         self._classify, self._wanted, self._limit = classify, wanted, limit
-        self._marked.update(map(id, [*vars(self).values(), vars(self), *self._signatures]))
         return self._objects
 
     def end(self) -> None:
         self._objects.clear()
-        self._wanted = None
+        self._wanted: object = []
         self._marked: set[int] = set()
         self._rules: dict[int, tuple[WalkRule, type]] = {}
         self._nodes: list[list[int]] = []

@@ -1,0 +1,107 @@
+"""Counters and explained bytes as plain numbers."""
+
+import numpy as np
+import pytest
+
+from leakmagic.analysis.growth import Growth, Limit, Place, Source
+from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT, Ledger, balance
+from leakmagic.analysis.signatures import Explained
+from leakmagic.analysis.trend import Shape, Trend
+from leakmagic.analysis.verdict import Assessment, garbage_growth, limited
+
+pytestmark = pytest.mark.fast
+DEVICE = Source("device", "cuda:0 allocator", "cuda:0")
+MB = 10**6
+
+
+def nothing(run):
+    return 0
+
+
+def remainder(source, counted, runs=40, data=nothing, objects=nothing, tensors=nothing, **facts):
+    snapshots = sorted({0, 2, 5, runs // 2, runs})
+    data, objects, tensors, zeros = (np.array(list(map(one, snapshots))) for one in (data, objects, tensors, nothing))
+    explained = Explained(snapshots, data, zeros, objects, {"cuda:0": (tensors, zeros)})
+    ledger = Ledger({source: [(run, 9 * MB + counted(run)) for run in range(runs + 1)]}, **facts)
+    return [(one.shape, round(one.bytes_per_run)) for one in balance(ledger, explained).growths if one.shape]
+
+
+@pytest.mark.parametrize(
+    ("source", "counted", "explained", "expected"),
+    [
+        (MALLOC, lambda run: 50_000 * run, {}, [(Shape.GROWING, 50_000)]),
+        (MALLOC, lambda run: 50_000 * run, {"data": lambda run: 48_000 * run}, []),
+        (MALLOC, lambda run: 150_000 * run, {"data": lambda run: 100_000 * run}, [(Shape.GROWING, 50_000)]),
+        (MALLOC, nothing, {"data": lambda run: -50_000 * run}, []),
+        (MALLOC, lambda run: 1000 * run, {}, []),
+        (MALLOC, lambda run: 300_000 * (run > 9), {}, []),
+        (MALLOC, lambda run: 200_000 * min(run, 20), {}, [(Shape.PLATEAU, 200_000)]),
+        (BLOCKS, lambda run: 2000 * run, {}, [(Shape.GROWING, 64_000)]),
+        (BLOCKS, lambda run: 2000 * run, {"objects": lambda run: 900 * run}, []),
+        (DEVICE, lambda run: 2**20 * run, {}, [(Shape.GROWING, 2**20)]),
+        (DEVICE, lambda run: 2**20 * run, {"tensors": lambda run: (2**20 - 100) * run}, []),
+        (RESIDENT, lambda run: 2 * MB * run, {}, [(Shape.GROWING, 2 * MB)]),
+        (RESIDENT, lambda run: 8 * MB * (run > 9), {}, []),
+    ],
+)
+def test_remainder_is_what_the_snapshots_do_not_explain(source, counted, explained, expected):
+    assert remainder(source, counted, **explained) == expected
+
+
+def test_resident_memory_that_grew_and_stopped_is_a_plateau():
+    assert remainder(RESIDENT, lambda run: 4 * MB * min(run, 100), runs=300) == [(Shape.PLATEAU, 4 * MB)]
+
+
+@pytest.mark.parametrize("phase", [0, 20, 45])
+def test_native_growth_at_a_period_is_found(phase):
+    assert remainder(MALLOC, lambda run: 500_000 * ((run + phase) // 50), runs=200) == [(Shape.GROWING, 10_000)]
+
+
+@pytest.mark.parametrize(("step_at", "shape"), [(10, Shape.PLATEAU), (38, Shape.DOUBTFUL)])
+def test_large_step_is_bounded_only_once_a_plateau_has_followed(step_at, shape):
+    assert [found for found, _ in remainder(MALLOC, lambda run: 50 * MB * (run >= step_at))] == [shape]
+
+
+@pytest.mark.parametrize(("released", "expected"), [(2 * MB, []), (100_000, [(Shape.GROWING, 50_000)])])
+def test_growth_that_goes_with_the_frozen_garbage_is_none(released, expected):
+    assert remainder(MALLOC, lambda run: 50_000 * run, released={MALLOC: released}) == expected
+
+
+def test_flight_recorder_is_allowed_for():
+    assert remainder(MALLOC, lambda run: 2000 * run, runs=200, is_distributed=True) == []
+    assert remainder(MALLOC, lambda run: 2000 * run, runs=200) == [(Shape.GROWING, 2000)]
+
+
+def growth(shape, place=Place.NAMED):
+    return Growth(place, Trend(shape), [(0, 0), (5, 4_500_000)], {"cpu": 900_000}, count=1)
+
+
+@pytest.mark.parametrize(
+    ("growths", "verdict"),
+    [
+        ([], "clean"),
+        ([growth(Shape.FLAT)], "clean"),
+        ([growth(Shape.SAWTOOTH)], "bounded"),
+        ([growth(Shape.PLATEAU), growth(Shape.PLATEAU, Place.GARBAGE)], "cycle"),
+        ([growth(Shape.DOUBTFUL), growth(Shape.PLATEAU, Place.GARBAGE)], "inconclusive"),
+        ([growth(Shape.DOUBTFUL), growth(Shape.GROWING, Place.NATIVE)], "leak"),
+    ],
+)
+def test_verdict(growths, verdict):
+    assert Assessment(growths).judge()[0] == verdict
+
+
+@pytest.mark.parametrize(("entries", "shape"), [(1000, Shape.PLATEAU), (10**9, Shape.GROWING)])
+def test_limit_counts_only_if_the_memory_lasts_for_it(entries, shape):
+    found = limited(growth(Shape.GROWING), Limit("entries", entries), free=16 * 10**9)
+
+    assert (found.shape, found.limit.size) == (shape, 900_000 * entries)
+
+
+@pytest.mark.parametrize(
+    ("freed", "expected"), [([0, 1, 1, 1, 1], [90_000]), ([1, 0, 0, 1, 0], [45_000]), ([0, 1, 0, 0, 0], [])]
+)
+def test_garbage_counts_by_its_average_and_not_if_it_came_once(freed, expected):
+    found = garbage_growth([(run, 95_000 * much) for run, much in enumerate(freed, 1)], {"cpu": 90_000}, 3)
+
+    assert [one.bytes_per_run for one in found] == expected
