@@ -20,7 +20,7 @@ from leakmagic.render.panel import Panel
 
 WARMUP, RUNS, REPEATS = 2, 5, 7
 # A shared machine's speed drifts by a half, so all that is compared is timed in turn, and often.
-ROUNDS = 15
+ROUNDS = 7
 
 
 class Leaked:
@@ -111,6 +111,43 @@ def large():
     )
 
 
+def runs():
+    """The time of a check should be linear in its runs."""
+    global kept
+    times = []
+    for count in (10, 20, 40):
+        kept = []
+        times.append(timed(lambda: leakmagic.check(lambda: kept.extend([n] for n in range(5000)), runs=count))[0])  # noqa: B023
+    print("10, 20 and 40 runs that keep 5,000 lists each take {:.1f}, {:.1f} and {:.1f} s".format(*times))
+
+
+def retained():
+    """And in what they retain."""
+    global kept
+    times = []
+    for count in (10_000, 100_000):
+        kept = []
+        times.append(timed(lambda: leakmagic.check(lambda: kept.extend(Leaked() for _ in range(count)), runs=RUNS))[0])  # noqa: B023
+    print("5 runs that keep 10,000 and 100,000 objects each take {:.1f} and {:.1f} s".format(*times))
+
+
+def graph():
+    """Each node is read by Python code."""
+    global total
+    times = []
+    for nodes in (100_000, 1_000_000):
+        total = torch.ones((), requires_grad=True) + 0
+
+        def step():
+            global total
+            for _ in range(nodes // (WARMUP + RUNS)):  # noqa: B023
+                total = total + 1
+
+        plain = timed(step)[0] * (WARMUP + RUNS)
+        times.append(timed(lambda: leakmagic.check(step, runs=RUNS))[0] - plain)
+    print("chains of 100,000 and 1,000,000 autograd nodes add {:.1f} and {:.1f} s".format(*times))
+
+
 class Block(torch.nn.Module):
     def __init__(self, inputs, width):
         super().__init__()
@@ -155,11 +192,11 @@ def resnet():
     )
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (clean, flat, deep, large, resnet)}
+SCENARIOS = {scenario.__name__: scenario for scenario in (clean, flat, deep, large, runs, retained, graph, resnet)}
 
 if __name__ == "__main__":
     if len(sys.argv) == 2:
-        print(f"{sys.argv[1]:7}", end=" ")
+        print(f"{sys.argv[1]:8}", end=" ")
         SCENARIOS[sys.argv[1]]()
     else:
         for name in sys.argv[1:] or SCENARIOS:

@@ -66,7 +66,10 @@ ROOTS = {
     "closure": ("put = (lambda hoard: lambda: store(hoard))(BOX)", "put()"),
     "default": ("def hoard(box=BOX): store(box)", "hoard()"),
     "context": ("hoard = contextvars.ContextVar('hoard'); hoard.set(BOX)", "store(hoard.get())"),
-    "module": ("sys.modules['plugin'] = types.ModuleType('plugin'); sys.modules['plugin'].hoard = BOX", "store(sys.modules['plugin'].hoard)"),
+    "module": (
+        "sys.modules['plugin'] = types.ModuleType('plugin'); sys.modules['plugin'].hoard = BOX",
+        "store(sys.modules['plugin'].hoard)",
+    ),
     "thread": (
         "jobs = queue.Queue()\n"
         "def work():\n    hoard = BOX\n    while jobs.get():\n        store(hoard)\n        jobs.task_done()\n"
@@ -105,7 +108,8 @@ class Program(NamedTuple):
                 f"{PRELUDE}\nSIZE, run = {self.size}, 0",
                 f"def store(box):\n    item = {PAYLOADS[self.payload]}\n    {keep if self.leaks else replace}",
                 hold.replace("BOX", make),
-                "def step():\n    global run, latest\n    run += 1\n    latest = [[n] for n in range(rng.randrange(40))]",
+                "def step():\n    global run, latest\n    run += 1",
+                "    latest = [[n] for n in range(rng.randrange(40))]",
                 f"    if {SCHEDULES[self.schedule][0]}:\n        {use}",
             ]
         )

@@ -66,7 +66,13 @@ class Result:
 @cache
 def launcher(*modules):
     """Importing takes most of a kernel's start, so kernels are forked from a process that has done it."""
-    command = [sys.executable, Path(__file__).with_name("launcher.py"), "ipywidgets", "leakmagic.ipython.magic", *modules]
+    command = [
+        sys.executable,
+        Path(__file__).with_name("launcher.py"),
+        "ipywidgets",
+        "leakmagic.ipython.magic",
+        *modules,
+    ]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 

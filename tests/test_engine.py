@@ -7,7 +7,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import MODEL, needs_torch
 
-
 # Each wraps `inner` in one more holder, and says how source reaches it from the outside.
 WRAPPERS = {
     "list": ("[None, inner]", "[1]"),
@@ -524,5 +523,3 @@ def test_line_that_built_the_graph_is_given(check):
     report = check(MODEL + "kept = []", "out = model(torch.randn(128, 64))\nscore = out.mean()\nkept.append(score)")
 
     assert "graph built by line 2:  out = model(" in str(report)
-
-

@@ -63,7 +63,9 @@ def test_watching_operators_never_raises_and_leaves_no_mode(tmp_path, damage):
     assert run_script(tmp_path, source) == "leak 0 True\n"
 
 
-@pytest.mark.parametrize("where", ["heap.snapshot._count_shared_buffers_once", "explain.named._draw", "heap.snapshot.referents"])
+@pytest.mark.parametrize(
+    "where", ["heap.snapshot._count_shared_buffers_once", "explain.named._draw", "heap.snapshot.referents"]
+)
 def test_interrupt_during_a_look_pins_nothing(tmp_path, where):
     module, name = where.rsplit(".", 1)
     source = f"""

@@ -8,7 +8,11 @@ from leakmagic.analysis.verdict import Assessment
 from leakmagic.engine.schedule import Schedule
 
 pytestmark = pytest.mark.fast
-STEADY, DOUBTFUL, BURSTS = Trend(Shape.GROWING, False), Trend(Shape.DOUBTFUL, False), Trend(Shape.GROWING, False, 138, 138)
+STEADY, DOUBTFUL, BURSTS = (
+    Trend(Shape.GROWING, False),
+    Trend(Shape.DOUBTFUL, False),
+    Trend(Shape.GROWING, False, 138, 138),
+)
 
 
 def follow(found, fixed=None, is_loop=False, seconds_per_run=0, events=False):

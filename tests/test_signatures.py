@@ -95,7 +95,11 @@ def test_stores_that_go_to_one_key_or_another_are_pooled():
 
 
 def test_two_steady_holders_in_one_dict_stay_apart():
-    paths = {"log:dict": container(lambda run: 2), "log:dict/a:list": container(each), "log:dict/b:list": container(each)}
+    paths = {
+        "log:dict": container(lambda run: 2),
+        "log:dict/a:list": container(each),
+        "log:dict/b:list": container(each),
+    }
 
     assert [anchors for anchors, *_ in growths(paths)] == [["log:dict/a:list"], ["log:dict/b:list"]]
 
@@ -129,4 +133,6 @@ def test_plumbing_is_never_the_users_leak():
 
 @pytest.mark.parametrize(("is_users", "shapes"), [(True, [Shape.DOUBTFUL]), (False, [])])
 def test_one_small_late_step_leaves_doubt_only_in_the_users_container(is_users, shapes):
-    assert [shape for _, shape, *_ in growths({"cache:dict": container(lambda run: run > 9)}, is_users=is_users)] == shapes
+    assert [
+        shape for _, shape, *_ in growths({"cache:dict": container(lambda run: run > 9)}, is_users=is_users)
+    ] == shapes

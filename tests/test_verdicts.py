@@ -48,7 +48,8 @@ def test_store_on_every_fiftieth_run(tmp_path, runs, phase):
         def step():
             if next(count) % 50 == 49: kept.append(bytes(500_000))
         report = leakmagic.check(step, runs={runs})
-        print(report.verdict, [(one["path"], one["period"]) for one in report.to_dict()["findings"]], report.bytes_per_run)
+        found = [(one["path"], one["period"]) for one in report.to_dict()["findings"]]
+        print(report.verdict, found, report.bytes_per_run)
     """
 
     assert run_script(tmp_path, source) == "leak [('kept[-1]', 50)] 10001\n"
@@ -90,7 +91,8 @@ ENFORCED = [
     "self.rows.append(row)\nif len(self.rows) > MOST: self.rows.pop(0)",
     "self.rows = (self.rows + [row])[-1000:]",
     "if len(self.rows) < self.capacity:\n    self.rows.append(row)",
-    "if self.at >= len(self.rows): self.rows.append(row)\nelse: self.rows[self.at] = row\nself.at = (self.at + 1) % self.capacity",
+    "if self.at >= len(self.rows): self.rows.append(row)\nelse: self.rows[self.at] = row\n"
+    "self.at = (self.at + 1) % self.capacity",
 ]
 UNRELATED = [
     "self.rows.append(row)",
@@ -112,7 +114,9 @@ def test_limit_counts_only_if_the_storing_function_enforces_it(check, body):
 
 @pytest.mark.parametrize(("maxlen", "verdict"), [(10**9, "leak"), (100, "bounded")])
 def test_limit_beyond_the_machine_is_none(check, maxlen, verdict):
-    report = check(f"import collections; recent = collections.deque(maxlen={maxlen})", "recent.append(bytes(900_000))", "-n 5")
+    report = check(
+        f"import collections; recent = collections.deque(maxlen={maxlen})", "recent.append(bytes(900_000))", "-n 5"
+    )
 
     assert report.verdict == verdict
     assert ("more than is free" in str(report)) is (verdict == "leak")

@@ -75,7 +75,9 @@ def random_heap(rng):
     ]
     pool = [rng.choice(atoms)() for _ in range(30)]
     for _ in range(40):
-        pool.append(rng.choice(makers)([rng.choice([rng.choice(pool), rng.choice(atoms)()]) for _ in range(rng.randrange(4))]))
+        pool.append(
+            rng.choice(makers)([rng.choice([rng.choice(pool), rng.choice(atoms)()]) for _ in range(rng.randrange(4))])
+        )
     for holder in [one for one in pool if type(one) is list]:
         holder.append(rng.choice(pool))  # so that there are rings
     return pool

@@ -108,7 +108,7 @@ def dominators(parents: Integers, sources: Integers, targets: Integers) -> Integ
 def _lengauer_tarjan(forward: Adjacency, backward: Adjacency) -> list[int]:
     """Immediate dominators from vertex 0, which must reach all."""
     count = len(forward)
-    semi, parent, order = [-1] * count, [0] * count, []
+    semi, parent, order = [-1] * count, [0] * count, list[int]()
     stack = [(0, 0)]
     while stack:
         vertex, above = stack.pop()

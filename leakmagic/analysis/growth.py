@@ -121,7 +121,9 @@ def measured(figures: Figures) -> dict[str, Any]:
     if found.shape is Shape.GROWING and found.period == 1 and 0 < count < 1 / 2:  # the snapshots were too far apart
         found = found._replace(period=round(1 / count), wait=2 * round(1 / count))
     if manner != "entries" and trends["entries"].rises:  # only a run in which it gains entries shows the line
-        found = found._replace(wait=max(found.wait, trends["entries"].wait))
+        found = found._replace(
+            period=max(found.period, trends["entries"].period), wait=max(found.wait, trends["entries"].wait)
+        )
     return {
         "trend": found,
         "points": sizes,

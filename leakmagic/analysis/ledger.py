@@ -59,7 +59,7 @@ def balance(ledger: Ledger, explained: Explained) -> Balance:
         account = _account(source, ledger, explained)
         whole = _remainder(points, explained.runs, account.explained)
         # The first run replaces values that are frozen, and that only the collector could free.
-        remainder = [point for point in whole if point[0]]
+        remainder: Points = [point for point in whole if point[0]]
         remainder = whole if len(remainder) < 3 else remainder
         if len(remainder) < 3:
             continue

@@ -147,12 +147,15 @@ class Changes:
             is_gone = signature >= len(totals.by_signature) or not totals.by_signature[signature, COUNT]
             if root.is_plumbing or is_gone:
                 continue
-            if is_fixed_size[anchor] and self._parents[anchor] >= 0:  # its own bytes move only as numbers fill its fields
+            if (
+                is_fixed_size[anchor] and self._parents[anchor] >= 0
+            ):  # its own bytes move only as numbers fill its fields
                 rows, who = rows[who != anchor], who[who != anchor]
             if not len(rows):
                 continue
             own = rows[who == anchor]
-            multiplies = self._parents[anchor] < 0 and np.count_nonzero(self._deltas[own, COUNT] > 0) > root.is_users
+            multiplies = self._deltas[own, COUNT].sum() > 0 and totals.by_signature[signature, COUNT] > 1
+            multiplies &= self._parents[anchor] < 0
             entries = self._series(own if is_container[anchor] and not multiplies else own[:0], LENGTH)
             by_device = {name: self._series(rows[on[who]], BYTES) for name, on in devices.items() if on[who].any()}
             figures = Figures(
@@ -187,7 +190,7 @@ class Changes:
         return at, frozenset(steps)
 
     def _with_moves(self, growth: Growth) -> Growth:
-        """A holder that takes its objects from another makes the heap no larger. More runs may show the other refilled."""
+        """A holder that takes its objects from another makes the heap no larger. More runs may show a refill."""
         if growth.shape < Shape.DOUBTFUL:
             return growth
         groups = self._rows["group"][self._who]
@@ -197,9 +200,7 @@ class Changes:
         gains, overall = (np.diff(self._series(rows, BYTES)) for rows in (own & is_alike, is_alike))
         is_moved = np.abs(overall[gains > 0]) < limits.MOVED * gains[gains > 0]
         if len(is_moved) and is_moved.mean() > 1 - limits.MOVED and overall.sum() < limits.MOVED * gains.sum():
-            return replace(
-                growth, trend=growth.trend._replace(shape=Shape.PLATEAU), limit=Limit("moved")
-            )
+            return replace(growth, trend=growth.trend._replace(shape=Shape.PLATEAU), limit=Limit("moved"))
         return growth
 
 

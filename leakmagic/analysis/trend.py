@@ -115,7 +115,12 @@ def _unsteady_trend(points: Points, fall: int) -> Trend:
     before, since = points[: falls[-1]], points[falls[-1] :]
     span, latest = points[-1][0] - points[0][0], trend(since)
     is_past_its_peak = not _highs(before) or since[-1][1] > max(value for _, value in before)
-    if latest.shape is Shape.GROWING and latest.wait == 1 and since[-1][0] - since[0][0] >= span / 2 and is_past_its_peak:
+    if (
+        latest.shape is Shape.GROWING
+        and latest.wait == 1
+        and since[-1][0] - since[0][0] >= span / 2
+        and is_past_its_peak
+    ):
         return latest
     if len(points) < limits.ENOUGH_POINTS or span < limits.UNSTEADY_RUNS:
         return UNSETTLED

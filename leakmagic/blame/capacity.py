@@ -1,8 +1,8 @@
 """A limit that the storing function enforces, as a replay buffer's `push` does with its `capacity`."""
 
 import dis
-import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -13,7 +13,7 @@ from leakmagic.heap.classes import attributes, members, mro
 from leakmagic.heap.limits import entries_stand_alone, owners
 from leakmagic.heap.region import Region
 
-_LIMIT_NAME = re.compile(r"(?i)max|limit|capacity|size|len")
+_NAMED_STORES = ("STORE_ATTR", "STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 _REMOVING = frozenset(("pop", "popleft", "popitem", "remove", "discard", "clear", "heappop", "heappushpop"))
 _SLICING = ("BUILD_SLICE", "BINARY_SLICE")
 
@@ -35,19 +35,17 @@ def enforced_limit(region: Region, name: str, site: Site, namespace: dict[Any, A
     codes = dict.fromkeys([storing.code, *(spot.code for spot in site.calls[-2:]), *_helpers(storing.code, holders)])
     functions = {code: instructions(code) for code in codes}
     everything = [line for lines in functions.values() for line in lines.values()]
-    shortens = any((_mentions(line, name) and _shortens(line)) or _mentions(line, "popitem") for line in everything)
-    for code, lines in functions.items():
-        for limit in _limits(lines, name, storing.line if code is storing.code else 0, shortens, numbers, namespace):
-            if snapshot.reader.length(container) <= limit:
-                return Limit("entries", limit) if entries_stand_alone(region) else None
+    guards = [line for number, line in functions[storing.code].items() if 0 <= storing.line - number <= 1]
+    for line in _limiting_lines(everything, guards, name):
+        limit = max(_numbers(line, numbers, namespace), default=0)
+        if snapshot.reader.length(container) < limit:
+            return Limit("entries", limit) if entries_stand_alone(region) else None
     return None
 
 
 def _fields(obj: object) -> list[tuple[Any, Any]]:
-    return [
-        *(pair for cls in mro(type(obj))[::-1] for pair in list(members(cls).items())),
-        *list(attributes(obj).items()),
-    ]
+    inherited = (pair for cls in mro(type(obj))[::-1] for pair in list(members(cls).items()))
+    return [*inherited, *list(attributes(obj).items())]
 
 
 def _helpers(code: CodeType, holders: Sequence[object]) -> Iterator[CodeType]:
@@ -56,29 +54,43 @@ def _helpers(code: CodeType, holders: Sequence[object]) -> Iterator[CodeType]:
     return (value.__code__ for key, value in fields if type(value) is FunctionType and key in code.co_names)
 
 
-def _limits(
-    lines: dict[int, list[dis.Instruction]], name: str, store: int, shortens: bool, numbers: dict[str, Any], namespace: dict[Any, Any]
-) -> Iterator[int]:
-    """A number counts if it cuts the container, or is compared with its length by a function that can keep it short."""
-    ordered = sorted(lines)
-    for number, following in zip(ordered, [*ordered[1:], -1], strict=True):
-        line = lines[number]
-        is_compared = any(one.opname == "COMPARE_OP" for one in line) and not _is_modulo(line)
-        is_cut = _shortens(line) and any(one.opname in _SLICING for one in line)
-        if _mentions(line, name):
-            is_tested = is_compared and _mentions(line, "len") and (shortens or store in (number, following))
-            yield from sorted(_numbers(line, numbers, namespace), reverse=True)[:1] if is_cut or is_tested else ()
-        # A cursor that wraps around, or a count that is kept apart, has only its name to tie it to the container.
-        elif shortens and (_is_modulo(line) or is_compared or any(one.opname == "STORE_FAST" for one in line)):
-            named = {key: value for key, value in numbers.items() if _LIMIT_NAME.search(key)}
-            if not any(one.opname.startswith(("CALL", "BINARY_SUBSCR", *_SLICING)) for one in line):
-                yield from _numbers([one for one in line if one.opname == "LOAD_ATTR"], named, {})
+def _limiting_lines(lines: Sequence[Line], guards: Sequence[Line], name: str) -> Iterator[Line]:
+    """Those whose number keeps the container short. `guards` decide whether the store happens."""
+    own = [line for line in lines if _loads(line, name)]
+    shortens = any(_shortens(line, name) for line in own)
+    overwriting = [line for line in own if _has(line, "STORE_SUBSCR")]
+    for line in lines:
+        if _is_modulo(line):  # a cursor that wraps around
+            cursors = [one.argval for one in line if one.opname in _NAMED_STORES]
+            if any(_loads(other, cursor) for other in overwriting for cursor in cursors) or _wraps_its_key(
+                line, overwriting
+            ):
+                yield line
+        elif _has(line, *_SLICING) and _loads(line, name) and _shortens(line, name):
+            yield line
+        elif _has(line, "COMPARE_OP") and _takes_length(line, name) and (shortens or line in guards):
+            yield line
+    # A cache that keeps its own count has only a name to tie its limit to it.
+    if any(_loads(line, "popitem") for line in lines):
+        yield [one for line in lines for one in line if one.opname == "LOAD_ATTR" and one.argval.endswith("maxsize")]
 
 
-def _mentions(line: Line, name: str) -> bool:
+def _has(line: Line, *operations: str) -> bool:
+    return any(one.opname in operations for one in line)
+
+
+def _is_load_of(one: dis.Instruction, name: str) -> bool:
+    return "LOAD_" in one.opname and name in (one.argval if type(one.argval) is tuple else [one.argval])
+
+
+def _loads(line: Line, name: str) -> bool:
+    return any(_is_load_of(one, name) for one in line)
+
+
+def _takes_length(line: Line, name: str) -> bool:
     return any(
-        one.opname.startswith("LOAD_") and name in (one.argval if type(one.argval) is tuple else [one.argval])
-        for one in line
+        _is_load_of(one, name) and "CALL" in then.opname and _loads(line[max(0, at - 3) : at], "len")
+        for at, (one, then) in enumerate(pairwise(line))
     )
 
 
@@ -86,31 +98,25 @@ def _is_modulo(line: Line) -> bool:
     return any(one.opname.endswith("_MODULO") or one.argrepr in ("%", "%=") for one in line)
 
 
-def _shortens(line: Line) -> bool:
-    """Or overwrites."""
-    is_sliced = any(one.opname in _SLICING for one in line)
-    return any(
-        one.opname == "DELETE_SUBSCR"
-        or (one.opname == "STORE_SUBSCR" and not _mentions(line, "len"))
-        or (
-            is_sliced
-            and one.opname in ("STORE_ATTR", "STORE_NAME", "STORE_GLOBAL", "STORE_SLICE")
-            and _mentions(line, one.argval)
-        )
-        or (one.opname in ("LOAD_ATTR", "LOAD_METHOD") and one.argval in _REMOVING)
-        for one in line
+def _wraps_its_key(line: Line, overwriting: Sequence[Line]) -> bool:
+    return line in overwriting and any(
+        _is_modulo([one]) and then.opname == "STORE_SUBSCR" for one, then in pairwise(line)
+    )
+
+
+def _shortens(line: Line, name: str) -> bool:
+    is_rebound = any(one.opname in _NAMED_STORES and one.argval == name for one in line) or _has(line, "STORE_SLICE")
+    return (
+        _has(line, "DELETE_SUBSCR")
+        or (is_rebound and _has(line, *_SLICING))
+        or any(_loads(line, one) for one in _REMOVING)
     )
 
 
 def _numbers(line: Line, fields: dict[str, Any], namespace: dict[Any, Any]) -> Iterator[int]:
     tables = {"LOAD_ATTR": fields, "LOAD_NAME": namespace, "LOAD_GLOBAL": namespace}
     for one in line:
-        value = (
-            one.argval
-            if one.opname == "LOAD_CONST"
-            else tables[one.opname].get(one.argval)
-            if one.opname in tables
-            else None
-        )
+        value = tables[one.opname].get(one.argval) if one.opname in tables else None
+        value = one.argval if one.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else value
         if type(value) is int:
             yield abs(value)

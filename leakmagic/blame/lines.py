@@ -109,8 +109,8 @@ class Lines:
     def last_match(self, patterns: Sequence[bytecode.Pattern]) -> Site | None:
         return bytecode.last_match(patterns, self._visits)
 
-    def prepare(self, names: Names, growths: Sequence[Growth]) -> None:
-        """The probes hold containers, so call `release` when the traced runs are over."""
+    def prepare(self, names: Names, growths: Sequence[Growth]) -> list[object]:
+        """Gives the probes. They hold containers, so call `release` when the traced runs are over."""
         self._blamed = [Blamed(growth) for growth in most_telling(growths)]
         named = [one for one in self._blamed if one.growth.place is Place.NAMED and _runs(one.growth)]
         for one, region in zip(named, regions(names.snapshot, [one.growth.anchors for one in named]), strict=True):
@@ -120,6 +120,7 @@ class Lines:
         for one in self._blamed:
             if source := one.growth.source:
                 one.probes.append(self._counter_probe(one.growth, self._counters.reader(source, _runs(one.growth) > 1)))
+        return [probe for one in self._blamed for probe in one.probes]
 
     def release(self) -> None:
         for one in self._blamed:
@@ -144,8 +145,13 @@ class Lines:
 
     def _trace_lines(self, in_python: bool) -> Iterator[Tracer]:
         group = [one for one in self._blamed if (one.growth.place in _IN_PYTHON) is in_python]
-        for run in range(max((_runs(one.growth) for one in group), default=0)):
-            if probed := [one for one in group if one.site is None and run < _runs(one.growth)]:
+        # What comes irregularly may keep us waiting longer than it has so far.
+        most = {
+            one: _runs(one.growth) * (1 + (one.growth.trend.wait > 1 and one.growth.shape > Shape.PLATEAU))
+            for one in group
+        }
+        for run in range(max(most.values(), default=0)):
+            if probed := [one for one in group if one.site is None and run < most[one]]:
                 yield from self._trace(probed, in_python)
 
     def _trace(self, group: list[Blamed], in_python: bool) -> Iterator[Tracer]:

@@ -94,6 +94,7 @@ class BindingProbe:
         self._scope = root.scope if self._is_bound else root.value
         self._adapter = next((reader.kind(one).adapter for one in objects if reader.family(one) is Family.TENSOR), None)
         self._best: tuple[int, Site] | None = None
+        self._last: _Binding | None = None
         self.replaced: int | None = None
         """The fewest steps after which the path came to lead to another object."""
 
@@ -111,19 +112,18 @@ class BindingProbe:
         adapter = self._adapter
         with adapter.quiet() if adapter else nullcontext():
             objects = self._objects()
-            states = [(adapter and adapter.state(obj)) or (id(obj), 0) for obj in objects]
-            return [identity for identity, _ in states], (states[-1][1] or self._reader.length(objects[-1]))
+            # A path leads nowhere for a while if it is being rebuilt, or if a generator on it is running.
+            if objects[-1] is not None:
+                states = [(adapter and adapter.state(obj)) or (id(obj), 0) for obj in objects]
+                self._last = [identity for identity, _ in states], states[-1][1] or self._reader.length(objects[-1])
+            return self._last
 
     def note(self, site: Site, before: _Binding, after: _Binding) -> None:
         changed = [steps for steps, (old, new) in enumerate(zip(before[0], after[0], strict=True)) if old != new]
         if changed:
             self.replaced = changed[0] if self.replaced is None else min(self.replaced, changed[0])
         gain = max(0, after[1] - before[1])
-        if (
-            after[0][-1] != id(None)
-            and (gain or len(self._steps) in changed)
-            and (self._best is None or gain > self._best[0])
-        ):
+        if (gain or len(self._steps) in changed) and (self._best is None or gain > self._best[0]):
             self._best = gain, self._to_the_raise(site, before[0][-1])
 
     def _to_the_raise(self, site: Site, earlier: Hashable) -> Site:

@@ -161,7 +161,9 @@ class Checker:
             yield from self._measured_run()
             if self._traces and self._goes_on():  # a loop may end before we want to stop it
                 yield from self._traced_runs()
-        if self.outcome.measured_runs < self._run - 1 or self.outcome.measured_runs < self._run and self._needs_last_snapshot():
+        if self.outcome.measured_runs < self._run - 1 or (
+            self.outcome.measured_runs < self._run and self._needs_last_snapshot()
+        ):
             self._collector.collect()
             recorder.snapshot(self._run, self._wrap_up)
         rising = self.outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
@@ -217,7 +219,7 @@ class Checker:
         self._traces = self._lines.runs_needed(growths) > 0
         outcome.ran_out_of_runs = self._traces and not self._may_trace()
         if self._traces and not outcome.ran_out_of_runs:
-            self._lines.prepare(names, growths)
+            self._recorder.probes = self._lines.prepare(names, growths)
         else:
             self._traces = False
             self._explain(names)
@@ -235,6 +237,7 @@ class Checker:
                 yield from self._execute(tracer)
                 self._follow_rare_stores()
             self._lines.release()
+            recorder.probes = ()
             while recorder.is_final and self._fixed_runs and self._may_trace():
                 yield from self._execute()
                 self._follow_rare_stores()

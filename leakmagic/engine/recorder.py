@@ -57,6 +57,8 @@ class Recorder:
         self.garbage_facts: Facts | None = None
         self.awaits_collection = False
         """Garbage that is frozen can keep a holder's entries, but only through weak references or finalizers."""
+        self.probes: Sequence[object] = ()
+        """They hold the user's containers, which must not pass for ours."""
         self.is_final = False
         """Tracing moves the counters, and fills caches. From then on we only follow what we have found."""
 
@@ -70,13 +72,15 @@ class Recorder:
         self.counters.record_memory(0, with_children=True)
         self.counters.record_memory(0, with_children=False)  # now that the series have their room
 
-    def _look(self, use: Callable[[Names], None], garbage: Sequence[object] = (), tiers: Sequence[Tier] = tuple(Tier)) -> None:
+    def _look(
+        self, use: Callable[[Names], None], garbage: Sequence[object] = (), tiers: Sequence[Tier] = tuple(Tier)
+    ) -> None:
         target = self._outcome.target
         self._heap.look(
             lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
             lambda snapshot: use(Names(snapshot, target.cell_name)),
             room=headroom.host_free(),
-            barriers=target.namespaces,
+            barriers=[*target.namespaces, *self.probes],
             garbage=garbage,
             tiers=tiers,
         )
@@ -104,7 +108,11 @@ class Recorder:
             had_garbage = any(size >= limits.CYCLE_BYTES for _, size in self.counters.garbage.points(last=8))
             may_be_much = held - self._level >= limits.CYCLE_BYTES or had_garbage or not malloc.is_exact()
             # Part of the first run's garbage may be frozen, so the second's is weighed too.
-            if may_be_much and self._weighings < _MOST_WEIGHINGS * (1 + had_garbage) and (run <= 2 or not self.garbage_facts):
+            if (
+                may_be_much
+                and self._weighings < _MOST_WEIGHINGS * (1 + had_garbage)
+                and (run <= 2 or not self.garbage_facts)
+            ):
                 self._weighings += 1
                 with self.counters.excluded():
                     self._look(self._weigh_garbage, garbage)
@@ -117,7 +125,9 @@ class Recorder:
                 else sum(self._garbage[0].values())
             )
         self.counters.garbage.add(run, freed)
-        spacing = limits.ALWAYS_READ if run > limits.ALWAYS_READ else 1 if self.counters.has_children else limits.USUAL_RUNS
+        spacing = (
+            limits.ALWAYS_READ if run > limits.ALWAYS_READ else 1 if self.counters.has_children else limits.USUAL_RUNS
+        )
         self.counters.record_memory(run, with_children=(run - 1) % spacing == 0)
 
     def _weigh_garbage(self, names: Names) -> None:
@@ -220,7 +230,9 @@ class Recorder:
             return
         if limit := limit_by_type(region, growth):
             self._limits.append((growth, limit))
-        if len(region.members) > 1 and len(self._weights.get(growth.anchors, ())) != len(region.members):
+        if len(region.members) > len(growth.anchors) == 1 and len(self._weights.get(growth.anchors, ())) != len(
+            region.members
+        ):
             self._weights[growth.anchors] = region.member_weights()
         # Which of several holders grows is known only from the second look at them.
         if self._outcome.ignore and growth.shape is Shape.GROWING:

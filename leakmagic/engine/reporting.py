@@ -55,7 +55,7 @@ def _reason(outcome: Outcome, verdict: Verdict) -> str:
         return "memory ran short before there were enough runs; try a smaller batch, or free some memory first"
     if verdict == "inconclusive":
         option = _more_runs(outcome, 4)
-        return f"memory rose, but seldom, unevenly or ever more slowly, as a filling cache does too; try more runs, with {option}"
+        return f"memory rose, but seldom, unevenly or ever more slowly, as a cache may; try more runs, with {option}"
     return ""
 
 

@@ -74,7 +74,11 @@ class Schedule:
         is_doubtful = bool(assessment.having(Shape.DOUBTFUL))
         if remaining <= (min(traces, 1) if is_doubtful else min(traces, (run + remaining) // 3)):
             return False
-        is_patient = self._clock() - self._started < (limits.LOOP_PATIENCE_SECONDS if self._is_loop and not self._has_steady_growth(assessment) else limits.PATIENCE_SECONDS)
+        is_patient = self._clock() - self._started < (
+            limits.LOOP_PATIENCE_SECONDS
+            if self._is_loop and not self._has_steady_growth(assessment)
+            else limits.PATIENCE_SECONDS
+        )
         if assessment.is_settled:
             return self._is_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
         return is_patient or (is_doubtful and run < limits.DOUBT_RUNS)

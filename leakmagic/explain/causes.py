@@ -144,7 +144,7 @@ def _share_a_store(first: Cause, second: Cause) -> bool:
     if not (first.holder and second.holder) or deeper_spot(first.blamed.site) != deeper_spot(second.blamed.site):
         return False
     same_name = first.holder.path.steps[-1:] == second.holder.path.steps[-1:] and first.holder.path.steps
-    return bool(same_name) or are_siblings(first, second) or first.blamed.site == second.blamed.site
+    return bool(same_name) or are_siblings(first, second)
 
 
 def _may_hide(names: Names, named: Cause, cause: Cause) -> bool:

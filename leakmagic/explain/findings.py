@@ -87,7 +87,7 @@ class Explainer:
             holders = [one.holder for one in siblings if one.holder]
             holder = cause.holder._replace(
                 path=common_path([one.path for one in holders]) if siblings[1:] else cause.holder.path,
-                count=sum(one.count for one in holders),
+                number=sum(one.number for one in holders),
             )
             facts = describe_holder(names, cause.region, holder, _as_one(cause), cause.blamed)
             others = [one.holder.path.spell() for one in cause.joined if one.holder and one not in siblings]
@@ -141,9 +141,8 @@ class Explainer:
         if growth.shape in (Shape.PLATEAU, Shape.SAWTOOTH) and growth.place is not Place.GARBAGE:
             summary, advice = _bounded(facts, growth)
         elif growth.limit:
-            remarks.append(
-                f"it would stop at {plural(growth.limit.entries, 'entry')}, but those take {spell_bytes(growth.limit.size)}: more than is free"
-            )
+            most, size = plural(growth.limit.entries, "entry"), growth.limit.size
+            remarks.append(f"it would stop at {most}, but those take {spell_bytes(size)}: more than is free")
         if cause.holder and (unseen := sum(one.growth.bytes_per_run for one in cause.joined if not one.holder)):
             remarks.append(
                 f"{spell_bytes(unseen)} per run is held from C or C++, likely by the objects that are kept here"

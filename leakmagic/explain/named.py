@@ -34,7 +34,8 @@ class Holder(NamedTuple):
     """To the one that is shown."""
     path: Path
     """To all that grew."""
-    count: int
+    number: int
+    """Of those."""
 
 
 def locate(names: Names, region: Region, earlier: Integers | None) -> Holder:
@@ -50,7 +51,7 @@ def locate(names: Names, region: Region, earlier: Integers | None) -> Holder:
 
 
 def _as_traced(names: Names, holder: Holder, growth: Growth, blamed: Blamed) -> tuple[Path, Manner]:
-    """If the traced run replaced an object on the path, either it moved, or the growth is carried over to its successor."""
+    """If the traced run replaced an object on the path, either it moved, or its successor took over."""
     path, nodes = holder.path, holder.route.nodes
     if path.root != holder.route.path.root:
         return path, "scattered"
@@ -168,8 +169,8 @@ def _draw(
         how = {"chain": "holds its last value", "larger": "larger each run"}.get(facts.manner, "reaches more each run")
         description += f", {how}"
         drawing.mark_growing(how)
-    if holder.count > 1:
-        description += f", over {holder.count:,} of them"
+    if holder.number > 1:
+        description += f", over {holder.number:,} of them"
     drawing.add_line(drawing.stops(line[1:]), source)
     if line:
         drawing.add_tree(line[0])

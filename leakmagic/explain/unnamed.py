@@ -41,7 +41,10 @@ def describe_unnamed(names: Names, region: Region, is_garbage: bool) -> Facts:
     heaviest = [one for one, weight in zip(sort.examples, sort.weights, strict=True) if weight >= least]
     # Only for an autograd node of a measured run can we tell the line.
     in_graph = region.are(Family.NODE)
-    component = max(heaviest[-_MOST_COMPARED:], key=lambda one: next((names.node_number(region.nodes[at]) or 0 for at in one if in_graph[at]), 0))
+    component = max(
+        heaviest[-_MOST_COMPARED:],
+        key=lambda one: next((names.node_number(region.nodes[at]) or 0 for at in one if in_graph[at]), 0),
+    )
     # The collector would have freed a ring that it can see, so something outside holds such a one.
     may_be_ring = is_garbage or region.are(Family.NODE, Family.TENSOR, Family.ARRAY)[component].any()
     if may_be_ring and (ring := shortest_ring(names, region, component)):

@@ -115,8 +115,8 @@ def _referrers(names: Names, obj: Any, node: int | None) -> Iterator[Neighbour]:
             ),
             (holder, None),
         )
-        root = snapshot.roots.get(owner)
-        name = f"module {root.name}" if root and root.is_namespace else one_line(names.describe(owner))
+        start = snapshot.roots.get(owner)
+        name = f"module {start.name}" if start and start.is_namespace else one_line(names.describe(owner))
         yield Neighbour(f"{name}  {label(step)}".rstrip(), Handle("", ()).then(name, snapshot.objects[owner]))
 
 

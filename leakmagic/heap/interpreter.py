@@ -85,7 +85,7 @@ def local_variables(frame: FrameType, is_observed: bool = False) -> list[tuple[s
     We may not if `locals()` handed it out, or if a trace function is at work on the frame, and so `is_observed`:
     Python writes the copy back when that returns.
     """
-    copy, code, reference = frame.f_locals, frame.f_code, [{}]
+    copy, code, reference = frame.f_locals, frame.f_code, [dict[str, Any]()]
     variables = list(copy.items())
     held_twice = reference[0]
     if type(copy) is dict and not is_observed and sys.getrefcount(copy) <= sys.getrefcount(held_twice):

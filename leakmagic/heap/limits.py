@@ -55,7 +55,9 @@ def _is_weak_table(snapshot: Snapshot, node: int) -> bool:
     """Such as a class's subclasses. It grows only as long as something else keeps what it refers to."""
     container = snapshot.objects[node]
     entries = snapshot.reader.entries(container) if snapshot.family(node) in (Family.DICT, Family.SET) else []
-    return bool(entries) and all(is_a(entry, weakref.ref) and weakref.ref.__call__(entry) is not None for entry in entries)
+    return bool(entries) and all(
+        is_a(entry, weakref.ref) and weakref.ref.__call__(entry) is not None for entry in entries
+    )
 
 
 def _is_in_c(cls: type) -> bool:
@@ -86,7 +88,9 @@ def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
     if entries and len(region.nodes) == 1 and all(id(type(entry)) in _NUMBERS for entry in entries):
         return Limit("slots", len(entries), BLOCK_BYTES * len(entries))
     filled = len(set(map(id, entries)))
-    is_filling = family is not Family.DICT and _FEWEST_LINKED // 2 < filled < len(entries) and entries_stand_alone(region)
+    is_filling = (
+        family is not Family.DICT and _FEWEST_LINKED // 2 < filled < len(entries) and entries_stand_alone(region)
+    )
     return Limit("slots", len(entries), int(region.weights.max()) * len(entries) // filled) if is_filling else None
 
 

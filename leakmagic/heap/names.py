@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
@@ -208,7 +209,7 @@ class Names:
         objects = [self._objects[node] for node in nodes]
         found = (
             next((step for step, child in bare_links(self._reader, holder) if child is held), Step(Via.MEMBER))
-            for holder, held in zip(objects, objects[1:], strict=False)
+            for holder, held in pairwise(objects)
         )
         return list(found)
 

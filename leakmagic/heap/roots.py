@@ -131,7 +131,7 @@ def running_stacks() -> Iterator[list[FrameType]]:
     tops = sys._current_frames()
     while tops:
         frame: FrameType | None = tops.popitem()[1]
-        stack = []
+        stack: list[FrameType] = []
         while frame is not None:
             if stack or not is_our_code(frame.f_code):
                 stack.append(frame)

@@ -100,7 +100,7 @@ class Snapshot:
         return line[::-1]
 
     def family(self, node: int) -> Family:
-        return self.reader.families[self.nodes["kind"][node]]
+        return self.reader.families[int(self.nodes["kind"][node])]
 
     def are(self, nodes: Any, *families: Family) -> Any:
         return np.array([family in families for family in self.reader.families])[self.nodes["kind"][nodes]]
@@ -284,7 +284,10 @@ class _Walk:
             tuples = filter(gc.is_tracked, compress(children, map(is_, map(type, children), repeat(tuple))))
             holders = [one for one in tuples if id(one) not in opened and not opened.add(id(one))]  # type: ignore[func-returns-value]
         del children, tuples
-        known, addresses = np.sort(np.concatenate(references)), np.fromiter(map(id, unreached), np.uint64, len(unreached))
+        known, addresses = (
+            np.sort(np.concatenate(references)),
+            np.fromiter(map(id, unreached), np.uint64, len(unreached)),
+        )
         counts = np.fromiter(map(sys.getrefcount, unreached), np.int64, len(unreached))
         is_held = counts - counts[-1] > known.searchsorted(addresses, "right") - known.searchsorted(addresses)
         held = [obj for obj in compress(unreached, is_held.tolist()) if not _is_our_generator(obj)]
@@ -296,9 +299,10 @@ class _Walk:
         """A name that objects from one cause share. Without it, one leaked dict would hide among thousands."""
         if type(obj) is FunctionType:
             return f"function {obj.__code__.co_name}"
-        if type(obj) is list or type(obj) is dict:
-            first = next(iter(obj.values()), None) if type(obj) is dict else item_at(obj, 0) if obj else None
-            return f"{class_name(type(obj))} of {class_name(type(first))}"
+        if type(obj) is dict:
+            return f"dict of {class_name(type(next(iter(obj.values()), None)))}"
+        if type(obj) is list:
+            return f"list of {class_name(type(item_at(obj, 0) if obj else None))}"
         return class_name(type(obj))
 
 

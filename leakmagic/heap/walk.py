@@ -78,6 +78,7 @@ class PythonWalker:
 
     def __init__(self) -> None:
         self._objects: list[Any] = []
+        self._wanted: object
         self._signatures: list[list[int]] = []
         self._index: dict[tuple[int, int, int], int] = {}
         self.end()
@@ -91,7 +92,7 @@ class PythonWalker:
 
     def end(self) -> None:
         self._objects.clear()
-        self._wanted: object = []
+        self._wanted = []
         self._marked: set[int] = set()
         self._rules: dict[int, tuple[WalkRule, type]] = {}
         self._nodes: list[list[int]] = []

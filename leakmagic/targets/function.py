@@ -56,7 +56,7 @@ def _is_step(frame: FrameType) -> bool:
 def _function(step: Any) -> Any:
     """The plain function behind a step; None if there is none."""
     while type(step) is functools.partial or type(step) is MethodType:
-        step = step.func if type(step) is functools.partial else step.__func__
+        step = step.__func__ if type(step) is MethodType else step.func
     return step if type(step) is FunctionType else None
 
 

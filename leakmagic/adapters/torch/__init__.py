@@ -1,4 +1,4 @@
-"""All that we ask of torch, most of it private API. Each feature is probed by use, and a missing one costs only itself."""
+"""All that we ask of torch, most of it private API. A feature is probed by use, and costs only itself if absent."""
 
 import re
 from collections.abc import Callable, Collection, Hashable, Iterator
