@@ -3,7 +3,10 @@
 import ast
 import re
 
+import pytest
 from support import ROOT
+
+pytestmark = pytest.mark.fast
 
 PACKAGE = ROOT / "leakmagic"
 
@@ -14,9 +17,11 @@ def rows_by_part():
 
 
 def imported_parts(path):
-    for node in ast.parse(path.read_text("utf-8")).body:
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("leakmagic."):
             yield node.module.split(".")[1]
+        elif isinstance(node, ast.ImportFrom) and node.module == "leakmagic":
+            yield from (name.name for name in node.names)
 
 
 def test_each_part_imports_only_those_below_it():
@@ -30,3 +35,16 @@ def test_each_part_imports_only_those_below_it():
 
     assert set(parts.values()) == set(rows)
     assert upward == []
+
+
+def test_each_module_and_class_says_what_it_is():
+    trees = {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+
+    silent = [
+        (path.name, getattr(node, "name", ""))
+        for path, node in nodes
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
+
+    assert silent == []

@@ -79,6 +79,7 @@ class Changes:
         is_fixed = (changes <= allowed) & ~self._have("is_node") & ~self._have("is_storage")
         is_gaining = self._have("is_container") & (self._times(self._deltas[:, LENGTH] > 0) > allowed)
         is_fixed &= ~(is_gaining[self._parents] & ((changes > 0) | self._have("is_in_c")[self._parents]))
+        is_fixed &= (changes == 0) | (self._rows["label"] != 0)
         roots, anchors = np.arange(len(self._ids)), np.arange(len(self._ids))
         for depth in range(1, int(self._rows["depth"].max(initial=0)) + 1):
             level = np.flatnonzero(self._rows["depth"] == depth)

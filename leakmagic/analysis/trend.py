@@ -52,6 +52,8 @@ def rate(points: Points, found: Trend) -> float:
         return median([step for early, late in pairwise(points) if (step := _rate(early, late)) > 0] or [0])
     tops = _highs(points)
     if found.wait > 1 and len(tops) > 1:
+        placed = [top for top in tops if points[top][0] - points[top - 1][0] == 1]
+        tops = placed if len(placed) > max(1, len(tops) // 2) else tops
         return _rate(points[tops[0]], points[tops[-1]])
     if found.rises < 2:
         return _rate(points[0], points[-1]) if len(points) > 1 else 0.0

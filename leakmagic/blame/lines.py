@@ -79,6 +79,7 @@ class Lines:
     def __init__(self, target: Target, counters: Counters, faults: Faults) -> None:
         self._target, self._counters, self._faults = target, counters, faults
         self._blamed: list[Blamed] = []
+        self._probes: list[object] = []
         self._run_starts: list[int] = []
         self._nodes: NodeProbe | None = None
         self._recording_lines: set[int] = set()
@@ -120,9 +121,11 @@ class Lines:
         for one in self._blamed:
             if source := one.growth.source:
                 one.probes.append(self._counter_probe(one.growth, self._counters.reader(source, _runs(one.growth) > 1)))
-        return [probe for one in self._blamed for probe in one.probes]
+        self._probes[:] = (probe for one in self._blamed for probe in one.probes)
+        return self._probes
 
     def release(self) -> None:
+        self._probes.clear()
         for one in self._blamed:
             one.probes = []
 

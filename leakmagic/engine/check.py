@@ -237,7 +237,6 @@ class Checker:
                 yield from self._execute(tracer)
                 self._follow_rare_stores()
             self._lines.release()
-            recorder.probes = ()
             while recorder.is_final and self._fixed_runs and self._may_trace():
                 yield from self._execute()
                 self._follow_rare_stores()

@@ -37,7 +37,11 @@ class TypeTable:
         changes = []
         for name, rows in by_name.items():
             counts, sizes = (list(zip(self.runs, rows[:, column].tolist(), strict=True)) for column in (COUNT, BYTES))
-            if (found := trend(sizes)).rises > 1 and rate(sizes, found) > 0 and found.shape is not Shape.FLAT:
+            if (
+                (found := trend(sizes)).rises >= min(2, len(sizes) - 1)
+                and rate(sizes, found) > 0
+                and found.shape is not Shape.FLAT
+            ):
                 changes.append(TypeChange(name, round(rate(counts, found), 2), round(rate(sizes, found), 1)))
         return sorted(changes, key=lambda change: -change.bytes_per_run)[:_LISTED_TYPES]
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 _TYPE = vars(type)
@@ -46,6 +47,8 @@ def is_a(obj: object, base: type) -> bool:
 
 def attributes(obj: object) -> dict[Any, Any]:
     """The object's own `__dict__`, or an empty one. Asking for it by name would let a proxy forward the question."""
+    if type(obj) is ModuleType:
+        return obj.__dict__
     if not _TYPE["__dictoffset__"].__get__(type(obj)) or is_a(obj, type):
         return {}
     found = _generic_get_dict(ctypes.py_object(obj), None)  # wrapped here, or ctypes would ask for its __class__

@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
+from itertools import compress, repeat
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -90,7 +91,12 @@ def module_roots(imported: dict[str, ModuleType]) -> Iterator[Root]:
     """Plumbing's classes come first, since some keep its state."""
     tables = {name: attributes(module) for name, module in imported.items()}
     for name in filter(is_plumbing_module, tables):
-        classes = (value for value in list(tables[name].values()) if is_a(value, type) and class_module(value) == name)
+        values = list(tables[name].values())
+        classes = (
+            cls
+            for cls in compress(values, map(type.__subclasscheck__, repeat(type), map(type, values)))
+            if class_module(cls) == name
+        )
         yield from (Root("plumbing", Tier.PLUMBING, cls, is_barrier=True) for cls in classes)
     # The list of a `catch_warnings(record=True)` around the whole check, such as pytest's.
     log = getattr(vars(warnings).get("_showwarnmsg_impl"), "__self__", None)

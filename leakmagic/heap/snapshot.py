@@ -2,12 +2,13 @@
 
 import gc
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import compress, filterfalse, repeat
 from operator import is_
-from types import CoroutineType, FunctionType, GeneratorType
+from types import CoroutineType, FunctionType, GeneratorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,6 +31,7 @@ _UNLIMITED_KEYS = 2**31 - 1
 # Autograd nodes are not among Python's blocks. Past this many more, a thread must be outrunning the walk.
 _SPARE_NODES = 20_000_000
 _USERS = (Tier.USER, Tier.FRAME, Tier.REBOUND)
+_IN_CLASS_TABLES = frozenset(map(id, (WrapperDescriptorType, MethodDescriptorType, weakref.ref)))
 _NOBODY = object()
 
 
@@ -290,7 +292,7 @@ class _Walk:
         )
         counts = np.fromiter(map(sys.getrefcount, unreached), np.int64, len(unreached))
         is_held = counts - counts[-1] > known.searchsorted(addresses, "right") - known.searchsorted(addresses)
-        held = [obj for obj in compress(unreached, is_held.tolist()) if not _is_our_generator(obj)]
+        held = [obj for obj in compress(unreached, is_held.tolist()) if not _is_no_holder(obj)]
         for adapter in self._reader.adapters:
             held = list(filterfalse(adapter.is_incidental, held))
         return held
@@ -306,8 +308,12 @@ class _Walk:
         return class_name(type(obj))
 
 
-def _is_our_generator(obj: Any) -> bool:
-    """One that is running is held by the interpreter's stack."""
+def _is_no_holder(obj: Any) -> bool:
+    """A built-in class's methods and subclasses, a weak reference, or a running generator of ours."""
+    if type(obj) is dict:
+        return id(type(next(iter(obj.values()), None))) in _IN_CLASS_TABLES
+    if type(obj) is weakref.ref:
+        return True
     code = obj.gi_code if type(obj) is GeneratorType else obj.cr_code if type(obj) is CoroutineType else None
     return code is not None and is_our_code(code)
 
