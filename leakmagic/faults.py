@@ -38,4 +38,4 @@ def pinning_nothing(look: Callable[[], T]) -> T:
         while entry and (entry := entry.tb_next):
             entry.tb_frame.clear()
         del look
-        raise
+        raise error  # Python 3.10's bare `raise` would bring the traceback back

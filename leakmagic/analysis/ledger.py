@@ -41,6 +41,8 @@ class Balance(NamedTuple):
 
 
 class _Account(NamedTuple):
+    """What the objects explain of one counter, and how far that can be off."""
+
     explained: Any
     error: float
     """Per run."""

@@ -66,10 +66,11 @@ def _limiting_lines(lines: Sequence[Line], guards: Sequence[Line], name: str) ->
                 line, overwriting
             ):
                 yield line
-        elif _has(line, *_SLICING) and _loads(line, name) and _shortens(line, name):
-            yield line
-        elif _has(line, "COMPARE_OP") and _takes_length(line, name) and (shortens or line in guards):
-            yield line
+        elif _loads(line, name):
+            is_cut = _has(line, *_SLICING) and _shortens(line, name)
+            is_compared = _has(line, "COMPARE_OP") and _takes_length(line, name) and (shortens or line in guards)
+            if is_cut or is_compared:
+                yield line
     # A cache that keeps its own count has only a name to tie its limit to it.
     if any(_loads(line, "popitem") for line in lines):
         yield [one for line in lines for one in line if one.opname == "LOAD_ATTR" and one.argval.endswith("maxsize")]

@@ -50,7 +50,7 @@ class Blamed:
 
     def conclude(self) -> None:
         """Call after each traced run."""
-        probe, self.site = next(((one, site) for one in self.probes if (site := one.blame())), (None, None))
+        probe, self.site = next(iter([(one, site) for one in self.probes if (site := one.blame())]), (None, None))
         self.is_in_place = isinstance(probe, ContainerProbe)
         depths = [one.replaced for one in self.probes if isinstance(one, BindingProbe) and one.replaced is not None]
         self.replaced = min(depths, default=None)

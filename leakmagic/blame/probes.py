@@ -121,7 +121,7 @@ class BindingProbe:
     def note(self, site: Site, before: _Binding, after: _Binding) -> None:
         changed = [steps for steps, (old, new) in enumerate(zip(before[0], after[0], strict=True)) if old != new]
         if changed:
-            self.replaced = changed[0] if self.replaced is None else min(self.replaced, changed[0])
+            self._note_replaced(changed[0])
         gain = max(0, after[1] - before[1])
         if (gain or len(self._steps) in changed) and (self._best is None or gain > self._best[0]):
             self._best = gain, self._to_the_raise(site, before[0][-1])
@@ -136,7 +136,14 @@ class BindingProbe:
         return Site(site.top, (*site.calls, *spots[1:]))
 
     def blame(self) -> Site | None:
+        """Call after each run. If the path still leads nowhere, what it led through has been moved or taken."""
+        with self._adapter.quiet() if self._adapter else nullcontext():
+            if missing := [steps for steps, obj in enumerate(self._objects()) if obj is None]:
+                self._note_replaced(missing[0])
         return self._best[1] if self._best else None
+
+    def _note_replaced(self, steps: int) -> None:
+        self.replaced = steps if self.replaced is None else min(self.replaced, steps)
 
 
 class InstanceProbe:

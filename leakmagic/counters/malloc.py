@@ -16,6 +16,8 @@ _OVERSIZED = [size + 64 for size in _CACHE_FILLERS]
 
 
 class _Mallinfo2(ctypes.Structure):
+    """What glibc's `mallinfo2` returns."""
+
     _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split()]
 
 

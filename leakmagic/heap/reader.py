@@ -130,6 +130,8 @@ class Reader:
         self.types: list[TypeInfo] = []
         self.families: list[Family] = []
         """Both by a rule's number, which classes of one name share: a cell may define its class anew each run."""
+        self.text_streams: set[int] = set()
+        """The numbers of `StringIO` and its subclasses."""
         self._numbers: dict[tuple[str, str, Family], int] = {}
         self._kinds: dict[int, tuple[Callable[[], type | None], Kind]] = {}
 
@@ -228,6 +230,8 @@ class Reader:
         is_fixed_size = layout.mode is Mode.FIELDS and not measure
         number = self._number(module, name, layout, has_finalizer=has_finalizer, is_fixed_size=is_fixed_size)
         group = self._number(*_AUTOGRAD, layout) if layout.family is Family.NODE else number
+        if layout.base is io.StringIO:
+            self.text_streams.add(number)
         rule = WalkRule(number, group, layout.mode, tier, size, layout.unit, layout.least, measure, hidden)
         return Kind(name, layout, rule, adapter)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import compress, filterfalse, repeat
 from operator import is_
-from types import CoroutineType, FunctionType, GeneratorType, MethodDescriptorType, WrapperDescriptorType
+from types import CoroutineType, FrameType, FunctionType, GeneratorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from leakmagic.analysis.history import NAMESPACE, RootInfo, Totals
 from leakmagic.faults import pinning_nothing
 from leakmagic.heap import walk
 from leakmagic.heap.classes import class_name
-from leakmagic.heap.interpreter import item_at, referents, survivors
+from leakmagic.heap.interpreter import item_at, referents, stream_words, survivors
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.origin import is_our_code, is_users_class
 from leakmagic.heap.reader import Reader
@@ -293,6 +293,9 @@ class _Walk:
         counts = np.fromiter(map(sys.getrefcount, unreached), np.int64, len(unreached))
         is_held = counts - counts[-1] > known.searchsorted(addresses, "right") - known.searchsorted(addresses)
         held = [obj for obj in compress(unreached, is_held.tolist()) if not _is_no_holder(obj)]
+        streams = np.flatnonzero(np.isin(self._heap.array(walk.NODES)["kind"], list(self._reader.text_streams)))
+        buffers = {word for node in streams.tolist() for word in stream_words(self._snapshot.objects[node])}
+        held = [obj for obj in held if id(obj) not in buffers]
         for adapter in self._reader.adapters:
             held = list(filterfalse(adapter.is_incidental, held))
         return held
@@ -309,11 +312,13 @@ class _Walk:
 
 
 def _is_no_holder(obj: Any) -> bool:
-    """A built-in class's methods and subclasses, a weak reference, or a running generator of ours."""
+    """A built-in class's methods and subclasses, a weak reference, or running code of ours."""
     if type(obj) is dict:
         return id(type(next(iter(obj.values()), None))) in _IN_CLASS_TABLES
     if type(obj) is weakref.ref:
         return True
+    if type(obj) is FrameType:
+        return is_our_code(obj.f_code)
     code = obj.gi_code if type(obj) is GeneratorType else obj.cr_code if type(obj) is CoroutineType else None
     return code is not None and is_our_code(code)
 
