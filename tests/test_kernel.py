@@ -26,7 +26,9 @@ def test_stored_loss_is_explained_and_drawn(kernel):
     assert saved < report.bytes_per_run < saved + 10_000
     assert report.executions <= 60
     dot = (kernel.folder / "a.dot").read_text()
-    assert all(name in dot for name in ("history", "NllLossBackward0", "ReluBackward0", "float32[128, 128]"))
+    assert all(name in dot for name in ("history", "NllLossBackward0", "ReluBackward0"))
+    shows_saved = kernel.ok("print(hasattr(torch._C._autograd.SavedTensor, 'data'))").stdout == "True\n"
+    assert ("float32[128, 128]" in dot) == shows_saved
     assert (kernel.folder / "a.png").read_bytes().startswith(PNG_SIGNATURE)
     assert WIDGET in result.displays[-2]
     assert result.displays[-1]["text/plain"].startswith("LEAK")

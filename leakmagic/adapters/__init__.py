@@ -29,10 +29,10 @@ def loaded() -> list[Adapter]:
     return [_adapter(make, module) for make, module, sign in found if sign in attributes(module)]
 
 
-def hide_from_compilers(*functions: Any) -> None:
+def hidden_from_compilers(function: Callable[..., Any]) -> Callable[..., Any]:
     for adapter in loaded():
-        for function in functions:
-            adapter.hide_from_compiler(function.__code__)
+        function = adapter.hidden_from_compiler(function)
+    return function
 
 
 def versions() -> dict[str, str]:

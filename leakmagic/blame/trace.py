@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
-from leakmagic.adapters import hide_from_compilers
+from leakmagic.adapters import hidden_from_compilers
 from leakmagic.blame.source import Site, Spot
 from leakmagic.faults import Faults
 from leakmagic.heap.origin import is_library, is_our_code
@@ -76,15 +76,16 @@ class Tracer:
         self._clock = 0
         self._lines: dict[int, int] = {}  # by frame address, the line that is running
         self._top: Spot | None = None
+        self._on_events: list[_TraceFunction] = []  # by level
         self._previous: Any = None
         self._joined: tuple[FrameType, Any] | None = None
         self.saw_every_line = True
         """Of the top frame."""
 
     def __enter__(self) -> None:
-        on_call = _callback(self._on_call)
-        hide_from_compilers(
-            on_call, self._on_call, self._start_frame, self._on_top_event, self._on_users_event, self._on_library_event
+        on_call, *self._on_events = (
+            hidden_from_compilers(_callback(function))
+            for function in (self._on_call, self._on_library_event, self._on_users_event, self._on_top_event)
         )
         self._previous = sys.gettrace()
         frame: FrameType | None = sys._getframe()
@@ -103,7 +104,7 @@ class Tracer:
         self._level = _NO_FRAME
         self._previous = self._joined = None
         # After an interrupt, the frames of its traceback still have our callbacks. The probes hold the user's objects.
-        self._probes, self._all_probes, self._values = [], [], []
+        self._probes, self._all_probes, self._values, self._on_events = [], [], [], []
 
     def _level_of(self, frame: FrameType) -> int:
         """The coarsest level at which this frame is traced."""
@@ -138,8 +139,7 @@ class Tracer:
         self._lines[id(frame)] = frame.f_lineno
         if level == _TOP_FRAME:
             self._top = Spot(frame.f_code, frame.f_lineno)
-            return _callback(self._on_top_event)
-        return _callback(self._on_library_event if level == _EVERY_FRAME else self._on_users_event)
+        return self._on_events[level]
 
     def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
         self._on_event(frame, event, _TOP_FRAME, self._all_probes)

@@ -63,9 +63,8 @@ class Recorder:
         """Tracing moves the counters, and fills caches. From then on we only follow what we have found."""
 
     def start(self) -> None:
-        adapters.hide_from_compilers(self._collector.on_collection)
         self.counters.levels()  # the first reading makes objects, which must not look new
-        self._collector.start()
+        self._collector.start(adapters.hidden_from_compilers(self._collector.on_collection))
         self._look(self._take_baseline)
         self._collector.collect()
         self.counters.record_resources(0)

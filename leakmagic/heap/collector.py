@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -29,11 +29,13 @@ class Collector:
         self._holding_from: int | None = None
         self._hold_until_rss = 0
         self._is_ours = False
+        self._callback: Any = None
 
-    def start(self) -> None:
-        """Whatever happens, call `close` afterwards."""
+    def start(self, callback: Callable[..., None]) -> None:
+        """`callback` leads to `on_collection`. Whatever happens, call `close` afterwards."""
         gc.collect()
-        gc.callbacks.append(self.on_collection)
+        self._callback = callback
+        gc.callbacks.append(callback)
 
     def freeze(self, except_for: Sequence[object]) -> None:
         """What is frozen is in none of the collector's lists, so the walk needs what no name reaches left out."""
@@ -45,7 +47,8 @@ class Collector:
 
     def close(self) -> None:
         with suppress(ValueError):
-            gc.callbacks.remove(self.on_collection)
+            gc.callbacks.remove(self._callback)
+        self._callback = None
         self._release()
         self.thaw()
 

@@ -59,7 +59,7 @@ def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> in
 
 def stream_words(stream: io.StringIO) -> list[int]:
     """Its C struct. Up to 3.11 that points to lists of what was written, which the collector is not shown."""
-    return memoryview(ctypes.string_at(id(stream), io.StringIO.__basicsize__)).cast("N").tolist()
+    return memoryview(ctypes.string_at(id(stream), io.StringIO.__basicsize__)).cast("P").tolist()
 
 
 def survivors(pick: Callable[[list[Any]], list[Any]]) -> list[Any]:

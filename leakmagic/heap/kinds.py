@@ -134,8 +134,9 @@ class Adapter:
     def traits(self, obj: object) -> Collection[Trait]:
         return ()
 
-    def hide_from_compiler(self, code: CodeType) -> None:
+    def hidden_from_compiler(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For our callbacks, which Python may call inside a compiled function."""
+        return function
 
     # Of the objects whose layout this adapter gave:
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from leakmagic.adapters import hide_from_compilers
+from leakmagic.adapters import hidden_from_compilers
 
 _ABSENT = object()
 
@@ -38,8 +38,7 @@ def muted(shell: InteractiveShell) -> Iterator[None]:
             is_heard = is_over or threading.get_ident() in bystanders
             return (original if is_heard else result)(*args, **kwargs)
 
-        hide_from_compilers(call)
-        return call
+        return hidden_from_compilers(call)
 
     with ExitStack() as stack:
         for stream in (sys.stdout, sys.stderr):

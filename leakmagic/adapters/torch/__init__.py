@@ -87,10 +87,25 @@ class Torch(Adapter):
         )
         return [Trait.HOOK_TABLE] if entries and all(are_hooks) else []
 
-    def hide_from_compiler(self, code: CodeType) -> None:
+    def hidden_from_compiler(self, function: Callable[..., Any]) -> Callable[..., Any]:
         with suppress(*REFUSALS):
             api = self._module._C._dynamo.eval_frame
-            api.set_code_exec_strategy(code, api._FrameExecStrategy(*[api._FrameAction.SKIP] * 2))
+            api.set_code_exec_strategy(function.__code__, api._FrameExecStrategy(*[api._FrameAction.SKIP] * 2))
+            return function
+        with suppress(*REFUSALS):  # older releases skip only the one frame, and would compile those that it calls
+            api = self._module._C._dynamo.eval_frame
+            switch = api.set_eval_frame
+
+            def with_compiler_off(*args: object, **kwargs: object) -> Any:
+                previous = switch(None)
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    switch(previous)
+
+            api.skip_code(with_compiler_off.__code__)
+            return with_compiler_off
+        return function
 
     def spell(self, obj: object) -> str:
         return self._tensors.spell(obj)
