@@ -35,9 +35,8 @@ def test_choose_a_finding_drill_down_and_save_an_image(lab, expect):
     panel = lab.page.locator(".lm-panel")
     expect(panel.locator(".lm-verdict")).to_have_text("LEAK")
     expect(panel.locator(".lm-blamed")).to_contain_text("rows.append")
-    expect(panel.locator(".lm-chart circle title").last).to_contain_text(
-        "rows, run 9: 631 kB"
-    )  # 7 arrays, with headers
+    # The 8 arrays of the measured runs, with their headers.
+    expect(panel.locator(".lm-chart circle title").last).to_contain_text("rows, run 10: 721 kB")
 
     panel.locator("select").first.select_option(index=1)
     expect(panel.locator(".lm-blamed")).to_contain_text("probes.append(probe(bytes(30_000)))  # <b>$x$</b>")

@@ -129,6 +129,21 @@ def test_limit_frees_nothing_if_each_entry_holds_the_one_before(check, entry, ve
     assert check(setup, f"recent.append({entry})", "-n 8").verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("cell", "verdict"),
+    [
+        ("recent.append((bytearray(9000),))", "bounded"),
+        ("recent.append(bytearray(9000))", "bounded"),
+        ("recent[0][0].append(bytearray(9000))", "leak"),
+        ("recent.append((recent[-1], bytearray(9000)))", "leak"),
+    ],
+)
+def test_full_container_that_takes_heavier_entries_is_bounded(check, cell, verdict):
+    setup = "import collections; recent = collections.deque((([],) for _ in range(100)), maxlen=100)"
+
+    assert check(setup, cell, "-n 8").verdict == verdict
+
+
 def test_slots_that_are_being_filled_are_bounded(check):
     report = check("slots = [None] * 1000; n = 0", "slots[n % 1000] = bytes(9000); n += 1", "-n 8")
 

@@ -53,7 +53,8 @@ def limited(growth: Growth, limit: Limit, free: int) -> Growth:
     if limit.reason == "weak":  # if what it refers to grows, that is the finding
         return replace(growth, trend=Trend(), limit=limit)
     if limit.reason == "entries" and growth.count > 0:
-        limit = limit._replace(size=round(growth.bytes_per_run / growth.count * limit.entries))
+        entries_per_run = growth.count if growth.manner == "entries" else 1 / growth.trend.period
+        limit = limit._replace(size=round(growth.bytes_per_run / entries_per_run * limit.entries))
     if limit.size - growth.points[-1][1] > free:
         return replace(growth, limit=limit._replace(is_beyond_memory=True))
     return replace(growth, trend=growth.trend._replace(shape=Shape.PLATEAU, is_settled=True), limit=limit)

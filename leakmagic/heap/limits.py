@@ -21,6 +21,7 @@ from leakmagic.heap.snapshot import Snapshot
 _FEWEST_LINKED = 4
 _NUMBERS = frozenset(map(id, (int, float, bool, type(None))))
 _CHAINED = 0.6
+_SLOT_AND_OBJECT = 8 + 16  # the least that a new entry costs
 _MOST_CHECKED = 200_000
 
 
@@ -33,7 +34,7 @@ def owners(snapshot: Snapshot, node: int) -> list[object]:
 def limit_by_type(region: Region, growth: Growth) -> Limit | None:
     snapshot, holders = region.snapshot, region.members.tolist()
     if growth.manner != "entries":
-        return _slots(region, holders, growth)
+        return _of_a_full_container(region, holders, growth) or _slots(region, holders, growth)
     if all(_is_weak_table(snapshot, node) for node in holders[:_FEWEST_LINKED]):
         return Limit("weak")
     limits = [_most_entries(snapshot, node) for node in holders]
@@ -43,7 +44,7 @@ def limit_by_type(region: Region, growth: Growth) -> Limit | None:
     if type(container) is not list or not above or type(above[-1]) is dict:
         return None
     # It saves what its source yields. If none of that is new, the source is older than the check, and has an end.
-    if type(above[0]) is itertools.cycle and growth.bytes_per_run <= 8 * growth.count:
+    if type(above[0]) is itertools.cycle and growth.bytes_per_run < _SLOT_AND_OBJECT * growth.count:
         return Limit("moved")
     # pandas and sqlite3, for two, track objects in such lists, and sweep them only every few hundred entries.
     dead = sum(type(entry) is weakref.ref and entry() is None for entry in snapshot.reader.entries(container))
@@ -76,6 +77,19 @@ def _most_entries(snapshot: Snapshot, node: int) -> int | None:
             if is_a(owner, cls) and type(most := object.__getattribute__(owner, name)) is int and most > 0:
                 return most
     return None
+
+
+def _of_a_full_container(region: Region, holders: list[int], growth: Growth) -> Limit | None:
+    """It still grows while heavier entries take the places of lighter ones. The holders may be those entries."""
+    snapshot = region.snapshot
+    if growth.gained is None or growth.is_recursive or len(holders) > _MOST_CHECKED:
+        return None
+    containers = set(holders)
+    if all(type(snapshot.objects[node]) is tuple for node in holders):  # these cannot grow, only be replaced
+        containers = set(snapshot.nodes["parent"][holders].tolist())
+    limits = [_most_entries(snapshot, node) if node >= 0 else None for node in containers]
+    is_limited = None not in limits and entries_stand_alone(region)
+    return Limit("entries", sum(filter(None, limits))) if is_limited else None
 
 
 def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
