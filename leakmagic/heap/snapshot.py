@@ -314,7 +314,9 @@ class _Walk:
 def _is_no_holder(obj: Any) -> bool:
     """A built-in class's methods and subclasses, a weak reference, or running code of ours."""
     if type(obj) is dict:
-        return id(type(next(iter(obj.values()), None))) in _IN_CLASS_TABLES
+        # In early releases of 3.13 an instance shows the collector its attributes in place of its dict.
+        is_an_instances = bool(obj) and not referents(obj)
+        return is_an_instances or id(type(next(iter(obj.values()), None))) in _IN_CLASS_TABLES
     if type(obj) is weakref.ref:
         return True
     if type(obj) is FrameType:
