@@ -149,6 +149,16 @@ def test_what_the_kernel_keeps_of_a_loops_output_is_no_leak(kernel):
     assert kernel.check(cell, "--loop").verdict == "clean"
 
 
+@pytest.mark.parametrize(
+    ("loop", "verdict"),
+    [("get_ipython().kernel.iopub_thread.io_loop.asyncio_loop", "clean"), ("asyncio.get_running_loop()", "leak")],
+)
+def test_timers_count_only_on_the_loop_that_runs_the_cells(kernel, loop, verdict):
+    kernel.ok("import asyncio")
+
+    assert kernel.check(f"{loop}.call_later(3600, int);", "-n 12").verdict == verdict
+
+
 def test_async_loop(kernel):
     kernel.ok(
         "import asyncio\nkept = []\nasync def items():\n    while True:\n        await asyncio.sleep(0)\n        yield"

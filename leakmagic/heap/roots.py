@@ -1,11 +1,13 @@
 """Where walks start, in the order in which they name things."""
 
+import asyncio
 import contextvars
 import dis
 import enum
 import inspect
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, repeat
@@ -125,11 +127,19 @@ def frame_roots() -> list[Root]:
             is_observed = frame.f_trace is not None or any(value is frame for _, value in callee)
             callee = local_variables(frame, is_observed)
             tier = Tier.FRAME if not is_library(code.co_filename) else Tier.PLUMBING if is_plumbing else Tier.SHELL
+            if tier is Tier.PLUMBING:
+                roots += (Root("plumbing", tier, value, is_barrier=True) for _, value in callee if _is_side_loop(value))
             roots += (
                 Root(f"{code.co_name}() → local {name!r}", tier, value, code=code, variable=name)
                 for name, value in callee
             )
     return roots
+
+
+def _is_side_loop(obj: object) -> bool:
+    """An event loop that runs no cells. Libraries' tables lead to the kernel's, and to the timers that it sets."""
+    running_cells = (threading.get_ident(), threading.main_thread().ident)
+    return is_a(obj, asyncio.BaseEventLoop) and attributes(obj).get("_thread_id") not in running_cells
 
 
 def running_stacks() -> Iterator[list[FrameType]]:
