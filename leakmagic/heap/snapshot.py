@@ -17,10 +17,10 @@ from leakmagic.analysis.graph import Integers, dominators, positions
 from leakmagic.analysis.history import NAMESPACE, RootInfo, Totals
 from leakmagic.faults import pinning_nothing
 from leakmagic.heap import walk
-from leakmagic.heap.classes import class_name
+from leakmagic.heap.classes import class_module, class_name
 from leakmagic.heap.interpreter import item_at, referents, stream_words, survivors
 from leakmagic.heap.kinds import Family
-from leakmagic.heap.origin import is_our_code, is_users_class
+from leakmagic.heap.origin import is_our_code, is_our_module, is_users_class
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier, context_roots, frame_roots, module_roots, modules
 
@@ -316,7 +316,9 @@ def _is_no_holder(obj: Any) -> bool:
     if type(obj) is dict:
         # In early releases of 3.13 an instance shows the collector its attributes in place of its dict.
         is_an_instances = bool(obj) and not referents(obj)
-        return is_an_instances or id(type(next(iter(obj.values()), None))) in _IN_CLASS_TABLES
+        first = type(next(iter(obj.values()), None))
+        is_our_locals = is_our_module(class_module(first))  # Python 3.10 leaves a frame such a copy, `self` first
+        return is_an_instances or is_our_locals or id(first) in _IN_CLASS_TABLES
     if type(obj) is weakref.ref:
         return True
     if type(obj) is FrameType:
