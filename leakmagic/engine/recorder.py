@@ -96,14 +96,14 @@ class Recorder:
         return history is not None and history.objects[-1] - history.objects[0] > limits.MANY_YOUNG_OBJECTS
 
     def before_run(self) -> None:
-        self._level = sum(rough_bytes(limits.GARBAGE_BLOCK).values())
+        self._level = _bytes_in_use()
         self._collector.hold_garbage()
 
     def after_run(self, run: int) -> None:
         self.counters.record_resources(run)
         freed = 0
         if garbage := self._collector.take_garbage():
-            held = sum(rough_bytes(limits.GARBAGE_BLOCK).values())
+            held = _bytes_in_use()
             had_garbage = any(size >= limits.CYCLE_BYTES for _, size in self.counters.garbage.points(last=8))
             may_be_much = held - self._level >= limits.CYCLE_BYTES or had_garbage or not malloc.is_exact()
             # Part of the first run's garbage may be frozen, so the second's is weighed too.
@@ -115,14 +115,10 @@ class Recorder:
                 self._weighings += 1
                 with self.counters.excluded():
                     self._look(self._weigh_garbage, garbage)
-                held = sum(rough_bytes(limits.GARBAGE_BLOCK).values())
+                held = _bytes_in_use()
             garbage.clear()
             self._collector.collect()
-            freed = (
-                held - sum(rough_bytes(limits.GARBAGE_BLOCK).values())
-                if malloc.is_exact()
-                else sum(self._garbage[0].values())
-            )
+            freed = held - _bytes_in_use() if malloc.is_exact() else sum(self._garbage[0].values())
         self.counters.garbage.add(run, freed)
         spacing = (
             limits.ALWAYS_READ if run > limits.ALWAYS_READ else 1 if self.counters.has_children else limits.USUAL_RUNS
@@ -242,3 +238,7 @@ class Recorder:
 def _large_buffers(snapshot: Snapshot) -> set[tuple[int, int]]:
     found = (snapshot.host_buffers(family, _LARGE_BUFFER) for family in (Family.ARRAY, Family.STORAGE))
     return {(address, size) for buffers in found for address, size, _ in buffers.values()}
+
+
+def _bytes_in_use() -> int:
+    return sum(rough_bytes(limits.GARBAGE_BLOCK).values())
