@@ -10,6 +10,7 @@ import leakmagic
 PRELUDE = """
 import collections, contextvars, queue, random, sys, threading, types
 import numpy
+Space = types.SimpleNamespace
 rng, serial = random.Random(7), iter(range(1000, 10**9))
 class Record:
     def __init__(self, data): self.number, self.data = next(serial), data
@@ -54,6 +55,7 @@ PAYLOADS = {
     "array": "numpy.ones(SIZE // 8)",
     "floats": "[rng.random() for _ in range(SIZE // 40)]",
     "record": "Record(bytearray(SIZE))",
+    "namespace": "Space(data=bytes(SIZE))",
     "row": "{'name': 'row', 'parts': [bytes(SIZE // 2), bytes(SIZE // 2)]}",
     "closure": "(lambda data: lambda: data)(bytes(SIZE))",
 }
@@ -61,6 +63,7 @@ PAYLOADS = {
 ROOTS = {
     "global": ("hoard = BOX", "store(hoard)"),
     "attribute": ("app = Record(Record(None)); app.data.hoard = BOX", "store(app.data.hoard)"),
+    "namespace": ("app = Space(part=Space(hoard=BOX))", "store(app.part.hoard)"),
     "key": ("state = {'hoard': BOX, 'other': [bytes(99_000)]}", "store(state['hoard'])"),
     "class": ("class Registry: hoard = BOX", "store(Registry.hoard)"),
     "closure": ("put = (lambda hoard: lambda: store(hoard))(BOX)", "put()"),

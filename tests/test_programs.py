@@ -12,10 +12,7 @@ SEEDS, BATCH = 36, 9
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
-def test_verdict_holder_line_and_bytes_are_right_and_one_cause_is_one_finding(first, request):
-    if first == 18 and sys.version_info < (3, 11):
-        reason = "on 3.10 a holder under an object of its entries' class is named by that object; see docs/method.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_verdict_holder_line_and_bytes_are_right_and_one_cause_is_one_finding(first):
     command = [sys.executable, programs.__file__, str(first), str(first + BATCH), "20"]
 
     faults = json.loads(subprocess.check_output(command, timeout=TIMEOUT))

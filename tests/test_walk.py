@@ -132,6 +132,27 @@ def test_chain_folds_to_a_few_signatures_and_counts_agree_with_objgraph(reader, 
 
 
 @pytest.mark.parametrize("make", [walk.Walker, walk.PythonWalker])
+@pytest.mark.parametrize("cls", [Plain, types.SimpleNamespace])
+def test_entries_of_their_holders_own_class_stay_under_it_and_a_chain_of_dicts_still_folds(reader, make, cls):
+    def instance(**attributes):
+        obj = cls()
+        vars(obj).update(attributes)
+        return obj
+
+    def signatures(start):
+        arrays, _, addresses = walked(make(), reader, [start])
+        return dict(zip(addresses, np.frombuffer(arrays[0], walk.DTYPES[walk.NODES])["signature"], strict=True))
+
+    entry = instance(data=[])
+    holder = instance(rows=[entry])
+    head = functools.reduce(lambda link, _: instance(next=link), range(50), None)
+
+    found = signatures(holder)
+    assert found[id(vars(entry))] != found[id(vars(holder))]
+    assert len(set(signatures(head).values())) == 4
+
+
+@pytest.mark.parametrize("make", [walk.Walker, walk.PythonWalker])
 @pytest.mark.parametrize("failing", ["nothing", "limit", "classify", "measure", "hidden"])
 def test_walk_leaves_every_reference_count_as_it_was_however_it_ends(reader, make, failing):
     def fail(obj):

@@ -1,6 +1,7 @@
 """Explains growth that has a holder with a path."""
 
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -74,14 +75,16 @@ def _as_traced(names: Names, holder: Holder, growth: Growth, blamed: Blamed) -> 
 def _example(names: Names, region: Region, container: int, growth: Growth) -> Entry | None:
     """The latest entry that is typical of the growth."""
     children = region.children[region.position(container)]
-    entries = names.entries(container, region.nodes[children])
-    weights = [
-        entry.size if entry.node is None else int(region.weights[region.position(entry.node)]) for entry in entries
-    ]
+    weighed = (
+        (entry, entry.size if entry.node is None else int(region.weights[region.position(entry.node)]))
+        for entry in names.entries(container, region.nodes[children])
+    )
+    latest = list(islice(weighed, _CANDIDATES))
     typical = _TYPICAL * growth.bytes_per_run / growth.count if growth.count > 0 else 0
-    least = 0.9 * max(weights[:_CANDIDATES], default=0)
-    least = typical if least < typical <= max(weights, default=0) else least
-    return next((entry for entry, weight in zip(entries, weights, strict=True) if weight >= least), None)
+    least = 0.9 * max((weight for _, weight in latest), default=0)
+    candidates = chain(latest, weighed if typical <= region.weights[children].max(initial=0) else ())
+    found = next((entry for entry, weight in candidates if weight >= max(least, typical)), None)
+    return found or next((entry for entry, weight in latest if weight >= least), None)
 
 
 def describe_holder(names: Names, region: Region, holder: Holder, growth: Growth, blamed: Blamed) -> Facts:

@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum { NUMBER, INT, TEXT, BYTES, LEAF, FIELDS, ITEMS, LIST, TUPLE, SET, DICT }; /* kinds.Mode */
-enum { SMALL_ATOM = 256, FIELD_LABELS = 32, TUPLE_LABELS = 8, KEY_ROOM = 128, DEEPEST = 64, BATCH = 128 };
+enum { SMALL_ATOM = 256, FIELD_LABELS = 32, OWN_DICT = 65, TUPLE_LABELS = 8, KEY_ROOM = 128, DEEPEST = 64, BATCH = 128 };
 #ifdef __GNUC__
 #define FETCH(address) __builtin_prefetch(address)
 #else
@@ -23,7 +23,7 @@ enum { SMALL_ATOM = 256, FIELD_LABELS = 32, TUPLE_LABELS = 8, KEY_ROOM = 128, DE
 typedef struct { int32_t parent, signature, kind, length; int64_t size; } Node;
 typedef struct { int32_t parent; uint32_t label; int32_t group, target, room, depth; } Signature;
 typedef struct { int64_t count, size, length; } Total;
-typedef struct { int32_t number, group, mode, tier, size, unit, least; PyObject *measure, *hidden; traverseproc traverse; inquiry is_gc; } Kind;
+typedef struct { int32_t number, group, mode, tier, size, unit, least, dict_at; PyObject *measure, *hidden; traverseproc traverse; inquiry is_gc; } Kind;
 typedef struct { PyObject *obj; uint32_t label; int32_t holder; } Child;
 typedef struct { PyObject *bytes; char *data; Py_ssize_t used, capacity, hint; } Array;
 typedef struct { struct { uintptr_t key; void *value; } *slots; size_t mask, used; } Map;
@@ -115,8 +115,8 @@ static inline int mark(Walker *w, PyObject *obj, int to) {
 static Kind *learn_kind(Walker *w, PyTypeObject *type) {
     Kind found, *kind = NULL;
     PyObject *row = PyObject_CallFunctionObjArgs(w->classify, type, NULL);
-    if (row && PyArg_ParseTuple(row, "iiiiiiiOO", &found.number, &found.group, &found.mode, &found.tier, &found.size,
-                                &found.unit, &found.least, &found.measure, &found.hidden)
+    if (row && PyArg_ParseTuple(row, "iiiiiiiiOO", &found.number, &found.group, &found.mode, &found.tier, &found.size,
+                                &found.unit, &found.least, &found.dict_at, &found.measure, &found.hidden)
         && PyList_Append(w->kept, row) == 0 && PyList_Append(w->kept, (PyObject *)type) == 0
         && (kind = map_add(&w->kinds, (uintptr_t)type, sizeof found))) {
         int is_traversed = found.mode > LEAF && (PyType_GetFlags(type) & Py_TPFLAGS_HAVE_GC);
@@ -199,7 +199,8 @@ static int32_t extend(Walker *w, int32_t parent, uint32_t label, int32_t group) 
         all[parent].room--;
     }
     while (all[target].parent >= 0
-           && (all[target].label != label || all[target].group != group || all[all[target].parent].group != all[parent].group))
+           && (label == OWN_DICT || all[target].label != label || all[target].group != group
+               || all[all[target].parent].group != all[parent].group))
         target = all[target].parent;
     if (all[target].parent < 0) target = all[parent].depth < DEEPEST ? -1 : parent;
     return add_signature(w, (Signature){parent, label, group, target, KEY_ROOM, all[parent].depth + 1});
@@ -244,11 +245,12 @@ static Py_ssize_t hold(Walker *w, Py_ssize_t held) {
     return held;
 }
 
-typedef struct { Walker *walker; uint32_t fields, most; } Taking;
+typedef struct { Walker *walker; uint32_t fields, most; PyObject *own_dict; } Taking;
 
 static int take_referent(PyObject *obj, void *state) {
     Taking *taking = state;
-    return take(taking->walker, obj, taking->fields < taking->most ? ++taking->fields : 0);
+    uint32_t label = taking->fields < taking->most ? ++taking->fields : 0;
+    return take(taking->walker, obj, obj == taking->own_dict ? OWN_DICT : label);
 }
 
 /* It calls no Python code. */
@@ -262,7 +264,7 @@ static inline int take_shown(Walker *w, PyObject *obj, const Kind *kind) {
     }
     if (!kind->traverse || PyDict_CheckExact(obj) || (kind->is_gc && !kind->is_gc(obj))) return 0;
     int has_fields = kind->mode == FIELDS || (kind->mode == TUPLE && Py_SIZE(obj) <= TUPLE_LABELS);
-    Taking taking = {w, 0, has_fields ? FIELD_LABELS : 0};
+    Taking taking = {w, 0, has_fields ? FIELD_LABELS : 0, kind->dict_at ? *(PyObject **)((char *)obj + kind->dict_at) : NULL};
     return kind->traverse(obj, take_referent, &taking) && PyErr_Occurred() ? -1 : 0;
 }
 

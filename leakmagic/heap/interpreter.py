@@ -11,9 +11,10 @@ from operator import is_not, itemgetter
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
-from leakmagic.heap.classes import attributes
+from leakmagic.heap.classes import attributes, class_flags, members
 
 OLDEST = 2
+HAS_MANAGED_DICT = 1 << 4
 _untrack, _track = (
     ctypes.PYFUNCTYPE(None, ctypes.py_object)((f"PyObject_GC_{name}", ctypes.pythonapi))
     for name in ("UnTrack", "Track")
@@ -44,6 +45,27 @@ def item_at(sequence: list[Any] | tuple[Any, ...], index: int) -> Any:
     index += len(sequence) if index < 0 else 0
     address_at = _list_item if type(sequence) is list else _tuple_item
     return sequence[index] if address_at(ctypes.py_object(sequence), index) else None
+
+
+def word_at(obj: object, offset: int) -> int | None:
+    return ctypes.c_void_p.from_address(id(obj) + offset).value
+
+
+def _managed_dict_offset() -> int:
+    """From 3.11 the pointer lies in one of the words before an instance. We find it in one of our own."""
+    instance, word = type("Instance", (), {})(), ctypes.sizeof(ctypes.c_void_p)
+    offsets = range(-word, -4 * word, -word) if class_flags(type(instance)) & HAS_MANAGED_DICT else ()
+    return next((offset for offset in offsets if id(vars(instance)) == word_at(instance, offset)), 0)
+
+
+_MANAGED_DICT_OFFSET = _managed_dict_offset()
+
+
+def dict_offset(cls: type) -> int:
+    """Where its instances point to their dicts, or 0. Asking one for its dict would make it."""
+    if class_flags(cls) & HAS_MANAGED_DICT:
+        return _MANAGED_DICT_OFFSET
+    return max(0, int(members(type)["__dictoffset__"].__get__(cls)))
 
 
 def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> int:

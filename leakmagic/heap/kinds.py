@@ -74,6 +74,8 @@ class WalkRule(NamedTuple):
     unit: int
     least: int
     """Bytes are `size` plus `unit` for each entry, but for any entries at least `least`."""
+    dict_at: int
+    """The bytes from an instance's address to the pointer to its dict; 0 if it has none, or we cannot tell."""
     measure: Callable[[Any], tuple[int, int]] | None
     """Gives length and bytes where that formula will not do."""
     hidden: Callable[[Any], list[Any]] | None

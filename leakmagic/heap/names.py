@@ -213,17 +213,15 @@ class Names:
         )
         return list(found)
 
-    def entries(self, container: int, children: Integers) -> list[Entry]:
+    def entries(self, container: int, children: Integers) -> Iterator[Entry]:
         """Its entries that are among `children`, and its last few in any case; the last first."""
         obj, family = self._objects[container], self.snapshot.family(container)
         by_address = dict(zip(self.snapshot.addresses[children].tolist(), children.tolist(), strict=True))
         entries = self._reader.entries(obj)[::-1]
         is_ordered = family in (Family.LIST, Family.TUPLE, Family.DEQUE, Family.ARRAY)
-        found = []
         for back, entry in enumerate(entries + (list(dict.keys(obj))[::-1] if family is Family.DICT else []), 1):
             node = by_address.pop(id(entry), None)
             if node is not None or back <= _LAST_ENTRIES:
                 step = Step(Via.INDEX, -back) if is_ordered else Step(Via.MEMBER)
                 size = 0 if node is not None else walk.measure(self._reader.kind(entry).rule, entry)[1]
-                found.append(Entry(step, node, labels.short_name(self._reader, entry), size))
-        return found
+                yield Entry(step, node, labels.short_name(self._reader, entry), size)

@@ -29,14 +29,14 @@ from typing import Any, NamedTuple
 from leakmagic.analysis.history import TypeInfo
 from leakmagic.faults import Faults
 from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, class_sizes, is_a, members, mro
-from leakmagic.heap.interpreter import item_at, items, referents, stream_length
+from leakmagic.heap.interpreter import HAS_MANAGED_DICT, dict_offset, item_at, items, referents, stream_length
 from leakmagic.heap.kinds import CONTAINERS, Adapter, Family, Layout, Mode, Parts, Trait, WalkRule
 from leakmagic.heap.origin import is_our_module, is_plumbing
 from leakmagic.heap.roots import Tier
 
 LRU_CACHE: Any = functools._lru_cache_wrapper
 _FULLY_SEEN = sys.stdlib_module_names - {"mmap", "sqlite3", "_ssl", "_lzma", "_bz2"}
-_HAS_MANAGED_DICT, _IS_ON_HEAP, _HAS_GC = 1 << 4, 1 << 9, 1 << 14
+_IS_ON_HEAP, _HAS_GC = 1 << 9, 1 << 14
 _GC_HEADER = 16
 # From 3.11 an instance's attributes lie in an array that no size includes. This is one of a typical length.
 _MANAGED_DICT = 56
@@ -215,7 +215,7 @@ class Reader:
 
     def _classify(self, cls: type) -> Kind:
         (layout, adapter), flags, name, module = self._layout(cls), class_flags(cls), class_name(cls), class_module(cls)
-        header = _GC_HEADER * bool(flags & _HAS_GC) + _MANAGED_DICT * bool(flags & _HAS_MANAGED_DICT)
+        header = _GC_HEADER * bool(flags & _HAS_GC) + _MANAGED_DICT * bool(flags & HAS_MANAGED_DICT)
         size = class_sizes(cls)[0] + header + layout.extra
         measure = layout.measure or _measurer(cls, layout, size, header)
         hidden = _hidden(layout, self.faults) if layout.parts or layout.entries else None
@@ -232,7 +232,8 @@ class Reader:
         group = self._number(*_AUTOGRAD, layout) if layout.family is Family.NODE else number
         if layout.base is io.StringIO:
             self.text_streams.add(number)
-        rule = WalkRule(number, group, layout.mode, tier, size, layout.unit, layout.least, measure, hidden)
+        dict_at = dict_offset(cls) if layout.mode is Mode.FIELDS and layout.family is not Family.CLASS else 0
+        rule = WalkRule(number, group, layout.mode, tier, size, layout.unit, layout.least, dict_at, measure, hidden)
         return Kind(name, layout, rule, adapter)
 
     def _number(self, module: str, name: str, layout: Layout, **flags: bool) -> int:

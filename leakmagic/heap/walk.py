@@ -5,7 +5,8 @@ of their own are not nodes: their bytes go to the first node that holds them.
 
 An edge has a label: 0 for an index, a field's position, or a string key's hash. A node's signature is its parent's,
 extended by that label and by its class. If the path already has that very step, the signature folds back to it, so a
-chain or a tree has few. A signature keeps its number from one walk to the next.
+chain or a tree has few. The step to an instance's own dict never folds: it does not say which attribute comes next.
+A signature keeps its number from one walk to the next.
 """
 
 from collections import defaultdict
@@ -14,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from leakmagic.heap.interpreter import referents
+from leakmagic.heap.interpreter import referents, word_at
 from leakmagic.heap.kinds import Mode, WalkRule
 
-SMALL_ATOM, FIELD_LABELS, TUPLE_LABELS, KEY_ROOM, DEEPEST = 256, 32, 8, 128, 64
+SMALL_ATOM, FIELD_LABELS, OWN_DICT, TUPLE_LABELS, KEY_ROOM, DEEPEST = 256, 32, 65, 8, 128, 64
 KEY_BIT = 1 << 31
 NODES, SOURCES, TARGETS, TOTALS, KINDS, OBJECTS, SIGNATURES = 0, 1, 2, 3, 4, 5, 7
 _NODE = [("parent", "i4"), ("signature", "i4"), ("kind", "i4"), ("length", "i4"), ("size", "i8")]
@@ -67,8 +68,9 @@ def _children(rule: WalkRule, obj: Any) -> Iterator[tuple[Any, int]]:
         yield value, hash(key) & 0xFFFFFFFF | KEY_BIT if type(key) is str else 0
     shown = referents(obj) if rule.mode > Mode.LEAF and type(obj) is not dict else []
     has_fields = rule.mode == Mode.FIELDS or (rule.mode == Mode.TUPLE and tuple.__len__(obj) <= TUPLE_LABELS)
+    own_dict = word_at(obj, rule.dict_at) if rule.dict_at and shown else None
     for at, child in enumerate(shown):
-        yield child, at + 1 if has_fields and at < FIELD_LABELS else 0
+        yield child, OWN_DICT if id(child) == own_dict else at + 1 if has_fields and at < FIELD_LABELS else 0
     for at, child in enumerate(rule.hidden(obj) if rule.hidden else ()):
         yield child, FIELD_LABELS + 1 + at if rule.mode == Mode.FIELDS and at < FIELD_LABELS else 0
 
@@ -191,7 +193,7 @@ class PythonWalker:
                 rows[parent][_ROOM] -= 1
             step, target = (label, group, rows[parent][_GROUP]), parent
             while (above := rows[target][_PARENT]) >= 0:
-                if (rows[target][_LABEL], rows[target][_GROUP], rows[above][_GROUP]) == step:
+                if label != OWN_DICT and (rows[target][_LABEL], rows[target][_GROUP], rows[above][_GROUP]) == step:
                     break
                 target = above
             else:
