@@ -44,7 +44,7 @@ class Schedule:
     """Runs are counted from the end of the warm-up."""
 
     def __init__(self, fixed_runs: int | None, is_loop: bool, clock: Callable[[], float] = time.monotonic) -> None:
-        self.fixed_runs, self._is_loop, self._clock = fixed_runs, is_loop, clock
+        self.fixed_runs, self.is_loop, self._clock = fixed_runs, is_loop, clock
         self._started = clock()
         self._next = fixed_runs - max(1, fixed_runs // 3) if fixed_runs and fixed_runs < _SHORT else 2
         self._snapshots = 0
@@ -56,7 +56,7 @@ class Schedule:
         return any(growth.trend.wait == 1 for growth in assessment.having(Shape.GROWING))
 
     def remaining(self, run: int, assessment: Assessment) -> int:
-        if self.fixed_runs or not self._is_loop:
+        if self.fixed_runs or not self.is_loop:
             return (self.fixed_runs or limits.MOST_RUNS) - run
         unsettled = [growth for growth in assessment.growths if not growth.trend.is_settled]
         if not self._has_steady_growth(assessment):
@@ -76,11 +76,11 @@ class Schedule:
             return False
         is_patient = self._clock() - self._started < (
             limits.LOOP_PATIENCE_SECONDS
-            if self._is_loop and not self._has_steady_growth(assessment)
+            if self.is_loop and not self._has_steady_growth(assessment)
             else limits.PATIENCE_SECONDS
         )
         if assessment.is_settled:
-            return self._is_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
+            return self.is_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
         return is_patient or (is_doubtful and run < limits.DOUBT_RUNS)
 
     def takes_snapshot(self, run: int, assessment: Assessment, is_event: bool) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import queue
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from types import CellType
 
 import numpy as np
@@ -37,9 +38,8 @@ def limit_by_type(region: Region, growth: Growth) -> Limit | None:
         return _of_a_full_container(region, holders, growth) or _slots(region, holders, growth)
     if all(_is_weak_table(snapshot, node) for node in holders[:_FEWEST_LINKED]):
         return Limit("weak")
-    limits = [_most_entries(snapshot, node) for node in holders]
-    if None not in limits:
-        return Limit("entries", sum(filter(None, limits))) if limits and entries_stand_alone(region) else None
+    if (most := _most_in_all(snapshot, holders)) is not None:
+        return Limit("entries", most) if entries_stand_alone(region) else None
     container, above = snapshot.objects[holders[0]], owners(snapshot, holders[0])
     if type(container) is not list or not above or type(above[-1]) is dict:
         return None
@@ -66,6 +66,16 @@ def _is_in_c(cls: type) -> bool:
     return "__slots__" not in own and "__dict__" not in own and cls is not CellType
 
 
+def _most_in_all(snapshot: Snapshot, containers: Iterable[int]) -> int | None:
+    """None if any has no limit."""
+    total = 0
+    for node in containers:
+        if node < 0 or (most := _most_entries(snapshot, node)) is None:
+            return None
+        total += most
+    return total
+
+
 def _most_entries(snapshot: Snapshot, node: int) -> int | None:
     container = snapshot.objects[node]
     if is_lru_cache(container):
@@ -87,9 +97,8 @@ def _of_a_full_container(region: Region, holders: list[int], growth: Growth) -> 
     containers = set(holders)
     if all(type(snapshot.objects[node]) is tuple for node in holders):  # these cannot grow, only be replaced
         containers = set(snapshot.nodes["parent"][holders].tolist())
-    limits = [_most_entries(snapshot, node) if node >= 0 else None for node in containers]
-    is_limited = None not in limits and entries_stand_alone(region)
-    return Limit("entries", sum(filter(None, limits))) if is_limited else None
+    most = _most_in_all(snapshot, containers)
+    return Limit("entries", most) if most is not None and entries_stand_alone(region) else None
 
 
 def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
