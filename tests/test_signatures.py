@@ -13,7 +13,7 @@ TYPES = {"list": True, "dict": True, "bytes": False, "Node": False}
 INFOS = [TypeInfo(name, is_container=is_container) for name, is_container in TYPES.items()]
 
 
-def growths(paths, runs=12, **root):
+def growths(paths, runs=12, recursive=(), **root):
     """`paths` maps such as "rows:list/:bytes" to a function from the run to its count, bytes and length."""
     names = list(paths)
     table = np.zeros(len(names), DTYPES[SIGNATURES])
@@ -22,10 +22,14 @@ def growths(paths, runs=12, **root):
         key, kind = step.split(":")
         label = KEY_BIT | ord(key[0]) if key else 0
         table[number] = names.index(above) if above else -1, label, list(TYPES).index(kind), number, 0, name.count("/")
+    folds = table[[names.index(name) for name in recursive]]
+    folds["parent"], folds["depth"] = folds["target"], folds["depth"] + 1
+    table = np.concatenate([table, folds])
     roots = {number: RootInfo(name, **root) for number, name in enumerate(names) if "/" not in name}
 
     def totals(run):
-        return Totals(np.array([paths[name](run) for name in names]), table, roots, INFOS, np.zeros((4, 3), int), 0)
+        rows = [*(paths[name](run) for name in names), *[(0, 0, 0)] * len(folds)]
+        return Totals(np.array(rows), table, roots, INFOS, np.zeros((4, 3), int), 0)
 
     history = History(totals(0))
     for run in range(1, runs + 1):
@@ -79,6 +83,15 @@ def test_tree_is_one_holder_though_its_branches_take_turns():
     }
 
     assert growths(paths) == [(["top:Node"], Shape.GROWING, "structure", 4000)]
+
+
+def test_tree_is_one_holder_though_each_of_its_signatures_changes_only_once():
+    steps = ["left:Node", "right:Node", "left:Node/right:Node", "right:Node/left:Node"]
+    paths = {f"top:Node/{step}": items(lambda run, at=at: 50 + (run > 3 * at)) for at, step in enumerate(steps)}
+
+    found = growths({"top:Node": items(lambda run: 1), **paths}, recursive=paths)
+
+    assert found == [(["top:Node"], Shape.GROWING, "structure", 1333)]
 
 
 def test_rebound_value_that_is_larger_each_run():

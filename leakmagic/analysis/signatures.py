@@ -54,6 +54,7 @@ class Changes:
             ids = np.union1d(ids, above)
         self._ids, self._rows = ids, table[ids]
         self._parents = np.where(self._rows["parent"] < 0, -1, ids.searchsorted(self._rows["parent"]))
+        self._is_recursive = np.bincount(table["target"], minlength=len(table))[ids] > 1
         self._types = [*totals.types, TypeInfo("module")]  # so that NAMESPACE finds the last
         # One row for each change: whose it is, when, and by how much.
         self._who = ids.searchsorted(changed)
@@ -79,7 +80,7 @@ class Changes:
         is_fixed = (changes <= allowed) & ~self._have("is_node") & ~self._have("is_storage")
         is_gaining = self._have("is_container") & (self._times(self._deltas[:, LENGTH] > 0) > allowed)
         is_fixed &= ~(is_gaining[self._parents] & ((changes > 0) | self._have("is_in_c")[self._parents]))
-        is_fixed &= (changes == 0) | (self._rows["label"] != 0)
+        is_fixed &= (changes == 0) | ((self._rows["label"] != 0) & ~self._is_recursive)
         roots, anchors = np.arange(len(self._ids)), np.arange(len(self._ids))
         for depth in range(1, int(self._rows["depth"].max(initial=0)) + 1):
             level = np.flatnonzero(self._rows["depth"] == depth)
@@ -135,8 +136,6 @@ class Changes:
         order = anchors.argsort(kind="stable")
         is_node, is_container, devices = self._have("is_node"), self._have("is_container"), self._devices()
         is_fixed_size = self._have("is_fixed_size")
-        targets = totals.table["target"]
-        is_folded_to = np.bincount(targets, minlength=len(targets))[self._ids] > 1
         ranked = np.flatnonzero(gains)[np.argsort(-gains[gains > 0], kind="stable")]
         starts, ends = (anchors[order].searchsorted(ranked, side) for side in ("left", "right"))
         groups = [order[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
@@ -175,18 +174,19 @@ class Changes:
                     anchors=(signature,),
                     root=root,
                     gained=int(self._ids[counts.argmax()]) if counts.max() > 0 else None,
-                    is_recursive=bool(is_folded_to[np.flatnonzero(counts > 0)].any()),
+                    is_recursive=bool(self._is_recursive[np.flatnonzero(counts > 0)].any()),
                     **measured(figures),
                 ),
             )
 
     def _shape(self, anchor: int) -> tuple[int, frozenset[tuple[int, int]]]:
-        """Its root, and the steps on its path with the keys erased, in any order and number."""
+        """Its root, and the steps on its path with keys and recursion erased, in any order and number."""
         steps, at = set(), anchor
         while self._parents[at] >= 0:
             label = int(self._rows["label"][at])
             is_key = label & _KEY_BIT and self._rows["group"][self._parents[at]] != NAMESPACE
-            steps.add((0 if is_key else label, int(self._rows["group"][at])))
+            if not self._is_recursive[at]:
+                steps.add((0 if is_key else label, int(self._rows["group"][at])))
             at = int(self._parents[at])
         return at, frozenset(steps)
 
