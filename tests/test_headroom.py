@@ -18,37 +18,37 @@ GB = 10**9
 
 @pytest.fixture
 def container():
-    """A real control group of 9 GB, below this process's own."""
+    """A real control group of 2 GB, below this process's own."""
     membership = Path("/proc/self/cgroup").read_text() if sys.platform == "linux" else ""
     if own := re.search(r":memory:/(.*)", membership):
         parent, limit = Path("/sys/fs/cgroup/memory", own[1]), "memory.limit_in_bytes"
     elif own := re.search(r"0::/(.*)", membership):
         parent, limit = Path("/sys/fs/cgroup", own[1]), "memory.max"
-    if not own or not os.access(parent, os.W_OK) or headroom.host_free() < 14 * GB:
-        pytest.skip("needs 14 GB free, and the right to make a control group")
+    if not own or not os.access(parent, os.W_OK) or headroom.host_free() < 4 * GB:
+        pytest.skip("needs 4 GB free, and the right to make a control group")
     group = parent / f"leakmagic-test-{os.getpid()}"
     group.mkdir()
     try:
         if not (group / limit).exists():
             pytest.skip("needs the memory controller in a child control group")
-        (group / limit).write_text(str(9 * GB))
+        (group / limit).write_text(str(2 * GB))
         yield group
     finally:
         group.rmdir()
 
 
-def test_a_gigabyte_a_run_is_reported_before_a_container_runs_out(tmp_path, container):
+def test_large_leak_is_reported_before_a_container_runs_out(tmp_path, container):
     source = f"""
         import os, pathlib
         pathlib.Path({str(container)!r}, "cgroup.procs").write_text(str(os.getpid()))
         import leakmagic
         kept = []
-        print(leakmagic.check(lambda: kept.append(b"x" * {GB}), runs=50))
+        print(leakmagic.check(lambda: kept.append(b"x" * {GB // 5}), runs=50))
     """
 
     printed = run_script(tmp_path, source)
 
-    assert printed.startswith("LEAK  1 GB per run")
+    assert printed.startswith("LEAK  200 MB per run")
     assert "1. kept keeps one bytes each run" in printed
     assert "stored by line" in printed
     assert "Stopped early" in printed

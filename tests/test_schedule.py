@@ -47,6 +47,13 @@ def test_measured_runs(found, options, runs):
     assert follow(found, **options)[0] == runs
 
 
+@pytest.mark.parametrize(("fixed", "is_loop", "last"), [(None, False, 58), (20, False, 20), (20, True, 20)])
+def test_tracing_stays_within_the_runs_allowed(fixed, is_loop, last):
+    schedule = Schedule(fixed, is_loop)
+
+    assert (schedule.may_trace(last - 1), schedule.may_trace(last)) == (True, False)
+
+
 def test_snapshots_of_steady_growth_cost_time_linear_in_the_runs():
     for runs in (10, 100, 10_000):
         assert sum(follow(STEADY, runs)[1]) < 3 * runs

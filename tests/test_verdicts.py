@@ -198,6 +198,18 @@ def test_numbers_that_c_code_loses_are_a_leak(tmp_path):
     assert run_script(tmp_path, source) == "leak native 64000 True\nclean\n"
 
 
+def test_what_we_keep_between_snapshots_hides_no_lost_numbers(tmp_path):
+    source = f"""{LOSE}
+    rows, runs = [], iter(range(99))
+    def step():
+        lose_numbers(100)
+        next(runs) % 3 or rows.append(1)  # a rare store earns many snapshots
+    print(*(one.bytes_per_run for one in leakmagic.check(step, runs=50).findings if one.kind == "native"))
+    """
+
+    assert float(run_script(tmp_path, source)) == pytest.approx(100 * 32, rel=0.1)
+
+
 @pytest.mark.parametrize("runs", [None, 5, 24])
 def test_leak_just_above_what_a_clean_report_claims_is_found(tmp_path, runs):
     source = f"""{LOSE}

@@ -17,6 +17,7 @@ from leakmagic.heap.interpreter import clear_type_cache
 
 _RESOURCES = {Source("resource", "descriptor"): process.descriptors, Source("resource", "thread"): process.threads}
 _FIRST_CAPACITY = 1024
+Levels = dict[Source, int]
 
 
 def _blocks() -> int:
@@ -60,6 +61,7 @@ class Counters:
         self.devices_in_use: Collection[str] = ()
         self._series: dict[Source, _Series] = {}
         self._offsets = Counter[Source]()
+        self._latest: tuple[Levels, Counter[Source]] = {}, Counter()
         self._disturbed: dict[Source, Callable[[], int]] = {MALLOC: malloc.exact_bytes, BLOCKS: _blocks}
         if self.resident.is_available:
             self._disturbed[RESIDENT] = self.resident.read
@@ -79,14 +81,15 @@ class Counters:
         """Looking for them is slow."""
         return any(source.kind == "child" for source in self._series)
 
-    def levels(self) -> dict[Source, int]:
+    def levels(self) -> Levels:
         return {source: read() for source, read in self._disturbed.items()} | _devices(self.devices_in_use)
 
     def record_resources(self, run: int) -> None:
         self._record(run, {source: read() for source, read in _RESOURCES.items()})
 
     def record_memory(self, run: int, with_children: bool) -> None:
-        self._record(run, {source: value - self._offsets[source] for source, value in self.levels().items()})
+        self._latest = (levels := self.levels()), self._offsets.copy()
+        self._record(run, {source: value - self._offsets[source] for source, value in levels.items()})
         if with_children:
             living = {Source("child", name): size for name, size in process.children().items()}
             self._series = {one: series for one, series in self._series.items() if one.kind != "child" or one in living}
@@ -106,8 +109,16 @@ class Counters:
     @contextmanager
     def excluded(self, symmetric: bool = False) -> Iterator[None]:
         """What we add is not the cell's. What goes may be, freed by another thread."""
-        before, offsets = self.levels(), self._offsets.copy()
+        before = self.levels(), self._offsets.copy()
         yield
-        for source, value in self.levels().items():
+        self._exclude(*before, self.levels(), symmetric)
+
+    def exclude_since_last_reading(self, symmetric: bool) -> None:
+        """As `excluded`, but exact between two collections, since no object of ours lives across only one reading."""
+        self._exclude(*self._latest, levels := self.levels(), symmetric)
+        self._latest = levels, self._offsets.copy()
+
+    def _exclude(self, before: Levels, offsets: Counter[Source], after: Levels, symmetric: bool) -> None:
+        for source, value in after.items():
             change = value - before.get(source, value)
             self._offsets[source] = offsets[source] + (change if symmetric or source == RESIDENT else max(0, change))

@@ -59,6 +59,7 @@ class Measurement:
         if unseen_runs > 1 or (unseen_runs == 1 and self._needs_last_snapshot()):
             self._collector.collect()
             recorder.snapshot(self._run, self._wrap_up)
+            self._collector.collect()  # or what we left would pass for old garbage
         rising = self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
         is_unconfirmed = any(one.place is not Place.NAMED or recorder.awaits_collection for one in rising)
         if is_unconfirmed and recorder.release_old_garbage():
@@ -98,7 +99,7 @@ class Measurement:
         is_event = recorder.is_event() or self._runner.headroom.shortage(_RUNS_TO_SPARE) is not None
         if schedule.takes_snapshot(run, self._outcome.assessment, is_event) or self._needs_last_snapshot():
             schedule.note_snapshot(run)
-            recorder.snapshot(run, self._wrap_up)
+            recorder.snapshot_between_runs(run, self._wrap_up)
 
     def _wrap_up(self, names: Names) -> None:
         """If this snapshot ends the measuring, set the probes or, with nothing to trace, write the findings."""
@@ -118,7 +119,7 @@ class Measurement:
             self._explain(names)
 
     def _may_trace(self) -> bool:
-        return self._schedule.remaining(self._run, self._outcome.assessment) > 0 and self._runner.has_room()
+        return self._schedule.may_trace(self._run) and self._runner.has_room()
 
     def _traced_runs(self) -> Iterator[None]:
         recorder, self._traces = self._recorder, False
@@ -134,7 +135,9 @@ class Measurement:
                 yield from self._execute()
                 self._follow_rare_stores()
             self._collector.collect()
-        recorder.snapshot(self._run, self._explain)
+            recorder.snapshot(self._run, self._explain)
+            if not recorder.is_final:
+                self._collector.collect()
 
     def _follow_rare_stores(self) -> None:
         """To tell a period, each store must be placed, also once the counters are of no more use."""

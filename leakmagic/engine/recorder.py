@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -144,12 +143,19 @@ class Recorder:
                 steps += [unit * (late[1] - early[1]) / (late[0] - early[0]) for early, late in pairwise(points)]
         return bool(np.ptp(steps) > max(limits.EVENT_BYTES, limits.EVENT_SHARE * abs(steps).max()))
 
+    def snapshot_between_runs(self, run: int, then: Callable[[Names], None]) -> None:
+        """Call just after `after_run`. What the snapshot takes and frees is not counted as the cell's."""
+        earlier = self._outcome.assessment
+        self.snapshot(run, then)
+        self.counters.exclude_since_last_reading(symmetric=False)
+        del earlier  # what we leave must not go during the next run, where it would hide as much growth
+        self._collector.collect()
+        self.counters.exclude_since_last_reading(symmetric=True)
+
     def snapshot(self, run: int, then: Callable[[Names], None]) -> None:
         """Call after a collection. `then` is called while the snapshot lasts, with the assessment up to date."""
-
         # Just after tracing we only follow what we have found. If the user's names hold it all, no library is walked.
-        assessment = self._outcome.assessment
-        known = [*assessment.growths, *assessment.ignored]
+        known = [*self._outcome.assessment.growths, *self._outcome.assessment.ignored]
         is_the_users = all(one.root and one.root.is_users and not one.root.is_rebound for one in known)
         is_part = self.is_final and run == self._outcome.measured_runs + 1 and is_the_users
 
@@ -163,10 +169,7 @@ class Recorder:
             self._assess(names, run)
             then(names)
 
-        with nullcontext() if self.is_final else self.counters.excluded():
-            self._look(use, tiers=(Tier.USER, Tier.FRAME) if is_part else tuple(Tier))
-            if not self.is_final and self._collector.is_frozen:  # what we leave must not go during the next run
-                self._collector.collect()
+        self._look(use, tiers=(Tier.USER, Tier.FRAME) if is_part else tuple(Tier))
 
     def release_old_garbage(self) -> bool:
         """What died while it was frozen can pass for growth. False if there was none."""

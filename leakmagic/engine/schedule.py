@@ -55,7 +55,11 @@ class Schedule:
     def _has_steady_growth(assessment: Assessment) -> bool:
         return any(growth.trend.wait == 1 for growth in assessment.having(Shape.GROWING))
 
-    def remaining(self, run: int, assessment: Assessment) -> int:
+    def may_trace(self, run: int) -> bool:
+        """A loop goes on as long as tracing takes: the iterations that it was given rest on an estimated period."""
+        return (self.is_loop and not self.fixed_runs) or run < (self.fixed_runs or limits.MOST_RUNS)
+
+    def _remaining(self, run: int, assessment: Assessment) -> int:
         if self.fixed_runs or not self.is_loop:
             return (self.fixed_runs or limits.MOST_RUNS) - run
         unsettled = [growth for growth in assessment.growths if not growth.trend.is_settled]
@@ -66,7 +70,7 @@ class Schedule:
 
     def wants_measuring(self, run: int, assessment: Assessment, traces: int) -> bool:
         """After `run` runs, given that it would take `traces` more to find the lines of what grows so far."""
-        remaining = self.remaining(run, assessment)
+        remaining = self._remaining(run, assessment)
         if self.fixed_runs:
             return remaining > min(traces, max(1, self.fixed_runs // 3))
         if run < limits.USUAL_RUNS:

@@ -52,11 +52,6 @@ class Collector:
         self._release()
         self.thaw()
 
-    @property
-    def is_frozen(self) -> bool:
-        """If so, a collection is cheap."""
-        return self._canary is not None
-
     def thaw(self) -> bool:
         """Let old garbage be collected again. True if it could not be until now."""
         canary, self._canary = self._canary, None
