@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Place
+from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.trend import Shape
 from leakmagic.blame.capacity import enforced_limit
 from leakmagic.blame.lines import Lines, most_telling
@@ -141,18 +141,13 @@ class Measurement:
 
     def _follow_rare_stores(self) -> None:
         """To tell a period, each store must be placed, also once the counters are of no more use."""
-        recorder, assessment = self._recorder, self._outcome.assessment
-        rare = [
-            one
-            for one in assessment.having(Shape.GROWING, Shape.DOUBTFUL)
-            if one.anchors and one.trend.rises < limits.SURE_RISES
-        ]
-        if any(one.trend.wait > 1 or one.shape is Shape.DOUBTFUL for one in rare) and self._may_trace():
+        recorder = self._recorder
+        if any(map(_is_rare, self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL))) and self._may_trace():
             self._collector.collect()
             recorder.counters.record_memory(self._run, with_children=False)
-            if self._schedule.takes_snapshot(self._run, assessment, recorder.is_event()):
+            if self._schedule.takes_snapshot(self._run, self._outcome.assessment, recorder.is_event()):
                 self._schedule.note_snapshot(self._run)
-                recorder.snapshot(self._run, lambda names: None)
+                recorder.snapshot_between_runs(self._run, lambda names: None)
 
     def _explain(self, names: Names) -> None:
         outcome, recorder = self._outcome, self._recorder
@@ -173,3 +168,8 @@ class Measurement:
                 name = str(path.steps[-1].key) if path.steps else path.root
                 if limit := enforced_limit(region, name, site, next(iter(self._outcome.target.namespaces), {})):
                     self._recorder.note_limit(growth, limit)
+
+
+def _is_rare(growth: Growth) -> bool:
+    is_unsteady = growth.trend.wait > 1 or growth.shape is Shape.DOUBTFUL
+    return bool(growth.anchors) and growth.trend.rises < limits.SURE_RISES and is_unsteady

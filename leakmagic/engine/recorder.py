@@ -144,7 +144,7 @@ class Recorder:
         return bool(np.ptp(steps) > max(limits.EVENT_BYTES, limits.EVENT_SHARE * abs(steps).max()))
 
     def snapshot_between_runs(self, run: int, then: Callable[[Names], None]) -> None:
-        """Call just after `after_run`. What the snapshot takes and frees is not counted as the cell's."""
+        """Call just after reading the counters. What the snapshot takes and frees is not counted as the cell's."""
         earlier = self._outcome.assessment
         self.snapshot(run, then)
         self.counters.exclude_since_last_reading(symmetric=False)
