@@ -10,6 +10,11 @@ from support import Kernel, without_faults
 from traitlets.config import Config
 
 
+def pytest_collection_modifyitems(items):
+    """Importing torch doubles a worker's heap, and with it the time of every later check."""
+    items.sort(key=lambda item: bool(item.get_closest_marker("torch")))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("torch") and not find_spec("torch"):
         pytest.skip("needs torch")
