@@ -144,12 +144,14 @@ def test_entries_of_their_holders_own_class_stay_under_it_and_a_chain_of_dicts_s
         return dict(zip(addresses, np.frombuffer(arrays[0], walk.DTYPES[walk.NODES])["signature"], strict=True))
 
     entry = instance(data=[])
-    holder = instance(rows=[entry])
+    holder = instance(data=[], rows=[entry])
     head = functools.reduce(lambda link, _: instance(next=link), range(50), None)
 
     found = signatures(holder)
-    assert found[id(vars(entry))] != found[id(vars(holder))]
-    assert len(set(signatures(head).values())) == 4
+    assert found[id(entry.data)] != found[id(holder.data)]
+    chain = signatures(head)
+    objects_per_link = 1 + (id(vars(head)) in chain)  # Python 3.13 may show the attributes in place of the dict
+    assert len(set(chain.values())) == 2 * objects_per_link
 
 
 @pytest.mark.parametrize("make", [walk.Walker, walk.PythonWalker])
