@@ -2,11 +2,10 @@ import contextlib
 import gc
 import sys
 import textwrap
-from importlib.util import find_spec
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from support import Kernel, without_faults
+from support import Kernel, has_torch, without_faults
 from traitlets.config import Config
 
 
@@ -16,8 +15,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("torch") and not find_spec("torch"):
-        pytest.skip("needs torch")
+    for marker in item.iter_markers("torch"):
+        if not has_torch(*marker.args):
+            pytest.skip(" ".join(["needs torch", *marker.args]))
 
 
 @pytest.fixture

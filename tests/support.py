@@ -9,10 +9,13 @@ import tempfile
 import textwrap
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from jupyter_client import BlockingKernelClient
+from packaging.version import Version
 
 import leakmagic
 
@@ -20,6 +23,13 @@ ROOT = Path(__file__).resolve().parent.parent
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TIMEOUT = 900
 needs_torch = pytest.mark.torch
+"""Its argument, if any, is the first release that has what the test needs."""
+SHOWS_SAVED = "2.7"
+
+
+def has_torch(release="0"):
+    return bool(find_spec("torch")) and Version(version("torch")).release >= Version(release).release
+
 
 MODEL = """
 import torch

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import needs_torch
+from support import SHOWS_SAVED, needs_torch
 
 import leakmagic
 
@@ -36,7 +36,7 @@ DYING_WRAPPERS = """
     [
         ("torch.zeros({})", "kept", 4),
         ("with_gradient({})", "kept", 8),
-        ("(weight * torch.zeros({})).relu().sum()", "kept.grad_fn", 8),
+        pytest.param("(weight * torch.zeros({})).relu().sum()", "kept.grad_fn", 8, marks=needs_torch(SHOWS_SAVED)),
         ("with_gradient({}).sum()", "kept.grad_fn", 8),
     ],
     ids=["storage", "gradient", "saved tensor", "leaf's node"],
@@ -51,9 +51,9 @@ def test_tensor_is_weighed_whole_when_its_parts_take_dead_ones_addresses(check, 
     assert check(DYING_WRAPPERS, cell.format("4096"), "-n 9").verdict == "clean"
 
 
-@needs_torch
+@needs_torch(SHOWS_SAVED)
 @pytest.mark.filterwarnings("ignore:Using backward")
-def test_survey_finds_a_gradient_that_takes_a_dead_ones_address(check):
+def test_gradient_that_takes_a_dead_ones_address_is_found(check):
     cell = """
         runs, weight.grad = runs + 1, None
         (weight * torch.ones({})).square().sum().backward(create_graph=True)

@@ -1,7 +1,7 @@
 """Each piece of advice, followed once: the leak goes."""
 
 import pytest
-from support import needs_torch
+from support import SHOWS_SAVED, needs_torch
 
 from leakmagic.explain.advice import RULES
 
@@ -290,10 +290,19 @@ WITH_TORCH = [
     ),
     ("empty or reset", "", "kept.append(torch.ones(9000))", "kept.append(torch.ones(9000)); kept.clear()"),
 ]
-# These say where to look, and name no edit. tests/test_native.py and tests/test_faults.py meet them.
-POINTERS = ("check the code that it runs", "C++ code holds these", "check smaller parts")
+# These say where to look, and name no edit. test_native.py, test_faults.py and test_cases.py meet them.
+POINTERS = ("check the code that it runs", "C++ code holds these", "check smaller parts", "free the graphs that other")
 ROWS = [pytest.param(start, PLAIN + setup, *cells, id=start) for start, setup, *cells in WITHOUT_TORCH]
-ROWS += [pytest.param(start, TORCH + setup, *cells, id=start, marks=needs_torch) for start, setup, *cells in WITH_TORCH]
+SINCE = {
+    "the collector cannot see this cycle": "2.0",
+    "call remove() on the hook's handle": "2.1",
+    "return tensor.detach()": SHOWS_SAVED,
+    "pass the output itself": SHOWS_SAVED,
+}
+ROWS += [
+    pytest.param(start, TORCH + setup, *cells, id=start, marks=needs_torch(SINCE.get(start, "0")))
+    for start, setup, *cells in WITH_TORCH
+]
 
 
 @pytest.mark.parametrize(("start", "setup", "leaky", "followed"), ROWS)

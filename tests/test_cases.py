@@ -8,26 +8,48 @@ from pathlib import Path
 
 import pytest
 import tomli
-from support import Kernel, needs_torch, without_faults
+from support import SHOWS_SAVED, Kernel, has_torch, needs_torch, without_faults
 
 import leakmagic
 
 CASES = {path.stem: tomli.loads(path.read_text("utf-8")) for path in sorted(Path(__file__).parent.glob("cases/*.toml"))}
 # The store happens in another thread, which is not traced, so only the cell's line is found.
 WITHOUT_DEEPER_LINE = {"py_asyncio_race_loser_never_cancelled": 2}
+# Their rings pass through a saved tensor, so an older torch shows no holder.
+THROUGH_SAVED = (
+    "torch_create_graph_orphans_leaf",
+    "torch_function_saves_view_of_output",
+    "torch_pack_hook_returns_live_tensor",
+)
+# The first release of torch on which a case or its twin runs, and has the recorded verdict.
+SINCE = {
+    "core_pullback_unreleased_closure_no_holder": "2.0",
+    "core_pullback_unused_closure_in_registry": "2.0",
+    "core_pullback_vjp_pullback_keeps_graph": "2.0",
+    "core_sparse_bare_csr_matmul": "2.0",
+    "torch_backward_hook_create_graph": "2.0",
+    "torch_csr_matmul_native_leak": "2.0",
+    "torch_csr_parameter_step_native_leak": "2.0",
+    "torch_optimizer_in_backward_keeps_model": "2.1",
+    "torch_pack_hook_returns_live_tensor": "2.1",
+}
 pytestmark = pytest.mark.cases
 
 
 def cases(is_wanted):
     wanted = {name: case for name, case in CASES.items() if is_wanted(case)}
-    return [pytest.param(name, marks=[needs_torch] * ("torch" in case["needs"])) for name, case in wanted.items()]
+    return [
+        pytest.param(name, marks=[needs_torch(SINCE.get(name, "0"))] * ("torch" in case["needs"]))
+        for name, case in wanted.items()
+    ]
 
 
 def report_on(case, folder):
     if missing := [name for name in case["needs"] if not (find_spec(name) or shutil.which(name))]:
         pytest.skip(f"needs {', '.join(missing)}")
     imported = ["torch"] * ("torch" in case["needs"])
-    imported += ["torch._dynamo"] * bool(imported and "optim" in case["setup"] + case["cell"])  # an optimizer would
+    if imported and has_torch("2.1") and "optim" in case["setup"] + case["cell"]:
+        imported.append("torch._dynamo")  # an optimizer would
     with contextlib.closing(Kernel(folder, imported)) as kernel:
         kernel.ok(case["setup"])
         result = kernel.run(f"%%leakcheck {case.get('options', '')} -q --export report.json\n{case['cell']}")
@@ -41,7 +63,11 @@ def test_leak_is_found_and_explained(name, tmp_path):
     report = report_on(case, tmp_path)
 
     assert report.verdict == case["verdict"], report
+    assert report.bytes_per_run == pytest.approx(case["bytes_per_run"], rel=0.3, abs=1000), report
     first = report.findings[0]
+    if name in THROUGH_SAVED and not has_torch(SHOWS_SAVED):
+        assert "look for a graph that holds itself" in first.advice, report
+        return
     if case["holder"]:
         assert any(re.search(rf"(?<!\w){re.escape(holder)}(?!\w)", first.path) for holder in case["holder"]), report
     if name in WITHOUT_DEEPER_LINE:
@@ -49,7 +75,6 @@ def test_leak_is_found_and_explained(name, tmp_path):
     else:
         lines = [line.code for line in (first.cell_line, first.source_line) if line]
         assert any(part in line for part in case["blame"] for line in lines), report
-    assert report.bytes_per_run == pytest.approx(case["bytes_per_run"], rel=0.3, abs=1000), report
 
 
 @pytest.mark.parametrize("name", cases(lambda case: case["verdict"] in ("clean", "bounded")))

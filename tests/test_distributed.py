@@ -30,7 +30,7 @@ distributed.destroy_process_group()
 """
 
 
-@needs_torch
+@needs_torch("2.0")
 def test_ranks_stay_in_step_and_only_the_leaking_one_reports(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     with socket.create_server(("127.0.0.1", 0)) as probe:

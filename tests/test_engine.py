@@ -1,11 +1,12 @@
 """Mechanisms of growth, each beside a look-alike that must stay quiet."""
 
 import keyword
+import re
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import MODEL, needs_torch
+from support import MODEL, SHOWS_SAVED, needs_torch
 
 # Each wraps `inner` in one more holder, and says how source reaches it from the outside.
 WRAPPERS = {
@@ -449,6 +450,16 @@ def test_memory_that_a_kept_object_hides_is_credited_to_its_holder(kernel, make)
 
 
 @needs_torch
+def test_hidden_memory_names_its_suspects_if_several_holders_could_have_it(kernel):
+    kernel.ok(HIDERS + "others = []")
+
+    report = kernel.check("kept.append(future())\nothers.append(future())", "-n 12")
+
+    assert report.findings[0].kind == "native", report
+    assert re.search(r"kept in (kept or others|others or kept) may hold this", str(report))
+
+
+@needs_torch
 @pytest.mark.parametrize(
     ("kept", "other", "kinds"),
     [
@@ -471,7 +482,7 @@ def test_holder_is_not_credited_with_another_lines_leak(kernel, kept, other, kin
     ("store", "advice"),
     [
         ("kept.append(x)", ["a DataLoader"]),
-        ("kept.append((x * w[0]).sum())", ["store tensor"]),
+        pytest.param("kept.append((x * w[0]).sum())", ["store tensor"], marks=needs_torch(SHOWS_SAVED)),
         ("kept.append(x.clone()); os.open(os.devnull, 0)", ["empty or res", "close what t"]),
     ],
 )
@@ -518,7 +529,7 @@ def test_the_variable_that_carries_a_graph_is_blamed_and_not_those_that_only_rea
     assert check(setup, cell.format(".detach()")).verdict == "clean"
 
 
-@needs_torch
+@needs_torch(SHOWS_SAVED)
 def test_line_that_built_the_graph_is_given(check):
     report = check(MODEL + "kept = []", "out = model(torch.randn(128, 64))\nscore = out.mean()\nkept.append(score)")
 

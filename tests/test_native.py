@@ -88,7 +88,7 @@ def leaky_csr_product(kernel):
         pytest.skip("only MKL builds have this leak")
 
 
-@needs_torch
+@needs_torch("2.1")
 def test_operator_and_its_layouts_are_named(kernel, leaky_csr_product):
     kernel.ok("import sys, torch; dense = (torch.rand(200, 200) < 0.05).float(); sparse = dense.to_sparse_csr()")
 
@@ -100,7 +100,7 @@ def test_operator_and_its_layouts_are_named(kernel, leaky_csr_product):
     assert kernel.ok(state).stdout == "0 False\n"
 
 
-@needs_torch
+@needs_torch("2.1")
 def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel, leaky_csr_product):
     kernel.ok("import torch; sparse = (torch.rand(400, 400) < 0.05).float().to_sparse_csr(); log = []")
 
@@ -115,7 +115,7 @@ def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel, leaky_csr
     assert "Too few runs" not in str(ample)
 
 
-@needs_torch
+@needs_torch("2.1")
 def test_more_runs_are_advised_only_for_a_listed_finding(kernel, leaky_csr_product):
     kernel.ok("sparse = (torch.rand(400, 400) < 0.05).float().to_sparse_csr(); log = []")
 
@@ -139,7 +139,7 @@ def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel):
     assert "torch.matmul(" in finding.source_line.code
 
 
-@needs_torch
+@needs_torch("2.1")
 def test_compiled_code_is_never_watched_by_operator(kernel):
     kernel.ok(LIBC + "import torch\nfast = torch.compile(lambda x: x.sin() + 1, backend='eager', fullgraph=True)")
 

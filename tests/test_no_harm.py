@@ -10,7 +10,7 @@ import warnings
 import weakref
 
 import pytest
-from support import needs_torch, run_script
+from support import SHOWS_SAVED, has_torch, needs_torch, run_script
 
 import leakmagic
 from leakmagic.counters import malloc
@@ -200,7 +200,7 @@ def test_proxy_written_in_c_is_not_asked_for_its_targets_dict():
     assert asked == []
 
 
-@needs_torch
+@needs_torch("2.3")
 def test_copy_on_write_tensor_is_not_copied():
     import torch
 
@@ -233,7 +233,7 @@ def test_no_unpack_hook_or_recomputation_fires(shell, check):
     assert (shell.user_ns["unpacked"], shell.user_ns["computed"]) == ([], [report.executions])
 
 
-@needs_torch
+@needs_torch("2.1")
 @pytest.mark.parametrize("compiled", [False, True])
 def test_training_is_bit_identical_to_plain_runs(tmp_path, compiled):
     source = f"""
@@ -548,13 +548,14 @@ def test_without_torchs_private_features_the_rest_works(monkeypatch):
     import torch
 
     for owner, name in ((torch._C._autograd, "_get_sequence_nr"), (torch._C, "_push_on_torch_dispatch_stack")):
-        monkeypatch.delattr(owner, name)
+        monkeypatch.delattr(owner, name, raising=False)
     weight, kept = torch.ones(5000, requires_grad=True), []
 
     report = leakmagic.check(lambda: kept.append(weight.exp().sum()), runs=6)
 
     assert (report.findings[0].kind, report.findings[0].path) == ("autograd-graph", "kept[-1].grad_fn")
-    assert "Not measured, since this torch does not tell: the line that built the graph." in str(report)
+    hidden = "" if has_torch(SHOWS_SAVED) else "what each autograd node saves; "
+    assert f"Not measured, since this torch does not tell: {hidden}the line that built the graph." in str(report)
 
 
 def test_pytests_capture_is_not_a_leak(capsys, caplog, recwarn):

@@ -62,6 +62,13 @@ def test_value_of_a_context_variable_is_named_by_the_variable(check):
     assert check("", "seen.set([bytes(4000)]);", "-n 6").verdict == "clean"
 
 
+def test_numbers_that_fill_old_instances_are_no_leak_unlike_new_attributes(check):
+    setup = "import types; rows = [types.SimpleNamespace(score=None) for _ in range(500)]; n = 0"
+
+    assert check(setup, "n += 1; rows[n].score = n / 7").verdict == "clean"
+    assert check(setup, "n += 1; setattr(rows[0], f'score{n}', n / 7)").verdict == "leak"
+
+
 def test_old_container_that_only_c_code_holds_is_a_holder(check):
     setup = """
         import ctypes

@@ -10,6 +10,8 @@ from leakmagic.analysis.graph import owners
 COUNT, BYTES, LENGTH = range(3)
 NAMESPACE = -1
 """The group of a signature that stands for a module's variables."""
+KEY_BIT, OWN_DICT = 1 << 31, 65
+"""In a signature's label: the step is by a string key, or leads to an instance's `__dict__`."""
 
 
 class TypeInfo(NamedTuple):

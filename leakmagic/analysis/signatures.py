@@ -14,10 +14,9 @@ import numpy as np
 
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Figures, Growth, Limit, Place, measured
-from leakmagic.analysis.history import BYTES, COUNT, LENGTH, NAMESPACE, History, TypeInfo
+from leakmagic.analysis.history import BYTES, COUNT, KEY_BIT, LENGTH, NAMESPACE, OWN_DICT, History, TypeInfo
 from leakmagic.analysis.trend import Shape, Trend
 
-_KEY_BIT = 1 << 31
 # With fewer intervals than this, one change in a count could as well be the first of many.
 _SETTLED_INTERVALS = 4
 
@@ -147,9 +146,11 @@ class Changes:
             is_gone = signature >= len(totals.by_signature) or not totals.by_signature[signature, COUNT]
             if root.is_plumbing or is_gone:
                 continue
-            if (
-                is_fixed_size[anchor] and self._parents[anchor] >= 0
-            ):  # its own bytes move only as numbers fill its fields
+            is_own_dict = (
+                self._rows["label"][anchor] == OWN_DICT and not self._deltas[rows[who == anchor], LENGTH].any()
+            )
+            if (is_fixed_size[anchor] or is_own_dict) and self._parents[anchor] >= 0:
+                # Its own bytes move only as numbers fill its fields.
                 rows, who = rows[who != anchor], who[who != anchor]
             if not len(rows):
                 continue
@@ -184,7 +185,7 @@ class Changes:
         steps, at = set(), anchor
         while self._parents[at] >= 0:
             label = int(self._rows["label"][at])
-            is_key = label & _KEY_BIT and self._rows["group"][self._parents[at]] != NAMESPACE
+            is_key = label & KEY_BIT and self._rows["group"][self._parents[at]] != NAMESPACE
             if not self._is_recursive[at]:
                 steps.add((0 if is_key else label, int(self._rows["group"][at])))
             at = int(self._parents[at])

@@ -117,6 +117,13 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "native",
+        lambda case: case.is_by("lost") and case.facts.may_be_saved,
+        "each run leaves {a_stored} that C++ holds, perhaps as an autograd node's saved tensor",
+        "free the graphs that other findings keep; if there are none, look for a graph that holds itself, through "
+        "a pack hook, save_for_backward or create_graph=True. A later torch shows the node",
+    ),
+    Rule(
+        "native",
         lambda case: case.is_by("lost"),
         "each run leaves {a_stored} that no Python object holds",
         "C code or a running function has the reference: look for a missing release or Py_DECREF where it is passed on",

@@ -31,6 +31,8 @@ class Cause:
     facts: Facts | None = None
     """Of what has no name, which must be described before we can tell if it has a cause of its own."""
     joined: list["Cause"] = field(default_factory=list)
+    suspects: list["Cause"] = field(default_factory=list)
+    """Those whose objects may hold it, if there are several."""
 
 
 def join(names: Names, causes: Sequence[Cause]) -> list[Cause]:
@@ -75,6 +77,8 @@ def join(names: Names, causes: Sequence[Cause]) -> list[Cause]:
         keepers = {leader[one] for one in named if _may_hide(names, one, cause)}
         if len(keepers) == 1:
             follow(keepers.pop(), cause)
+        else:
+            cause.suspects = [one for one in ranked if one in keepers]
 
     for cause, top in leader.items():
         if top is not cause:

@@ -64,6 +64,8 @@ class Facts:
     newest_node: int | None = None
     """Numbers of autograd nodes: the one that saves most, and the last made on a ring."""
     has_pack_hook: bool = False
+    may_be_saved: bool = False
+    """A lost tensor, on a torch that does not show what a node saves."""
     operator: str = ""
     source: str = ""
     place: str = ""

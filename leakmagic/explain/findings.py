@@ -148,6 +148,9 @@ class Explainer:
                 f"{spell_bytes(unseen)} per run is held from C or C++, likely by the objects that are kept here"
             )
 
+        if suspects := [one.holder.path.spell() for one in cause.suspects[:_MOST_OTHERS] if one.holder]:
+            remarks.append(f"the objects that are kept in {' or '.join(suspects)} may hold this: fix those first")
+
         by_device = bytes_by_device(growths)
         size = sum(by_device.values())
         taken = ", ".join(plural(one.count, name) for name, one in resources.items())

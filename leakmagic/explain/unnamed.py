@@ -94,7 +94,7 @@ def _describe_lost(names: Names, region: Region, node: int) -> Facts:
         facts = Facts("hook", join_path([holder, *_spelled(names, line)]), holder)
         origin = Box("name", "an autograd node's hooks", ("held from C++",))
     else:
-        facts = Facts("lost")
+        facts = Facts("lost", may_be_saved=Trait.MAY_BE_SAVED in names.traits(node))
         origin = Box("native", "no Python object holds it", ("C code has a reference",))
     facts.note_contents(names, line)
     facts.patterns = list(_hook_patterns(names, line) if facts.manner == "hook" else _making_patterns(names, line[0]))

@@ -58,6 +58,7 @@ class Trait(enum.Enum):
     SHARED_MEMORY = enum.auto()  # it keeps a file descriptor open
     PACK_HOOK = enum.auto()  # a hook chose what this node saves
     HOOK_TABLE = enum.auto()  # C++ keeps it for an autograd node
+    MAY_BE_SAVED = enum.auto()  # an autograd node may hold this tensor without showing it
     OPAQUE = enum.auto()  # it may own memory that we cannot weigh
 
 

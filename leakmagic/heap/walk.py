@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from leakmagic.analysis.history import KEY_BIT, OWN_DICT
 from leakmagic.heap.interpreter import referents, word_at
 from leakmagic.heap.kinds import Mode, WalkRule
 
-SMALL_ATOM, FIELD_LABELS, OWN_DICT, TUPLE_LABELS, KEY_ROOM, DEEPEST = 256, 32, 65, 8, 128, 64
-KEY_BIT = 1 << 31
+SMALL_ATOM, FIELD_LABELS, TUPLE_LABELS, KEY_ROOM, DEEPEST = 256, 32, 8, 128, 64
 NODES, SOURCES, TARGETS, TOTALS, KINDS, OBJECTS, SIGNATURES = 0, 1, 2, 3, 4, 5, 7
 _NODE = [("parent", "i4"), ("signature", "i4"), ("kind", "i4"), ("length", "i4"), ("size", "i8")]
 _SIGNATURE = [("parent", "i4"), ("label", "u4"), ("group", "i4"), ("target", "i4"), ("room", "i4"), ("depth", "i4")]

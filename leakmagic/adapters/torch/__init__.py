@@ -77,7 +77,7 @@ class Torch(Adapter):
 
     def traits(self, obj: Any) -> Collection[Trait]:
         if is_a(obj, self._tensors.base):
-            return self._tensors.traits(obj)
+            return self._tensors.traits(obj) + [Trait.MAY_BE_SAVED] * (not self._nodes.shows_saved)
         if self._nodes.is_node_class(type(obj)):
             return [Trait.PACK_HOOK] * self._nodes.has_pack_hook(obj)
         # A node's hooks are in a dict, by handle number.

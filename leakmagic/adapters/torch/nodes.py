@@ -81,7 +81,8 @@ class Nodes:
 
     def may_hide_saved(self, cls: type) -> bool:
         """An in-place operation on a view keeps its real node in C++, and so does a function written in C++."""
-        return not self.shows_saved or class_name(cls) in ("CopySlices", "CppFunction")
+        saves_unseen = not self.shows_saved and any(name.startswith(_RAW_SAVED) for name in _descriptors(cls))
+        return saves_unseen or class_name(cls) in ("CopySlices", "CppFunction")
 
     def has_pack_hook(self, node: object) -> bool:
         """Whether `saved_tensors_hooks` chose what the node saves."""
