@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TIMEOUT = 900
 needs_torch = pytest.mark.torch
-"""Its argument, if any, is the first release that has what the test needs."""
+"""Its argument, if any, is a release below which the test is skipped."""
 SHOWS_SAVED = "2.7"
 
 

@@ -21,7 +21,7 @@ THROUGH_SAVED = (
     "torch_function_saves_view_of_output",
     "torch_pack_hook_returns_live_tensor",
 )
-# The first release of torch on which a case or its twin runs, and has the recorded verdict.
+# On older releases of torch these, or their twins, do not run or do not have the recorded answer.
 SINCE = {
     "core_pullback_unreleased_closure_no_holder": "2.0",
     "core_pullback_unused_closure_in_registry": "2.0",
@@ -32,6 +32,7 @@ SINCE = {
     "torch_csr_parameter_step_native_leak": "2.0",
     "torch_optimizer_in_backward_keeps_model": "2.1",
     "torch_pack_hook_returns_live_tensor": "2.1",
+    "torch_running_stat_buffer_keeps_graph": "2.6",  # 2.1 saves twice as much
 }
 pytestmark = pytest.mark.cases
 

@@ -64,8 +64,8 @@ class Storages:
 
     def measure(self, storage: object) -> tuple[int, int]:
         device, address, size = self.facts(storage)
-        is_first = self._first.setdefault((device, address), storage) is storage
-        return 0, STORAGE_OVERHEAD + size * (is_first and device == "cpu")
+        is_first = not address or self._first.setdefault((device, address), storage) is storage
+        return 0, (STORAGE_OVERHEAD + size * (device == "cpu")) * is_first
 
     def parts(self, storage: object) -> Parts:
         device, address, size = self.facts(storage)
