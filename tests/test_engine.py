@@ -463,7 +463,9 @@ def test_hidden_memory_names_its_suspects_if_several_holders_could_have_it(kerne
 @pytest.mark.parametrize(
     ("kept", "other", "kinds"),
     [
-        ("w.sum()", "libc.malloc(100_000)", ["native", "autograd-graph"]),
+        # Older releases do not tell whether a tensor's memory is its own.
+        pytest.param("w.sum()", "libc.malloc(100_000)", ["native", "autograd-graph"], marks=needs_torch("2.6")),
+        ("(lambda rows: lambda: rows)([])", "libc.malloc(100_000)", ["native", "closure"]),
         ("torch.ones(4).numpy()", "libc.malloc(100_000)", ["native", "container"]),
         ("w.sum()", "ring = numpy.full(2, None); ring[0] = [ring, bytes(100_000)]", ["cycle", "autograd-graph"]),
     ],

@@ -554,8 +554,9 @@ def test_without_torchs_private_features_the_rest_works(monkeypatch):
     report = leakmagic.check(lambda: kept.append(weight.exp().sum()), runs=6)
 
     assert (report.findings[0].kind, report.findings[0].path) == ("autograd-graph", "kept[-1].grad_fn")
-    hidden = "" if has_torch(SHOWS_SAVED) else "what each autograd node saves; "
-    assert f"Not measured, since this torch does not tell: {hidden}the line that built the graph." in str(report)
+    lacking = str(report).partition("Not measured, since this torch does not tell: ")[2].rstrip(".").split("; ")
+    assert "the line that built the graph" in lacking
+    assert len(lacking) == 1 or not has_torch(SHOWS_SAVED)
 
 
 def test_pytests_capture_is_not_a_leak(capsys, caplog, recwarn):

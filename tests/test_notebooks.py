@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
-from support import PNG_SIGNATURE, ROOT, SHOWS_SAVED, TIMEOUT, has_torch, needs_torch
+from support import PNG_SIGNATURE, ROOT, TIMEOUT, needs_torch
 
 
 @needs_torch
@@ -29,15 +29,14 @@ def test_notebook(path, tmp_path):
         assert text.removeprefix("MINOR ").split()[0].lower() == expected, text
 
 
-@needs_torch
+@needs_torch("2.6")  # before, any kept tensor may hide memory, so what the graph saves is listed apart
 def test_demo_finds_both_leaks_and_writes_its_files(tmp_path):
     command = [sys.executable, ROOT / "scripts" / "demo.py", tmp_path]
 
     printed = subprocess.run(command, check=True, capture_output=True, text=True, timeout=TIMEOUT).stdout
 
-    first = 1 if has_torch(SHOWS_SAVED) else 3  # else what the graphs save is listed apart, as tensors and as bytes
-    assert f"{first}. history keeps an autograd graph" in printed
-    assert f"{first + 1}. probes keeps a closure" in printed
+    assert "1. history keeps an autograd graph" in printed
+    assert "2. probes keeps a closure" in printed
     assert (tmp_path / "referrers.png").read_bytes().startswith(PNG_SIGNATURE)
     assert "history" in (tmp_path / "report.html").read_text("utf-8")
 

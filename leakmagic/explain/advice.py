@@ -118,9 +118,9 @@ _WITHOUT_A_NAME = [
     Rule(
         "native",
         lambda case: case.is_by("lost") and case.facts.may_be_saved,
-        "each run leaves {a_stored} that C++ holds, perhaps as an autograd node's saved tensor",
+        "each run leaves {a_stored} that no Python object holds, though an autograd node may",
         "free the graphs that other findings keep; if there are none, look for a graph that holds itself, through "
-        "a pack hook, save_for_backward or create_graph=True. A later torch shows the node",
+        "a pack hook, save_for_backward or create_graph=True, or for C code that never releases it",
     ),
     Rule(
         "native",

@@ -155,17 +155,19 @@ def _may_hide(names: Names, named: Cause, cause: Cause) -> bool:
     assert named.region
     keeper, growth, region = named.growth, cause.growth, named.region
     kept = region.nodes[~region.is_member] if keeper.manner == "entries" else region.nodes
+    # What all entries share, such as their closures' code, does not grow with them.
+    least = keeper.trend.rises if keeper.manner == "entries" else 1
     if growth.source and growth.source.name == "descriptor":
         tensors = kept[names.snapshot.are(kept, Family.TENSOR)][:_MOST_EXAMPLES].tolist()
         return sum(Trait.SHARED_MEMORY in names.traits(node) for node in tensors) >= 2
     if cause.facts and growth.place is Place.UNNAMED:  # any node can have hooks; a ring is its own cause
         has_hooks = keeper.nodes > 0 and Family.FUNCTION in cause.facts.families
-        return cause.facts.manner == "lost" and (has_hooks or names.has_opaque(kept))
+        return cause.facts.manner == "lost" and (has_hooks or names.has_opaque(kept, least))
     if growth.place is not Place.NATIVE or not growth.source or cause.blamed.operator or growth.source.kind == "child":
         return False
     if growth.source.kind == "device" and not (keeper.nodes > 0 or growth.source.device in keeper.by_device):
         return False
     # A table that is larger each run needs no more objects for that, so the line must speak for it.
     if keeper.manner == "larger":
-        return _are_on_one_line(named, cause) and (named.blamed.replaced is not None or names.has_opaque(kept))
-    return names.has_opaque(kept)
+        return _are_on_one_line(named, cause) and (named.blamed.replaced is not None or names.has_opaque(kept, least))
+    return names.has_opaque(kept, least)

@@ -89,10 +89,11 @@ class Names:
     def traits(self, node: int) -> set[Trait]:
         return self._reader.traits(self._objects[node])
 
-    def has_opaque(self, nodes: Integers) -> bool:
-        """Whether some may own memory that we cannot weigh. The last of each class stands for all."""
+    def has_opaque(self, nodes: Integers, least: int = 1) -> bool:
+        """Whether some may own memory that we cannot weigh. Of each class with `least` of them, the last is asked."""
         kinds = self.snapshot.nodes["kind"][nodes[::-1]]
-        examples = nodes[::-1][np.unique(kinds, return_index=True)[1]].tolist()
+        _, lasts, counts = np.unique(kinds, return_index=True, return_counts=True)
+        examples = nodes[::-1][lasts[counts >= least]].tolist()
         examples += nodes[self.snapshot.are(nodes, Family.TENSOR)][-_LAST_ENTRIES:].tolist()
         # An array that is made from a tensor makes the tensor's own storage look foreign.
         parents = self.snapshot.nodes["parent"]
