@@ -10,7 +10,8 @@ from support import PNG_SIGNATURE
 pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium on the PATH")
 CELLS = [
     "%load_ext leakmagic\nrows, probes = [], []\ndef probe(data): return lambda: data",
-    "%%leakcheck -n 8\nrows.append(bytearray(90_000))\nprobes.append(probe(bytes(30_000)))  # <b>$x$</b>",
+    f"%%leakcheck -n 8\nrows.append(bytearray(90_000))  # {'wide ' * 40}\n"
+    "probes.append(probe(bytes(30_000)))  # <b>$x$</b>",
 ]
 COUNT = "len(__import__('ipywidgets').widgets.widget._instances)"
 
@@ -37,6 +38,9 @@ def test_choose_a_finding_drill_down_and_save_an_image(lab, expect):
     expect(panel.locator(".lm-blamed")).to_contain_text("rows.append")
     # The 8 arrays of the measured runs, with their headers.
     expect(panel.locator(".lm-chart circle title").last).to_contain_text("rows, run 10: 721 kB")
+    # A long line scrolls in its column, and does not run under the diagram.
+    code, diagram = (panel.locator(part).first.bounding_box() for part in ("pre", ".lm-diagram"))
+    assert code["x"] + code["width"] <= diagram["x"]
 
     panel.locator("select").first.select_option(index=1)
     expect(panel.locator(".lm-blamed")).to_contain_text("probes.append(probe(bytes(30_000)))  # <b>$x$</b>")
