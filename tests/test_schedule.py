@@ -54,6 +54,10 @@ def test_tracing_stays_within_the_runs_allowed(fixed, is_loop, last):
     assert (schedule.may_trace(last - 1), schedule.may_trace(last)) == (True, False)
 
 
+def test_loop_is_traced_however_long_it_was_measured():
+    assert Schedule(None, is_loop=True).may_trace(10_000)
+
+
 def test_snapshots_of_steady_growth_cost_time_linear_in_the_runs():
     for runs in (10, 100, 10_000):
         assert sum(follow(STEADY, runs)[1]) < 3 * runs

@@ -107,7 +107,7 @@ class Measurement:
         growths = outcome.assessment.to_explain
         is_telling = self._run >= limits.USUAL_RUNS and outcome.assessment.judge()[0] != "inconclusive"
         is_stale = [one.shape for one in growths[:1]] != [one.growths[0].shape for one in outcome.explained[:1]]
-        is_early = self._schedule.is_loop and not self._schedule.fixed_runs and is_telling and growths and is_stale
+        is_early = self._schedule.is_open_loop and is_telling and growths and is_stale
         if self._goes_on() and not is_early:
             return
         self._traces = self._lines.runs_needed(growths) > 0

@@ -44,7 +44,10 @@ class Schedule:
     """Runs are counted from the end of the warm-up."""
 
     def __init__(self, fixed_runs: int | None, is_loop: bool, clock: Callable[[], float] = time.monotonic) -> None:
-        self.fixed_runs, self.is_loop, self._clock = fixed_runs, is_loop, clock
+        self.fixed_runs, self._clock = fixed_runs, clock
+        self.is_open_loop = is_loop and not fixed_runs
+        """We choose how many of its iterations to take."""
+        self._most_runs = fixed_runs or limits.MOST_RUNS
         self._started = clock()
         self._next = fixed_runs - max(1, fixed_runs // 3) if fixed_runs and fixed_runs < _SHORT else 2
         self._snapshots = 0
@@ -57,11 +60,11 @@ class Schedule:
 
     def may_trace(self, run: int) -> bool:
         """A loop goes on as long as tracing takes: the iterations that it was given rest on an estimated period."""
-        return (self.is_loop and not self.fixed_runs) or run < (self.fixed_runs or limits.MOST_RUNS)
+        return self.is_open_loop or run < self._most_runs
 
     def _remaining(self, run: int, assessment: Assessment) -> int:
-        if self.fixed_runs or not self.is_loop:
-            return (self.fixed_runs or limits.MOST_RUNS) - run
+        if not self.is_open_loop:
+            return self._most_runs - run
         unsettled = [growth for growth in assessment.growths if not growth.trend.is_settled]
         if not self._has_steady_growth(assessment):
             wait = max((growth.trend.wait for growth in unsettled), default=0)
@@ -80,11 +83,11 @@ class Schedule:
             return False
         is_patient = self._clock() - self._started < (
             limits.LOOP_PATIENCE_SECONDS
-            if self.is_loop and not self._has_steady_growth(assessment)
+            if self.is_open_loop and not self._has_steady_growth(assessment)
             else limits.PATIENCE_SECONDS
         )
         if assessment.is_settled:
-            return self.is_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
+            return self.is_open_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
         return is_patient or (is_doubtful and run < limits.DOUBT_RUNS)
 
     def takes_snapshot(self, run: int, assessment: Assessment, is_event: bool) -> bool:

@@ -169,5 +169,5 @@ def _may_hide(names: Names, named: Cause, cause: Cause) -> bool:
         return False
     # A table that is larger each run needs no more objects for that, so the line must speak for it.
     if keeper.manner == "larger":
-        return _are_on_one_line(named, cause) and (named.blamed.replaced is not None or names.has_opaque(kept, least))
+        return _are_on_one_line(named, cause) and (named.blamed.replaced is not None or names.has_opaque(kept))
     return names.has_opaque(kept, least)
