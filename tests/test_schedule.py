@@ -21,7 +21,7 @@ def follow(found, fixed=None, is_loop=False, seconds_per_run=0, events=False):
     schedule = Schedule(fixed, is_loop, clock=lambda: run * seconds_per_run)
     while schedule.wants_measuring(run, assessment, traces=found.wait if found else 0):
         run += 1
-        schedule.running_seconds += seconds_per_run
+        schedule.note_run(seconds_per_run)
         if schedule.takes_snapshot(run, assessment, events):
             schedule.note_snapshot(run)
             snapshots.append(run)

@@ -1,12 +1,15 @@
 """What a verdict may claim, on heaps and schedules off the beaten path. Each leak has a look-alike that stays quiet."""
 
 import ctypes
+import functools
+import itertools
 import re
 
 import pytest
 from support import run_script
 
 import leakmagic
+from leakmagic.engine.schedule import Schedule
 
 DEEP = """
     class Link: pass
@@ -273,3 +276,14 @@ def test_growth_by_type_agrees_with_objgraph(tmp_path):
     """
 
     assert run_script(tmp_path, source) == "True ['Row', 'builtin_function_or_method', 'function', 'set']\n"
+
+
+@pytest.mark.parametrize("readings", range(12, 24))
+def test_leak_has_its_finding_whenever_patience_runs_out(readings, monkeypatch):
+    clock = itertools.chain([0] * readings, itertools.repeat(3600)).__next__
+    monkeypatch.setattr("leakmagic.engine.check.Schedule", functools.partial(Schedule, clock=clock))
+    kept = []
+
+    report = leakmagic.check(lambda: kept.append(bytes(4000)))
+
+    assert [(one.path, one.cell_line is not None) for one in report.findings] == [("kept[-1]", True)]

@@ -44,7 +44,7 @@ class Measurement:
         self._lines.note_run_start()
         started = time.monotonic()
         yield from self._runner.execute(tracer)
-        self._schedule.running_seconds += time.monotonic() - started
+        self._schedule.note_run(time.monotonic() - started)
         if self._collector.interrupted:
             raise KeyboardInterrupt
 

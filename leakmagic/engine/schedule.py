@@ -51,8 +51,12 @@ class Schedule:
         self._started = clock()
         self._next = fixed_runs - max(1, fixed_runs // 3) if fixed_runs and fixed_runs < _SHORT else 2
         self._snapshots = 0
-        self.running_seconds = 0.0
-        """Spent in the code under test."""
+        self._elapsed = self._running = 0.0
+
+    def note_run(self, seconds: float) -> None:
+        """The clock is read only here, so that all decisions between two runs agree."""
+        self._running += seconds
+        self._elapsed = self._clock() - self._started
 
     @staticmethod
     def _has_steady_growth(assessment: Assessment) -> bool:
@@ -81,13 +85,13 @@ class Schedule:
         is_doubtful = bool(assessment.having(Shape.DOUBTFUL))
         if remaining <= (min(traces, 1) if is_doubtful else min(traces, (run + remaining) // 3)):
             return False
-        is_patient = self._clock() - self._started < (
+        is_patient = self._elapsed < (
             limits.LOOP_PATIENCE_SECONDS
             if self.is_open_loop and not self._has_steady_growth(assessment)
             else limits.PATIENCE_SECONDS
         )
         if assessment.is_settled:
-            return self.is_open_loop and is_patient and self.running_seconds < limits.QUIET_SECONDS
+            return self.is_open_loop and is_patient and self._running < limits.QUIET_SECONDS
         return is_patient or (is_doubtful and run < limits.DOUBT_RUNS)
 
     def takes_snapshot(self, run: int, assessment: Assessment, is_event: bool) -> bool:
