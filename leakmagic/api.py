@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
+from leakmagic.analysis.ignore import as_patterns
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
 from leakmagic.engine.check import Checker
 from leakmagic.engine.schedule import Plan
 from leakmagic.report import Report
 from leakmagic.targets.function import function_target, named_watches, run_function
+from leakmagic.units import parse_bytes
 
 
 class LeakError(AssertionError):
@@ -31,10 +33,7 @@ def check(
     or up to 60 if something grows. Each of `watch` gives a number or a container, to show by run and by line.
     Growth at a path in `ignore`, or below one, leaves the verdict; `*` stands for any text.
     """
-    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError("ignore takes paths as text, such as 'history'")
-    with Checker(function_target(step), Plan(runs, warmup, named_watches(watch), patterns)) as checker:
+    with Checker(function_target(step), Plan(runs, warmup, named_watches(watch), as_patterns(ignore))) as checker:
         for _ in checker.runs:
             run_function(step)
     return checker.report()
@@ -47,13 +46,25 @@ def assert_no_leaks(
     warmup: int = DEFAULT_WARMUP,
     watch: Iterable[Callable[[], object]] = (),
     ignore: Iterable[str] = (),
+    max_bytes: float | str = 0,
 ) -> None:
-    """Like `check`, but raises `LeakError` if the verdict is `leak` or `inconclusive`."""
+    """Like `check`, but raises `LeakError` if the verdict is `leak` or `inconclusive`.
+
+    Growth of up to `max_bytes` per run, a number or text such as "2kB", does not fail.
+    """
     __tracebackhide__ = True
-    raise_if_failed(check(step, runs=runs, warmup=warmup, watch=watch, ignore=ignore))
+    budget = parse_bytes(max_bytes)
+    raise_if_failed(check(step, runs=runs, warmup=warmup, watch=watch, ignore=ignore), budget)
 
 
-def raise_if_failed(report: Report) -> None:
+def fails(report: Report, max_bytes: int) -> bool:
+    """A budget of bytes excuses neither descriptors and threads, nor a check that did not finish."""
+    is_measured = report._is_finished and not any(finding._resources for finding in report.findings)
+    is_within = max_bytes > 0 and is_measured and report.bytes_per_run is not None and report.bytes_per_run <= max_bytes
+    return report.verdict in ("leak", "inconclusive") and not is_within
+
+
+def raise_if_failed(report: Report, max_bytes: int) -> None:
     __tracebackhide__ = True
-    if report.verdict in ("leak", "inconclusive"):
+    if fails(report, max_bytes):
         raise LeakError(repr(report))

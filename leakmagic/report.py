@@ -10,6 +10,7 @@ from leakmagic.schema import decode, encode
 
 FORMAT = 1
 Verdict = Literal["leak", "cycle", "bounded", "clean", "inconclusive"]
+RunUnit = Literal["execution", "iteration", "step", "second"]
 StrPath = str | os.PathLike[str]
 THIS_CELL = "this cell"
 
@@ -207,6 +208,9 @@ class Report:
     _source: tuple[str, ...] = ()
     """The cell's lines, from the magic's own."""
     _versions: dict[str, str] = field(default_factory=dict)
+    _is_finished: bool = True
+    """If not, its figures may be far too low."""
+    _run_unit: RunUnit = "execution"
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values, in the format that `load` reads."""

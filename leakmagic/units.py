@@ -1,6 +1,17 @@
 """Numbers as the reports spell them."""
 
+import re
 from collections.abc import Mapping
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_bytes(size: float | str) -> int:
+    """A number, or text such as "2kB" or "1.5 MiB". Raises ValueError."""
+    if not (found := _SIZE.fullmatch(size.strip() if isinstance(size, str) else str(size))):
+        raise ValueError(f"a size is a number of bytes, or text such as 2kB or 1.5MiB, not {size!r}")
+    power = " kmgt".index((found[2] or " ").lower())
+    return round(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
 def spell_bytes(size: float) -> str:

@@ -1,6 +1,13 @@
 """Patterns for growth that the user intends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+
+def as_patterns(ignore: Iterable[str]) -> list[str]:
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError("ignore takes paths as text, such as 'history'")
+    return patterns
 
 
 def matches(patterns: Sequence[str], path: str) -> bool:

@@ -16,6 +16,10 @@ LOOP_PATIENCE_SECONDS = 30
 """The same for a loop with no steady growth, whose bursts may be hundreds of iterations apart."""
 DOUBT_RUNS = 16
 """A check that is in doubt takes this many, however slow they are."""
+TRAINING_EXECUTIONS = 12
+"""Each execution that steps an optimizer changes the user's model, so only doubt earns more than these."""
+MINOR_BYTES = 1000
+"""Less growth than this a run is called minor, and earns no more runs."""
 DISTRIBUTED_RUNS = 10
 """Ranks must stay in step, so none may decide for itself to run on."""
 QUIET_ITERATIONS, QUIET_SECONDS = 400, 1.0

@@ -37,6 +37,7 @@ class Checker:
         self._fixed_runs = plan.runs or (limits.DISTRIBUTED_RUNS if self._distributed else None)
         self._cleanup = ExitStack()
         self.outcome = Outcome(target, plan.warmup, plan.ignore, [WatchProbe(*watch) for watch in plan.watches])
+        self.outcome.unit = "iteration" if plan.may_end_early else "execution"
         self._runner = Runner(self.outcome, is_executing=plan.may_end_early)  # the code before a loop is the cell's
         self.runs = self._all_runs()
 

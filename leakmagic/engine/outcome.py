@@ -11,6 +11,7 @@ from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.headroom import Shortage
 from leakmagic.explain.findings import Explained
 from leakmagic.faults import Faults
+from leakmagic.report import RunUnit
 from leakmagic.targets.target import Target
 
 
@@ -22,6 +23,7 @@ class Outcome:
     warmups: int
     ignore: Sequence[str]
     watches: Sequence[WatchProbe]
+    unit: RunUnit = "execution"
     executions: int = 0
     faults: Faults = field(default_factory=Faults)
     history: History | None = None

@@ -41,6 +41,8 @@ def build_report(outcome: Outcome) -> Report:
         _types=tuple(table.changes() if table else ()),
         _source=outcome.target.lines,
         _versions=_versions(),
+        _is_finished=not (outcome.cut_short or outcome.shortage),
+        _run_unit=outcome.unit,
     )
 
 

@@ -117,7 +117,7 @@ class LeakMagics(Magics):
         if problem:
             raise UsageError(problem)
         if options.fail:
-            raise_if_failed(report)
+            raise_if_failed(report, options.max_bytes)
 
     async def _run(self, checker: Checker, cell: Cell, loop_line: int | None, quiet: bool) -> None:
         def before_run() -> None:

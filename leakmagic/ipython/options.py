@@ -15,8 +15,9 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
 from leakmagic.engine.schedule import Plan
 from leakmagic.render.files import SUFFIXES, writable_target
+from leakmagic.units import parse_bytes
 
-_WORD = re.compile(r"""(?P<flag>--\w+=)?(?P<quote>["'])(?P<text>.*?)(?P=quote)(?!\S)|\S+""")
+_WORD = re.compile(r"""(?P<flag>--[\w-]+=)?(?P<quote>["'])(?P<text>.*?)(?P=quote)(?!\S)|\S+""")
 
 PARSER = MagicArgumentParser(
     prog="%%leakcheck",
@@ -44,6 +45,7 @@ _add(
 _add("-o", dest="name", metavar="NAME", help="store the Report in this variable")
 _add("--export", metavar="FILE", action="append", default=[], help=f"write {', '.join(SUFFIXES)}; may be repeated")
 _add("--fail", action="store_true", help="raise LeakError if the verdict is leak or inconclusive")
+_add("--max-bytes", metavar="SIZE", default="0", help="growth per run that --fail lets pass, such as 2kB")
 _add("--text", action="store_true", help="print the report in place of the panel")
 _add("-q", dest="quiet", action="store_true", help="show no report")
 
@@ -57,6 +59,7 @@ class Options:
     name: str | None
     exports: list[Path]
     fail: bool
+    max_bytes: int
     text: bool
     quiet: bool
 
@@ -94,7 +97,10 @@ def parse_options(line: str, namespace: dict[str, Any]) -> Options:
     try:
         watches = [(text, partial(eval, _compiled(text), namespace)) for text in flags.watch]
         plan = Plan(flags.runs, flags.warmup, watches, flags.ignore, may_end_early="loop" in flags)
+        max_bytes = parse_bytes(flags.max_bytes)
     except ValueError as error:
         raise UsageError(str(error)) from None
     exports = list(map(export_target, flags.export))
-    return Options(plan, getattr(flags, "loop", None), flags.name, exports, flags.fail, flags.text, flags.quiet)
+    return Options(
+        plan, getattr(flags, "loop", None), flags.name, exports, flags.fail, max_bytes, flags.text, flags.quiet
+    )

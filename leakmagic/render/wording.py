@@ -4,10 +4,9 @@ import html
 import unicodedata
 from collections.abc import Iterator
 
+from leakmagic.analysis.thresholds import MINOR_BYTES
 from leakmagic.report import THIS_CELL, Finding, Report, Watch, WatchLine
 from leakmagic.units import plural, spell_by_device
-
-MINOR_BYTES = 1000
 
 
 def printable(text: str) -> str:
