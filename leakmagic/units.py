@@ -1,5 +1,6 @@
 """Numbers as the reports spell them."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -11,7 +12,7 @@ def parse_bytes(size: float | str) -> int:
     if not (found := _SIZE.fullmatch(size.strip() if isinstance(size, str) else str(size))):
         raise ValueError(f"a size is a number of bytes, or text such as 2kB or 1.5MiB, not {size!r}")
     power = " kmgt".index((found[2] or " ").lower())
-    return round(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    return round(float(found[1]) * math.pow(1024 if found[3] else 1000, power))
 
 
 def spell_bytes(size: float) -> str:
