@@ -196,7 +196,7 @@ def _holder_probes(
     for node in region.members[np.argsort(-region.member_weights(), kind="stable")[:_MOST_PATHS]].tolist():
         nodes = snapshot.lineage(node)
         root = snapshot.roots[nodes[0]]
-        # A function's local cannot be read again, so we hold what it leads to, if that is not itself replaced.
+        # Another thread's local cannot be read again, so we hold what it leads to, if that is not itself replaced.
         if len(nodes) <= _LONGEST_PATH and (root.scope is not None or len(nodes) > 1):
             yield BindingProbe(reader, root, names.bare_steps(nodes), [objects[one] for one in nodes])
     if growth.manner == "structure":

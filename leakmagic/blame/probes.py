@@ -7,15 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from statistics import median
-from types import CellType, TracebackType
+from types import TracebackType
 from typing import Any
 
 from leakmagic.blame.source import Site, Spot
-from leakmagic.heap.interpreter import referents
 from leakmagic.heap.kinds import Family
-from leakmagic.heap.links import Step, follow
+from leakmagic.heap.links import Step
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root
+from leakmagic.heap.trail import Trail
 
 _MOST_ENTRIES = 100_000
 # A line is a suspect if it takes this much of a run's growth.
@@ -89,29 +89,17 @@ class BindingProbe:
     """Watches what a path leads to, and how large that is. It holds only the path's scope."""
 
     def __init__(self, reader: Reader, root: Root, steps: Sequence[Step], objects: Sequence[object]) -> None:
-        self._reader, self._name, self._steps = reader, root.name, steps
-        self._is_bound = root.scope is not None
-        self._scope = root.scope if self._is_bound else root.value
+        self._reader, self._trail = reader, Trail(reader, root, steps)
         self._adapter = next((reader.kind(one).adapter for one in objects if reader.family(one) is Family.TENSOR), None)
         self._best: tuple[int, Site] | None = None
         self._last: _Binding | None = None
         self.replaced: int | None = None
         """The fewest steps after which the path came to lead to another object."""
 
-    def _objects(self) -> list[Any]:
-        objects = [self._scope]
-        if self._is_bound:
-            objects = (
-                referents(self._scope) or [None] if type(self._scope) is CellType else [self._scope.get(self._name)]
-            )
-        for step in self._steps:
-            objects.append(None if objects[-1] is None else follow(self._reader, objects[-1], step))
-        return objects
-
     def read(self) -> _Binding | None:
         adapter = self._adapter
         with adapter.quiet() if adapter else nullcontext():
-            objects = self._objects()
+            objects = self._trail.objects()
             # A path leads nowhere for a while if it is being rebuilt, or if a generator on it is running.
             if objects[-1] is not None:
                 states = [(adapter and adapter.state(obj)) or (id(obj), 0) for obj in objects]
@@ -123,12 +111,12 @@ class BindingProbe:
         if changed:
             self._note_replaced(changed[0])
         gain = max(0, after[1] - before[1])
-        if (gain or len(self._steps) in changed) and (self._best is None or gain > self._best[0]):
+        if (gain or len(self._trail.steps) in changed) and (self._best is None or gain > self._best[0]):
             self._best = gain, self._to_the_raise(site, before[0][-1])
 
     def _to_the_raise(self, site: Site, earlier: Hashable) -> Site:
         """An exception gets its traceback where it is caught. The new entries lead to where it was raised."""
-        entry = None if self._adapter else self._objects()[-1]
+        entry = None if self._adapter else self._trail.objects()[-1]
         spots = []
         while type(entry) is TracebackType and id(entry) != earlier:
             spots.append(Spot(entry.tb_frame.f_code, entry.tb_lineno))
@@ -138,7 +126,7 @@ class BindingProbe:
     def blame(self) -> Site | None:
         """Call after each run. If the path still leads nowhere, what it led through has been moved or taken."""
         with self._adapter.quiet() if self._adapter else nullcontext():
-            if missing := [steps for steps, obj in enumerate(self._objects()) if obj is None]:
+            if missing := [steps for steps, obj in enumerate(self._trail.objects()) if obj is None]:
                 self._note_replaced(missing[0])
         return self._best[1] if self._best else None
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from leakmagic.adapters import hidden_from_compilers
 from leakmagic.blame.source import Site, Spot
 from leakmagic.faults import Faults
+from leakmagic.heap.frames import Running, own_stack, variables_along
 from leakmagic.heap.origin import is_library, is_our_code
 
 # What we may spend at each level of detail, before we go to the next.
@@ -78,7 +79,7 @@ class Tracer:
         self._top: Spot | None = None
         self._on_events: list[_TraceFunction] = []  # by level
         self._previous: Any = None
-        self._joined: tuple[FrameType, Any] | None = None
+        self._joined: list[tuple[FrameType, Any, bool]] = []  # with how they were traced before
         self.saw_every_line = True
         """Of the top frame."""
 
@@ -88,21 +89,27 @@ class Tracer:
             for function in (self._on_call, self._on_library_event, self._on_users_event, self._on_top_event)
         )
         self._previous = sys.gettrace()
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and not self._is_top(frame):
-            frame = frame.f_back
-        if frame is not None:  # a run is an iteration, so the cell is running already
-            self._joined = frame, frame.f_trace
-            frame.f_trace = self._on_call(frame, "call", None)
+        for frame, _ in reversed(self._running()):
+            self._joined.append((frame, frame.f_trace, frame.f_trace_lines))
+            frame.f_trace, frame.f_trace_lines = Tracer._on_call(self, frame, "call", None), True
         sys.settrace(on_call)
+
+    def _running(self) -> list[Running]:
+        """If a run is an iteration, the cell is running already: the frames up to its own."""
+        stack = own_stack()
+        return stack[: max((at + 1 for at, one in enumerate(stack) if self._is_top(one.frame)), default=0)]
 
     def __exit__(self, *error: object) -> None:
         sys.settrace(self._previous)
-        if self._joined:
-            self._joined[0].f_trace, self._joined[0].f_trace_lines = self._joined[1], True
+        running = self._running()
+        for frame, _ in running:
+            frame.f_trace, frame.f_trace_lines = None, True
+        for frame, function, has_lines in self._joined:
+            frame.f_trace, frame.f_trace_lines = function, has_lines
+        variables_along(running)
         self.saw_every_line = self._level <= _TOP_FRAME
         self._level = _NO_FRAME
-        self._previous = self._joined = None
+        self._previous, self._joined = None, []
         # After an interrupt, the frames of its traceback still have our callbacks. The probes hold the user's objects.
         self._probes, self._all_probes, self._values, self._on_events = [], [], [], []
 

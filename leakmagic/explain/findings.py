@@ -121,7 +121,7 @@ class Explainer:
         if site and facts.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
             site = bytecode.skip_registrars(site)
         root = names.snapshot.roots.get(cause.holder.route.nodes[0])
-        if root and root.code and not (site and any(spot.code is root.code for spot in site.calls)):
+        if root and root.code and not (site and any(one and one.code is root.code for one in (site.top, *site.calls))):
             store = bytecode.only_store(root.code, root.variable)  # its thread is not traced
             return Site(site.top if site else None, (store,) if store else ())
         if site and (spot := deeper_spot(site)) and is_library(spot.code.co_filename) and not bytecode.can_store(spot):

@@ -84,19 +84,19 @@ def stream_words(stream: io.StringIO) -> list[int]:
     return memoryview(ctypes.string_at(id(stream), io.StringIO.__basicsize__)).cast("P").tolist()
 
 
-def survivors(pick: Callable[[list[Any]], list[Any]]) -> list[Any]:
-    """What `pick` takes of the objects that outlived the last full collection, and are not frozen.
+def tracked(pick: Callable[[list[Any]], list[Any]], generation: int) -> list[Any]:
+    """What `pick` takes of one of the collector's generations, oldest first. Frozen objects are in none.
 
     A thread that is building a tuple fails if we hold it while that thread runs. So the collector's list is made and
     dropped inside one C call, and if `pick` is Python code, it is given no tuples.
     """
     if type(pick) is BuiltinFunctionType:
-        return next(map(pick, map(gc.get_objects, [OLDEST])))
+        return next(map(pick, map(gc.get_objects, [generation])))
     box: list[list[Any]] = []
     kept: list[Any] = []
     wanted = map(is_not, map(type, chain.from_iterable(box)), repeat(tuple))
     take = map(kept.extend, [compress(chain.from_iterable(box), wanted)])
-    deque(chain(map(box.append, map(gc.get_objects, [OLDEST])), take, map(list.clear, box)), maxlen=0)
+    deque(chain(map(box.append, map(gc.get_objects, [generation])), take, map(list.clear, box)), maxlen=0)
     return pick(kept)
 
 

@@ -9,11 +9,11 @@ from types import FrameType, MemberDescriptorType, TracebackType
 from typing import Any, NamedTuple
 
 from leakmagic.heap.classes import attributes, class_name, is_a, members, mro
+from leakmagic.heap.frames import running_stacks
 from leakmagic.heap.interpreter import local_variables, referents
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.origin import is_our_code
 from leakmagic.heap.reader import Reader
-from leakmagic.heap.roots import running_stacks
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _EXCEPTION_FIELDS = ("__traceback__", "__cause__", "__context__", "args")
@@ -147,4 +147,4 @@ def _has_returned(frame: FrameType) -> bool:
     flags = frame.f_code.co_flags
     if flags & _SUSPENDABLE or not flags & inspect.CO_OPTIMIZED or is_our_code(frame.f_code):
         return False
-    return not any(running is frame for stack in running_stacks() for running in stack)
+    return not any(running.frame is frame for _, stack in running_stacks() for running in stack)

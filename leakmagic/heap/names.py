@@ -14,6 +14,7 @@ from leakmagic.analysis.graph import Integers
 from leakmagic.heap import labels, walk
 from leakmagic.heap.classes import attributes, class_module, class_name, mro
 from leakmagic.heap.handle import Handle, handles_along
+from leakmagic.heap.interpreter import referents
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.links import LONGEST_LINK, OWN_DICT, Step, Via, bare_links, links
 from leakmagic.heap.origin import is_library, is_users_class, is_users_module
@@ -197,13 +198,25 @@ class Names:
         steps = [step for step, _ in pairs]
         if root.is_namespace and steps and steps[0].via is Via.KEY:
             steps[0] = Step(Via.ATTRIBUTE, str(steps[0].key))
-        name = root.name if root.scope is None or root.name.isidentifier() else f"globals()[{excerpt(root.name)!r}]"
+        is_spellable = root.scope is None or root.code or root.name.isidentifier()
+        name = root.name if is_spellable else f"globals()[{excerpt(root.name)!r}]"
         if root.tier is Tier.UNNAMED:
             name = f"(unnamed {self.name(nodes[0])})"
         is_users = root.tier in (Tier.USER, Tier.FRAME, Tier.REBOUND, Tier.SHOWN) or (
             root.is_namespace and is_users_module(name)
         )
+        # A library's function, such as `fit`, may be all that holds the user's own object.
+        is_users |= root.code is not None and any(is_users_class(type(self._objects[one])) for one in nodes[-3:])
         return Route(Path(name, tuple(steps)), [nodes[0], *(node for _, node in pairs)], is_users)
+
+    def open_dicts(self, node: int) -> bool:
+        """Give those on its path their `__dict__`, as naming will. True if that changes their signatures."""
+        objects = [self._objects[one] for one in self.snapshot.lineage(node)[-_NAMED_AT_EACH_END:]]
+        instances = [obj for obj in objects if self._reader.kind(obj).rule.dict_at]
+        before = list(map(id, referents(*instances)))
+        for obj in instances:
+            attributes(obj)
+        return list(map(id, referents(*instances))) != before
 
     def bare_steps(self, nodes: Sequence[int]) -> list[Step]:
         """One for each reference, for `links.follow`."""

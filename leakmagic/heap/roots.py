@@ -4,19 +4,18 @@ import asyncio
 import contextvars
 import dis
 import enum
-import inspect
 import re
 import sys
 import threading
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, repeat
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from leakmagic.heap.classes import attributes, class_module, is_a
-from leakmagic.heap.interpreter import local_variables
-from leakmagic.heap.origin import is_library, is_our_code, is_our_module, is_plumbing_module
+from leakmagic.heap.frames import Locals, module_name, running_stacks, variables_along
+from leakmagic.heap.origin import is_library, is_our_module, is_plumbing_module
 
 RESULT_NAME = re.compile(r"_{1,3}|_\d+")
 """IPython's names for what cells have shown."""
@@ -37,6 +36,7 @@ class Tier(enum.IntEnum):
     OURS = 8
     GARBAGE = 9
     UNNAMED = 10  # what C code holds, or has lost
+    UNCOLLECTED = 11  # garbage that waits for the user's own collections
 
 
 class Root(NamedTuple):
@@ -46,7 +46,7 @@ class Root(NamedTuple):
     tier: Tier
     value: Any
     scope: Any = None
-    """The dict or the cell in which the name is bound, if it can be read again."""
+    """The dict, the cell or the `Locals` in which the name is bound, if it can be read again."""
     code: CodeType | None = None
     variable: str = ""
     """For a running function's local."""
@@ -114,24 +114,20 @@ def context_roots() -> Iterator[Root]:
 
 
 def frame_roots() -> list[Root]:
-    """The locals of every thread's running functions."""
+    """The locals of every thread's running functions. The outermost come first, since they last longest."""
     roots: list[Root] = []
-    for stack in running_stacks():
-        is_plumbing = any(is_plumbing_module(_module_name(frame)) for frame in stack)
-        callee: list[tuple[str, Any]] = []
-        for frame in stack:
+    for thread, stack in running_stacks():
+        is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(one.frame)) for one in stack), False
+        for (frame, _), found in zip(stack[::-1], variables_along(stack)[::-1], strict=True):
             code = frame.f_code
-            if is_our_code(code) or not code.co_flags & inspect.CO_OPTIMIZED:
-                callee = []
-                continue
-            is_observed = frame.f_trace is not None or any(value is frame for _, value in callee)
-            callee = local_variables(frame, is_observed)
-            tier = Tier.FRAME if not is_library(code.co_filename) else Tier.PLUMBING if is_plumbing else Tier.SHELL
+            is_users = not is_library(code.co_filename)
+            is_called_by_user = is_users or (is_called_by_user and not is_plumbing_module(module_name(frame)))
+            tier = Tier.FRAME if is_users else Tier.PLUMBING if is_plumbing and not is_called_by_user else Tier.SHELL
             if tier is Tier.PLUMBING:
-                roots += (Root("plumbing", tier, value, is_barrier=True) for _, value in callee if _is_side_loop(value))
+                roots += (Root("plumbing", tier, value, is_barrier=True) for _, value in found if _is_side_loop(value))
+            scope = Locals(code) if thread == threading.get_ident() else None
             roots += (
-                Root(f"{code.co_name}() → local {name!r}", tier, value, code=code, variable=name)
-                for name, value in callee
+                Root(f"{code.co_name}() → local {name!r}", tier, value, scope, code, name) for name, value in found
             )
     return roots
 
@@ -140,21 +136,3 @@ def _is_side_loop(obj: object) -> bool:
     """An event loop that runs no cells. Libraries' tables lead to the kernel's, and to the timers that it sets."""
     running_cells = (threading.get_ident(), threading.main_thread().ident)
     return is_a(obj, asyncio.BaseEventLoop) and attributes(obj).get("_thread_id") not in running_cells
-
-
-def running_stacks() -> Iterator[list[FrameType]]:
-    """Each innermost first. Our own frames at the top are left out: one that held itself would never be freed."""
-    tops = sys._current_frames()
-    while tops:
-        frame: FrameType | None = tops.popitem()[1]
-        stack: list[FrameType] = []
-        while frame is not None:
-            if stack or not is_our_code(frame.f_code):
-                stack.append(frame)
-            frame = frame.f_back
-        yield stack
-
-
-def _module_name(frame: FrameType) -> str:
-    name = dict.get(frame.f_globals, "__name__")
-    return name if type(name) is str else ""

@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import compress, filterfalse, repeat
+from itertools import compress, count, filterfalse, repeat
 from operator import is_
 from types import CoroutineType, FrameType, FunctionType, GeneratorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from leakmagic.analysis.history import NAMESPACE, RootInfo, Totals
 from leakmagic.faults import pinning_nothing
 from leakmagic.heap import walk
 from leakmagic.heap.classes import class_module, class_name
-from leakmagic.heap.interpreter import item_at, referents, stream_words, survivors
+from leakmagic.heap.interpreter import OLDEST, item_at, referents, stream_words, tracked
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.origin import is_our_code, is_our_module, is_users_class
 from leakmagic.heap.reader import Reader
@@ -31,6 +31,7 @@ _UNLIMITED_KEYS = 2**31 - 1
 # Autograd nodes are not among Python's blocks. Past this many more, a thread must be outrunning the walk.
 _SPARE_NODES = 20_000_000
 _USERS = (Tier.USER, Tier.FRAME, Tier.REBOUND)
+_NEVER_HOLDERS = (Tier.PLUMBING, Tier.UNCOLLECTED)
 _IN_CLASS_TABLES = frozenset(map(id, (WrapperDescriptorType, MethodDescriptorType, weakref.ref)))
 _NOBODY = object()
 
@@ -143,10 +144,13 @@ class Heap:
         barriers: Iterable[object] = (),
         garbage: Sequence[object] = (),
         wanted: object = _NOBODY,
+        since: list[object] | None = None,
     ) -> T:
         """Take a snapshot and `use` it. Raises OverflowError if it would take more than `room` bytes.
 
         The roots of the whole process are added to those found. The walk enters none of `barriers`.
+        It expects that garbage has just been collected. If not, give `since`: a list that was made when the collector
+        was paused for us. What is newer is our own.
         """
         limit = min(room // BYTES_PER_NODE, 3 * sys.getallocatedblocks() + _SPARE_NODES)
 
@@ -154,7 +158,7 @@ class Heap:
             with self.reader.reading():
                 snapshot = Snapshot(self.reader, self.walker.begin(self.reader.rule, wanted, limit))
                 try:
-                    _Walk(self, snapshot).run(find_roots(), tiers, barriers, garbage)
+                    _Walk(self, snapshot, since).run(find_roots(), tiers, barriers, garbage)
                     return use(snapshot)
                 finally:
                     self.walker.end()
@@ -168,7 +172,7 @@ class Heap:
         if key not in self._signatures:
             room = _UNLIMITED_KEYS if root.is_namespace else walk.KEY_ROOM
             signature = self._signatures[key] = self.walker.add_root(group, room)
-            is_ours, is_plumbing = root.tier in (Tier.OURS, Tier.GARBAGE), root.tier is Tier.PLUMBING
+            is_ours, is_plumbing = root.tier in (Tier.OURS, Tier.GARBAGE), root.tier in _NEVER_HOLDERS
             is_unnamed, is_rebound = root.tier is Tier.UNNAMED, root.tier is Tier.REBOUND
             self._roots[signature] = RootInfo(
                 root.name, root.tier in _USERS, is_unnamed, is_plumbing, is_ours, is_rebound
@@ -187,7 +191,9 @@ class Heap:
 class _Walk:
     """Leads the walker through the tiers."""
 
-    def __init__(self, heap: Heap, snapshot: Snapshot) -> None:
+    def __init__(self, heap: Heap, snapshot: Snapshot, since: list[object] | None) -> None:
+        self._since = since
+        self._unheld: list[Any] = []
         self._heap, self._walker, self._snapshot, self._reader = heap, heap.walker, snapshot, heap.reader
         self._claimed: dict[Tier, list[Root]] = defaultdict(list)
         self._classes: list[walk.Start] = []
@@ -218,6 +224,8 @@ class _Walk:
                 old = self._heap.old_sorts = self._heap.old_sorts or {root.name for root in held}
                 self._spread(tier, [root for root in held if root.name in old], has_libraries=True)
                 waiting[tier] += (root for root in held if root.name not in old)
+            elif tier is Tier.UNCOLLECTED and self._since is not None:
+                waiting[tier] += (Root("garbage", tier, obj) for obj in self._walker.unmarked(self._unheld))
             self._spread(tier, waiting.pop(tier, []), has_libraries=Tier.LIBRARY in tiers[: done + 1])
             self._snapshot.spans[tier] = range(first, len(self._snapshot.objects))
             if tier not in (Tier.OURS, Tier.GARBAGE):
@@ -227,7 +235,7 @@ class _Walk:
                 if tier in _USERS:
                     self._snapshot.users_kinds += np.flatnonzero(added[:, 0]).tolist()
                 objects += int(added[:, 0].sum())
-                if tier is not Tier.PLUMBING:
+                if tier not in _NEVER_HOLDERS:
                     visible = _padded(visible, len(added)) + added
 
         snapshot, array = self._snapshot, self._heap.array
@@ -274,9 +282,18 @@ class _Walk:
         checks = [adapter.is_unavoidable_garbage for adapter in self._reader.adapters]
         return [Root("ours", Tier.OURS, obj) for obj in garbage if any(check(obj) for check in checks)]
 
+    def _unreached(self) -> list[Any]:
+        found = tracked(self._walker.unmarked, OLDEST)
+        if self._since is not None:
+            self._walker.mark(self._since, False)
+            young = tracked(self._walker.unmarked, 0)
+            del young[next(compress(count(), map(is_, young, repeat(self._since))), 0) :]
+            found += tracked(self._walker.unmarked, 1) + young
+        return found
+
     def _held_from_c(self) -> list[Any]:
         """The unreached objects whose reference counts exceed what the others explain."""
-        unreached = survivors(self._walker.unmarked)
+        unreached = self._unreached()
         unreached.append([])  # for its count, which has our own references alone
         references, holders, opened = [], unreached, set[int]()
         while holders:
@@ -293,6 +310,8 @@ class _Walk:
         counts = np.fromiter(map(sys.getrefcount, unreached), np.int64, len(unreached))
         is_held = counts - counts[-1] > known.searchsorted(addresses, "right") - known.searchsorted(addresses)
         held = [obj for obj in compress(unreached, is_held.tolist()) if not _is_no_holder(obj)]
+        if self._since is not None:
+            self._unheld = list(compress(unreached[:-1], (~is_held).tolist()))
         streams = np.flatnonzero(np.isin(self._heap.array(walk.NODES)["kind"], list(self._reader.text_streams)))
         buffers = {word for node in streams.tolist() for word in stream_words(self._snapshot.objects[node])}
         held = [obj for obj in held if id(obj) not in buffers]
