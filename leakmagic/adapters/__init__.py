@@ -17,6 +17,8 @@ _KNOWN: tuple[tuple[str, str, Callable[[Any], Adapter]], ...] = (
     ("torch", "autograd", Torch),
     ("pyarrow", "default_memory_pool", Arrow),
 )
+TRAINERS = ("torch",)
+"""The modules whose adapters have `step_hooks`."""
 
 
 @cache
@@ -24,8 +26,8 @@ def _adapter(make: Callable[[Any], Adapter], module: Any) -> Adapter:
     return make(module)
 
 
-def loaded() -> list[Adapter]:
-    found = ((make, sys.modules.get(name), sign) for name, sign, make in _KNOWN)
+def loaded(only: str = "") -> list[Adapter]:
+    found = ((make, sys.modules.get(name), sign) for name, sign, make in _KNOWN if only in ("", name))
     return [_adapter(make, module) for make, module, sign in found if sign in attributes(module)]
 
 

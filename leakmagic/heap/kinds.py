@@ -114,6 +114,25 @@ class OperatorWatch:
         raise NotImplementedError
 
 
+OnOptimizerStep = Callable[[object, Hashable, bool], None]
+"""Gets the optimizer, a key for what it optimizes, and whether this is inside a backward pass."""
+OnModuleCall = Callable[[object, str], None]
+"""Gets the module or the compiled function, and its name."""
+
+
+class StepHooks:
+    """Sees a library's outermost optimizer steps and module calls, on every thread."""
+
+    def open(self) -> None:
+        raise NotImplementedError
+
+    def watch_modules(self, on: bool) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
 class Adapter:
     """All that is known of one library. An adapter overrides what its library has."""
 
@@ -195,6 +214,10 @@ class Adapter:
         self, read: Callable[[], int], note: Callable[[str, int], None], faults: Faults
     ) -> OperatorWatch | None:
         """`note` gets each operator's name, and the rise in `read` that its results do not explain."""
+        return None
+
+    def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks | None:
+        """`on_step` is called after a step, and `on_call` before a call."""
         return None
 
     def records_operators(self, code: CodeType) -> bool:

@@ -9,12 +9,23 @@ from typing import Any
 from leakmagic.adapters.torch import devices
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
 from leakmagic.adapters.torch.operators import DispatchMode, ModeStack
+from leakmagic.adapters.torch.steps import TorchSteps
 from leakmagic.adapters.torch.storages import STORAGE_OVERHEAD, DeviceMemory, Storages
 from leakmagic.adapters.torch.tensors import REFUSALS, TENSOR_OVERHEAD, Tensors
 from leakmagic.adapters.torch.unwind import METADATA_KEY
 from leakmagic.faults import Faults
 from leakmagic.heap.classes import class_name, is_a, members, mro
-from leakmagic.heap.kinds import Adapter, Family, Layout, Mode, OperatorWatch, Trait
+from leakmagic.heap.kinds import (
+    Adapter,
+    Family,
+    Layout,
+    Mode,
+    OnModuleCall,
+    OnOptimizerStep,
+    OperatorWatch,
+    StepHooks,
+    Trait,
+)
 
 # These record the operators that they see.
 _RECORDERS = re.compile(r"[/\\]torch[/\\](?:_export|_functorch|export|fx|jit|onnx)[/\\]")
@@ -148,6 +159,9 @@ class Torch(Adapter):
     ) -> OperatorWatch | None:
         stack = ModeStack(self._module)
         return DispatchMode(stack, self._tensors, read, note, faults) if stack.works and stack.is_safe else None
+
+    def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks:
+        return TorchSteps(self._module, self.hidden_from_compiler, on_step, on_call, faults)
 
     def records_operators(self, code: CodeType) -> bool:
         # Libraries often ask `is_tracing()` and the like, which starts nothing.
