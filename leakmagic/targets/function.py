@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
@@ -39,6 +40,18 @@ def function_target(step: Callable[[], object]) -> Target:
     function = _function(step)
     rebound = rebound_names([function.__code__] if function else [])
     return Target("step", lambda: _roots(step, rebound), [function.__globals__] if function else [], _is_step)
+
+
+def body_target(test: Callable[..., object], names: Callable[[], dict[str, object]]) -> Target:
+    """A test's own function, below any decorators. `names` gives its fixtures."""
+    body = inspect.unwrap(test)
+    target, code = function_target(body), getattr(_function(body), "__code__", None)
+
+    def roots() -> Iterator[Root]:
+        yield from (Root(name, Tier.USER, value) for name, value in names().items())
+        yield from target.roots()
+
+    return replace(target, roots=roots, is_top=lambda frame: frame.f_code is code)
 
 
 def named_watches(watches: Any) -> list[tuple[str, Callable[[], object]]]:
