@@ -143,6 +143,8 @@ class Planter(Watcher):
 
     def resume(self) -> None:
         """Take up this thread's running frames."""
+        if self._is_looking:
+            self._look()
         self._traced -= {one for one in self._traced.copy() if one[0] == threading.get_ident()}
         frame: FrameType | None = sys._getframe()
         while frame is not None and self._is_looking:
@@ -230,15 +232,19 @@ class Planter(Watcher):
         self._must_look = True
         self._look()
 
+    def _rely_on_hook(self) -> None:
+        if not self._must_look and not self._traced:
+            self._is_looking = False
+            self._leave()
+
     def _on_test(self, frame: FrameType) -> None:
         try:
             self._hide_in_time()
             if id(frame.f_code) not in self._originals:  # a compiler, working out the constant
                 self._on_compile()
                 return
-            if self._is_looking and not self._must_look and not self._traced and self._place.counts(frame):
-                self._is_looking = False
-                self._leave()
+            if self._is_looking and self._place.counts(frame):
+                self._rely_on_hook()
             self._step(frame)
         except Exception as error:
             self._fail(error)
@@ -263,11 +269,16 @@ class Planter(Watcher):
 
     def _on_call(self, frame: FrameType) -> None:
         self._hide_in_time()
-        code = frame.f_code
+        code, module, planted = frame.f_code, module_of(frame), len(self._parents)
         if id(code) in self._originals:
+            if self._place.line:
+                self._rely_on_hook()
             return
-        self._plant_inside(code, module_of(frame))
-        if not self._has_place(frame):
+        self._plant_inside(code, module)
+        # Another module's function may only share the step's name.
+        if len(self._parents) > planted and (self._place.line or module == "__main__"):
+            self._rely_on_hook()
+        elif not self._has_place(frame):
             if code.co_name != "<module>" and not self._place.may_come_to_be_in(code):
                 self._dismissed.add(key(code))
         elif self._place.line:
