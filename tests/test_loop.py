@@ -1,6 +1,12 @@
+import ast
+import inspect
+import textwrap
+
 import pytest
 from IPython.core.error import UsageError
 from support import needs_torch
+
+from leakmagic.targets.loop_choice import chosen_loop
 
 LEAK = "kept.append(bytes(50_000))"
 
@@ -75,7 +81,7 @@ def test_report_names_the_loop_it_chose(check, body, options, line):
         ("--loop", "x = [i for i in range(9)]", "has none"),
         ("--loop 2", "for i in range(9): pass", "no loop starts on line 2; loops start on: 3"),
         ("--loop 0", "for i in range(9): pass", "no loop starts on line 0"),
-        ("--loop", "def f():\n    for i in range(9): pass\nf()", "inside a function"),
+        ("--loop", "@numba.njit\ndef f():\n    for i in range(9): pass\nf()", "inside a compiled function"),
     ],
 )
 def test_cell_with_no_such_loop_is_refused_before_it_runs(shell, options, cell, cause):
@@ -104,6 +110,128 @@ def test_growth_that_stops_is_not_reported_as_a_leak(check, iterations):
     report = check("kept = []", f"for i in range({iterations}):\n    if i < 12: kept.append(i / 7)", "--loop")
 
     assert (report.verdict, report.findings) == ("clean", ())
+
+
+IN_FUNCTION = "def train():\n    kept = []\n    for i in range({}):\n        {}\ntrain()"
+IN_METHOD = f"""
+class Trainer:
+    def fit(self, kept):
+        for i in range(10**6):
+            {LEAK}
+Trainer().fit([])
+"""
+IN_NESTED = f"""
+def main():
+    def epoch(kept):
+        for i in range(10**6):
+            {LEAK}
+    epoch([])
+main()
+"""
+REBOUND = "def train():\n    kept = b''\n    for i in range(10**6):\n        kept += bytes(50_000)\ntrain()"
+
+
+@pytest.mark.parametrize(
+    ("cell", "path"),
+    [
+        (IN_FUNCTION.format(10**6, LEAK), "train() → local 'kept'[-1]"),
+        (IN_FUNCTION.format(15, LEAK), "train() → local 'kept'[-1]"),
+        (IN_METHOD, "fit() → local 'kept'[-1]"),
+        (IN_NESTED, "epoch() → local 'kept'[-1]"),
+        (REBOUND, "train() → local 'kept'"),
+    ],
+)
+def test_local_of_the_function_that_has_the_loop_is_a_holder(check, cell, path):
+    report = check("", cell, "--loop")
+
+    assert (report.verdict, report.findings[0].path, report.findings[0].source_line.line) == ("leak", path, 5)
+    assert report.bytes_per_run == pytest.approx(50_000, rel=0.01)
+
+
+def test_function_whose_loop_keeps_nothing_is_clean(check):
+    assert check("", IN_FUNCTION.format(10**6, "kept = [bytes(50_000)]"), "--loop").verdict == "clean"
+
+
+DEFINES = """
+def outer(n):
+    @functools.cache
+    def inner():
+        "Counts."
+        total = 0
+        for i in range(n):
+            total += 1
+        return total
+    return inner
+made = outer({})
+made()
+"""
+
+
+@pytest.mark.parametrize("iterations", [4, 999])
+def test_functions_are_ordinary_after_the_check(shell, check, iterations):
+    check("import functools", DEFINES.format(iterations), "--loop -n 4")
+    made, outer = shell.user_ns["made"], shell.user_ns["outer"]
+
+    assert (made(), outer(500)(), made.__doc__) == (iterations, 500, "Counts.")
+    for function in (inspect.unwrap(made), outer, inspect.unwrap(outer(1))):
+        assert not any(type(constant).__name__ == "Ticker" for constant in function.__code__.co_consts)
+
+
+def test_iterations_on_another_thread_are_not_runs_and_are_not_stopped(shell, check):
+    cell = """
+    def count(n, in_thread):
+        for i in range(n):
+            if in_thread:
+                done.append(pool.submit(count, 50, False).result())
+        return n
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        count(99, True)
+    """
+
+    report = check("import concurrent.futures; done = []", cell, "--loop -n 4")
+
+    assert shell.user_ns["done"] == [50] * report.executions == [50] * 6
+
+
+EARLIER = """
+import functools
+def learn(loss): loss.backward()
+def step(): learn(None)
+@functools.wraps(step)
+def wrapped(): pass
+def idle(): idle()
+class Agent:
+    def update(self): self.learn()
+    def learn(self): self.loss.backward()
+agent = Agent()
+"""
+EPOCHS = "for epoch in epochs:\n    a = 1\n    b = 2\n    for batch in data:  # batches\n        {}\n"
+
+
+@pytest.mark.parametrize(
+    ("cell", "comment"),
+    [
+        (EPOCHS.format("step()"), "batches"),
+        (EPOCHS.format("wrapped()"), "batches"),
+        (EPOCHS.format("agent.update()"), "batches"),
+        (EPOCHS.format("idle()"), "epochs"),
+        (EPOCHS.format("optimizer.step()"), "epochs"),
+        ("def step(): pass\n" + EPOCHS.format("step()"), "epochs"),
+        ("def one(): two()\ndef two(): loss.backward()\n" + EPOCHS.format("one()"), "batches"),
+        ("class A:\n    def go(self): loss.backward()\n" + EPOCHS.format("a.go()"), "batches"),
+        (f"def fit():\n{textwrap.indent(EPOCHS.format('step()'), '  ')}fit()", "batches"),
+        ("def run():\n    for x in data: step()  # batches\nfor epoch in epochs:\n    run()\n    a = 1", "batches"),
+        ("def unused():\n    for x in data: step()\nfor epoch in epochs: pass", "epochs"),
+        ("def log():\n    for x in data: a; b; c\nfor epoch in epochs: log()", "epochs"),
+        ("def again():\n    for x in data: again(); step()  # batches\nagain()", "batches"),
+        ("@torch.compile\ndef run():\n    for x in data: step()\nfor epoch in epochs: run()", "epochs"),
+    ],
+)
+def test_default_loop_follows_calls_to_backward(cell, comment):
+    namespace = {}
+    exec(compile(EARLIER, "earlier.py", "exec"), namespace)
+
+    assert comment in cell.splitlines()[chosen_loop(ast.parse(cell), None, namespace) - 1]
 
 
 def test_cell_that_climbs_only_inside_gets_a_hint(check):

@@ -17,6 +17,7 @@ from leakmagic.heap.roots import Root, Tier, rebound_names, variables
 from leakmagic.report import THIS_CELL
 from leakmagic.targets import loop
 from leakmagic.targets.carried import CarriedError
+from leakmagic.targets.loop_choice import is_in_function
 from leakmagic.targets.mute import muted
 from leakmagic.targets.target import Target
 
@@ -77,6 +78,7 @@ class Cell:
         self._source = source
         self._has_run = False
         self.compile()
+        self._plain = self.codes
 
     def compile(self, ticks: tuple[int, loop.Ticker] | None = None) -> None:
         """`ticks` is a loop's line, and what each iteration calls. The last expression goes apart, to be shown."""
@@ -88,7 +90,7 @@ class Cell:
         with self._shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
             self.codes: list[CodeType] = [self._shell.compile(tree, self._filename, mode) for tree, mode in parts]
         if ticks:
-            self.codes[0] = loop.bind(self.codes[0], ticks[1])
+            self.codes[0] = loop.bind(self.codes[0], ticks[1], self._plain)
 
     def _ends_with_semicolon(self, statement: ast.stmt) -> bool:
         lines = split_lines(self._source)
@@ -103,7 +105,9 @@ class Cell:
         return frame.f_code is self.codes[0] or frame.f_code is self.codes[-1]
 
     def target(self, loop_line: int | None = None) -> Target:
-        shell, rebound = self._shell, rebound_names(self.codes, loop_line or 0)
+        # The lines below a function's loop are not those that it repeats.
+        repeated = [] if loop_line and is_in_function(self.tree, loop_line) else self.codes
+        shell, rebound = self._shell, rebound_names(repeated, loop_line or 0)
         namespaces = [shell.user_global_ns] + [shell.user_ns] * (shell.user_ns is not shell.user_global_ns)
 
         def roots() -> Iterator[Root]:

@@ -2,15 +2,19 @@
 
 import ast
 import copy
-from collections.abc import Callable, Iterator
-from types import CodeType
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
 
-from IPython.core.error import UsageError
+from leakmagic.targets.loop_choice import Function, Loop, chosen_loop, default_loop
 
-Loop = ast.For | ast.AsyncFor | ast.While
+__all__ = ["StopCell", "Ticker", "bind", "chosen_loop", "default_loop", "with_ticks"]
+
 # A constant that we swap for a live object once compiled, so that no name of ours enters the user's namespace.
 _MARKER = "leakmagic: the start of an iteration"
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 class StopCell(BaseException):
@@ -20,61 +24,73 @@ class StopCell(BaseException):
 class Ticker:
     """The constant that each iteration calls."""
 
-    def __init__(self, tick: Callable[[], None]) -> None:
-        self.tick = tick
+    def __init__(self, tick: Callable[[], object]) -> None:
+        self._tick = tick
+        self._home = os.getpid(), threading.get_ident()
+        self._is_ticking = False
+        self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+        self.plain: dict[tuple[str, int], CodeType] = {}
+        """The code of the cell's functions with no ticks, by name and first line."""
+
+    def tick(self) -> None:
+        """A function's loop may also run in a worker, or for a watch. Those iterations are no runs."""
+        if not self._is_ticking and self._home == (os.getpid(), threading.get_ident()):
+            try:
+                self._is_ticking = True
+                self._tick()
+            finally:
+                self._is_ticking = False
+
+    def note(self, function: FunctionType) -> FunctionType:
+        """Decorates each function that has the loop inside it."""
+        self._functions.add(function)
+        return function
 
     def close(self) -> None:
         """The collector does not look into code, so it could never free a cycle through this constant."""
-        self.tick = lambda: None
+        self._tick = int
+        for function in list(self._functions):
+            code = function.__code__
+            function.__code__ = self.plain.get((code.co_name, code.co_firstlineno), code)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ticker, (int,)
 
 
-def _outside_scopes(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, _SCOPES):
-            yield child
-            yield from _outside_scopes(child)
-
-
-def _loops(tree: ast.AST) -> list[Loop]:
-    return [node for node in _outside_scopes(tree) if isinstance(node, Loop)]
-
-
-def _calls_backward(loop: Loop) -> bool:
-    called = (node.func for node in _outside_scopes(loop) if isinstance(node, ast.Call))
-    return any(getattr(function, "attr", getattr(function, "id", "")) == "backward" for function in called)
-
-
-def default_loop(tree: ast.Module) -> int | None:
-    """The line of the innermost loop that calls `backward`, else of the one with the most statements of its own."""
-    loops = _loops(tree)
-    training = [loop for loop in loops if _calls_backward(loop) and not any(map(_calls_backward, _loops(loop)))]
-    best = training[0] if training else max(reversed(loops), key=lambda loop: len(loop.body), default=None)
-    return best.lineno if best else None
-
-
-def chosen_loop(tree: ast.Module, line: int | None) -> int:
-    starts = [loop.lineno for loop in _loops(tree)]
-    if chosen := (line if line in starts else None if line is not None else default_loop(tree)):
-        return chosen
-    hidden = [node.lineno for node in ast.walk(tree) if isinstance(node, Loop) and node.lineno not in starts]
-    if line in hidden or (hidden and not starts):
-        raise UsageError("--loop cannot use a loop inside a function or a class: move the loop into the cell itself")
-    if not starts:
-        raise UsageError("--loop needs a for or while loop, and this cell has none")
-    raise UsageError(f"no loop starts on line {line}; loops start on: {', '.join(map(str, starts))}")
+def _expression(source: str, at: ast.stmt) -> ast.expr:
+    expression = ast.parse(source, mode="eval").body
+    for node in ast.walk(expression):
+        ast.copy_location(node, at)
+        node.end_lineno, node.end_col_offset = at.lineno, at.col_offset  # type: ignore[attr-defined]
+    return expression
 
 
 def with_ticks(tree: ast.Module, line: int) -> ast.Module:
     tree = copy.deepcopy(tree)
-    loop = next(loop for loop in _loops(tree) if loop.lineno == line)
-    tick = ast.parse(f"{_MARKER!r}.tick()").body[0]
-    for node in ast.walk(tick):
-        ast.copy_location(node, loop.body[0])
-        node.end_lineno, node.end_col_offset = loop.body[0].lineno, loop.body[0].col_offset  # type: ignore[attr-defined]
-    loop.body.insert(0, tick)
+    loop = next(node for node in ast.walk(tree) if isinstance(node, Loop) and node.lineno == line)
+    tick = _expression(f"{_MARKER!r}.tick()", loop.body[0])
+    loop.body.insert(0, ast.copy_location(ast.Expr(tick), tick))
+    for node in ast.walk(tree):
+        if isinstance(node, Function) and loop in ast.walk(node):
+            node.decorator_list.append(_expression(f"{_MARKER!r}.note", node))
     return tree
 
 
-def bind(code: CodeType, ticker: Ticker) -> CodeType:
-    constants = (ticker if type(value) is str and value == _MARKER else value for value in code.co_consts)
-    return code.replace(co_consts=tuple(constants))
+def _inside(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield constant
+            yield from _inside(constant)
+
+
+def _bound(value: Any, ticker: Ticker) -> Any:
+    if type(value) is CodeType:
+        return value.replace(co_consts=tuple(_bound(constant, ticker) for constant in value.co_consts))
+    return ticker if type(value) is str and value == _MARKER else value
+
+
+def bind(code: CodeType, ticker: Ticker, plain: Iterable[CodeType]) -> CodeType:
+    """`plain` is the cell with no ticks."""
+    ticker.plain = {(one.co_name, one.co_firstlineno): one for part in plain for one in _inside(part)}
+    bound: CodeType = _bound(code, ticker)
+    return bound
