@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import wraps
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -12,7 +13,13 @@ from leakmagic.faults import Faults
 from leakmagic.heap.classes import attributes, class_name
 from leakmagic.heap.kinds import OnModuleCall, OnOptimizerStep, StepHooks
 
-_COMPILER = "torch._dynamo.eval_frame"
+Function = Callable[..., Any]
+_STEPS, _CALLS = "the optimizer's steps", "the calls of modules"
+_EXPORT = "torch.export._trace"
+
+
+def _names_in(module: str) -> dict[str, Any]:
+    return attributes(sys.modules.get(module))
 
 
 class TorchSteps(StepHooks):
@@ -21,96 +28,90 @@ class TorchSteps(StepHooks):
     def __init__(
         self,
         torch: Any,
-        hide: Callable[[Callable[..., Any]], Callable[..., Any]],
+        hide: Callable[[Function], Function],
         on_step: OnOptimizerStep,
         on_call: OnModuleCall | None,
         faults: Faults,
     ) -> None:
         self._torch, self._hide, self._on_step, self._on_call, self._faults = torch, hide, on_step, on_call, faults
         self._undo, self._imports = ExitStack(), ImportWatch()
-        self._is_open = True
-        self._wants_calls = False
+        self._is_open = self._wants_calls = True
+        self._step_table: dict[str, Any] = {}
+        """The attributes of the optimizers' table of hooks."""
+        self._module_hooks: dict[int, Any] = {}
         self._compiled: dict[int, int] = {}
         """By thread, the address of the frame that entered compiled code."""
-        self._module_hooks: dict[int, Any] = {}
+        self._tracing: list[None] = []
         self._graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
     def open(self) -> None:
-        with self._faults.losing("the optimizer's steps"):
-            self._hook_optimizers()
+        self._hook_optimizers()
         if self._on_call:
-            with self._faults.losing("the calls of modules"):
-                self._prepare_module_hook()
-                self._imports.when_imported(_COMPILER, self._hook_compiler)
-                self.watch_modules(True)
+            self._hook_modules()
+        self._imports.when_imported("torch._dynamo", self._hook_compiler)
+        self._imports.when_imported(_EXPORT, self._hook_export)
+        self._settle()
+
+    def watch_modules(self, on: bool) -> None:
+        self._wants_calls = on
+        self._settle()
 
     def close(self) -> None:
         self._is_open = False
         self._settle()
         self._imports.close()
-        self._undo.close()
+        self._undo.pop_all().close()
 
-    def _replace(self, names: dict[str, Any], name: str, ours: Any) -> None:
+    def _replace(self, names: dict[str, Any], name: str, ours: Function) -> None:
         former = {name: names[name]} if name in names else {}
 
         def restore() -> None:
-            if names.get(name) is ours:  # if not, it is still called through its successor, and does nothing
+            if names.get(name) is ours:  # if not, its successor still calls it, and it does nothing
                 names.update(former) if former else names.pop(name)
 
         self._undo.callback(restore)
         names[name] = ours
 
     def _hook_optimizers(self) -> None:
-        """Only running code calls the table's `values`. The compiler reads its entries, and finds none of ours."""
-        names = attributes(sys.modules.get("torch.optim.optimizer"))
+        """Running code calls the table's `values`. Guards count its entries, and find none of ours."""
+        names = _names_in("torch.optim.optimizer")
         table = names.get("_global_optimizer_post_hooks")
         if table is None:  # before torch 2.0
             return
-        others = table.values
 
         def after_step(optimizer: Any, args: object, kwargs: object) -> None:
-            # An optimizer may step another. Compiled, the rest of torch's `wrapper` has a longer name.
-            steps = sum(one.f_globals is names and "wrapper" in one.f_code.co_name for one in _stack())
-            if steps <= 1 and self._is_open:
-                self._on_step(optimizer, _work_of(optimizer), self._graph_task() != -1)
+            try:
+                # An optimizer may step another.
+                steps = sum(one.f_globals is names and one.f_code.co_name == "wrapper" for one in _stack())
+                if steps <= 1 and self._is_open:
+                    self._on_step(optimizer, _work_of(optimizer), self._graph_task() != -1)
+            except Exception as error:
+                self._faults.note(_STEPS, error)
 
-        hook = self._hide(after_step)
-
-        def values() -> Iterable[Any]:
+        def values() -> Iterable[Function]:
             return [*others(), hook]
 
-        self._replace(vars(table), "values", self._hide(values))
+        others, hook, self._step_table = table.values, self._hide(after_step), vars(table)
+        self._replace(self._step_table, "values", self._hide(values))
 
-    def _prepare_module_hook(self) -> None:
-        torch = self._torch
-        names = vars(torch.nn.modules.module)
-        self._module_hooks = table = names["_global_forward_pre_hooks"]
-        # Checkpointing calls modules again in the backward pass.
-        enclosing = (
-            torch.nn.Module._call_impl,
-            torch.autograd.backward,
-            torch.autograd.function.BackwardCFunction.apply,
-        )
-        self._enclosing = {id(function.__code__) for function in enclosing}
-        self._is_compiling = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
+    def _hook_modules(self) -> None:
+        module = self._torch.nn.modules.module
+        self._in_module, self._in_autograd = vars(module), vars(self._torch.autograd)
+        self._module_hooks = module._global_forward_pre_hooks
 
         # A compiled module warns if there is any global hook.
-        if has_any := names.get("_has_any_global_hook"):
-            others = [one for name, one in names.items() if name.startswith(("_global_forward", "_global_backward"))]
+        if has_any := vars(module).get("_has_any_global_hook"):
+            tables = [one for name, one in vars(module).items() if name.startswith(("_global_forw", "_global_backw"))]
 
             def has_any_other() -> bool:
-                return has_any() and sum(map(len, others)) > (id(self) in table)
+                return bool(has_any()) and sum(map(len, tables)) > (id(self) in self._module_hooks)
 
-            self._replace(names, "_has_any_global_hook", has_any_other)
-
-    def watch_modules(self, on: bool) -> None:
-        self._wants_calls = on
-        self._settle()
+            self._replace(vars(module), "_has_any_global_hook", has_any_other)
 
     def _settle(self) -> None:
         """With no lock, which a fork could leave held: whichever thread comes last puts it right."""
         while (id(self) in self._module_hooks) != (
-            is_wanted := self._is_open and self._wants_calls and not self._compiled
+            is_wanted := self._is_open and self._wants_calls and not (self._compiled or self._tracing)
         ):
             if is_wanted:
                 self._module_hooks[id(self)] = self._before_forward
@@ -118,21 +119,24 @@ class TorchSteps(StepHooks):
                 self._module_hooks.pop(id(self), None)
 
     def _before_forward(self, module: Any, args: object) -> None:
-        if self._is_compiling():  # an export traces without entering compiled code
-            return
-        frame = sys._getframe(1)
-        if id(frame.f_code) not in self._enclosing:  # newer releases call hooks from an inner function
-            frame = frame.f_back  # type: ignore[assignment]
-        if self._is_outermost(frame):
-            compiled = attributes(module).get("_modules", {}).get("_orig_mod")
-            self._tell(module, class_name(type(module if compiled is None else compiled)))
+        try:
+            frame: Any = sys._getframe(1)
+            while frame and frame.f_globals is self._in_module:  # this call's own
+                frame = frame.f_back
+            if self._is_outermost(frame):
+                is_compiled = class_name(type(module)) == "OptimizedModule"
+                self._tell(module, class_name(type(module._orig_mod if is_compiled else module)))
+        except Exception as error:
+            self._faults.note(_CALLS, error)
 
     def _is_outermost(self, frame: Any) -> bool:
-        enclosing = self._enclosing
-        while frame := frame.f_back:
-            if id(frame.f_code) in enclosing:
+        """Checkpointing calls modules again in the backward pass. Asking a frame for its code would run audit hooks."""
+        in_module, in_autograd = self._in_module, self._in_autograd
+        while frame:
+            if frame.f_globals is in_module or frame.f_globals is in_autograd:
                 return False
-        is_traced = attributes(sys.modules.get("torch.fx._symbolic_trace")).get("_is_fx_tracing_flag")
+            frame = frame.f_back
+        is_traced = _names_in("torch.fx._symbolic_trace").get("_is_fx_tracing_flag")
         return not (is_traced or self._torch._C._get_tracing_state() or self._graph_task() != -1)
 
     def _tell(self, callee: object, name: str) -> None:
@@ -140,45 +144,72 @@ class TorchSteps(StepHooks):
             self._on_call(callee, name)
 
     def _hook_compiler(self) -> None:
+        try:
+            names = _names_in("torch._dynamo.convert_frame")
+            self._replace(names, "_compile", self._without_hooks(names["_compile"]))
+            if self._on_call:
+                self._hook_compiled_calls(_names_in("torch._dynamo.eval_frame"))
+        except Exception as error:  # better no steps than a changed program
+            self._faults.note(_STEPS, error)
+            self.close()
+
+    def _hook_export(self) -> None:
+        """A strict export traces without entering compiled code, and fails on any global hook."""
+        names = _names_in(_EXPORT)
+        if trace := names.get("_export_to_torch_ir"):
+            self._replace(names, "_export_to_torch_ir", self._without_hooks(trace))
+
+    def _without_hooks(self, trace: Function) -> Function:
+        @wraps(trace)
+        def call(*args: object, **kwargs: object) -> Any:
+            values = self._step_table.pop("values", None) if self._is_open else None
+            self._tracing.append(None)
+            try:
+                self._settle()
+                return trace(*args, **kwargs)
+            finally:
+                self._tracing.pop()
+                self._settle()
+                if values and self._is_open:
+                    self._step_table["values"] = values
+
+        return call
+
+    def _hook_compiled_calls(self, names: dict[str, Any]) -> None:
         """The module hook is away while compiled code runs. A call of that code counts in its place."""
-        names, compiled = attributes(sys.modules.get(_COMPILER)), self._compiled
+        name = "_maybe_set_eval_frame" if "_maybe_set_eval_frame" in names else "set_eval_frame"
+        original, set_callback, ours = names[name], self._torch._C._dynamo.eval_frame.set_eval_frame, globals()
 
         def switch(callback: object) -> object:
-            # The compiler may be on, and would take any Python function that we call. Not so at the outermost level.
-            frame, thread = sys._getframe(1), get_ident()
-            while frame.f_code is code and frame.f_back:
+            prior = set_callback(None)  # or the compiler would take any Python function that we call
+            frame: Any = sys._getframe(1)
+            while frame.f_globals is ours:
                 frame = frame.f_back
-            if thread not in compiled:
-                if callback is not None and self._is_open:
-                    self._enter_compiled(frame)
-                return original(callback)
-            prior = original(callback)
-            if compiled[thread] == id(frame):
-                del compiled[thread]
+            entered = self._compiled.get(get_ident())
+            if entered is None and callback is not None and self._is_open:
+                self._enter_compiled(frame)
+            elif entered is not None and entered == id(frame):
+                del self._compiled[get_ident()]
                 self._settle()
+            original(callback)
             return prior
 
-        code = switch.__code__
-        try:
-            name = "_maybe_set_eval_frame" if "_maybe_set_eval_frame" in names else "set_eval_frame"
-            original = names[name]
-            names["skip_code"](code)
-            self._replace(names, name, switch)
-        except Exception as error:
-            self._faults.note("the calls of modules", error)
-            self._module_hooks.pop(id(self), None)
-            self._module_hooks = {}
+        names["skip_code"](switch.__code__)
+        self._replace(names, name, switch)
 
-    def _enter_compiled(self, frame: FrameType) -> None:
-        if self._wants_calls and self._is_outermost(frame):
-            # `Module.compile()` compiles a method of the module.
-            function = frame.f_locals.get("fn")
-            function = getattr(function, "__wrapped__", function)
-            owner = getattr(function, "__self__", None)
-            if owner is None:
-                self._tell(getattr(function, "__code__", frame.f_code), getattr(function, "__name__", "compiled code"))
-            else:
-                self._tell(owner, class_name(type(owner)))
+    def _enter_compiled(self, frame: Any) -> None:
+        try:
+            caller = frame.f_back
+            is_in_place = caller and caller.f_code.co_name == "_wrapped_call_impl"  # after `Module.compile()`
+            if self._wants_calls and self._is_outermost(caller.f_back if is_in_place else caller):
+                function = frame.f_locals.get("fn")
+                function = getattr(function, "__wrapped__", function)
+                if (owner := getattr(function, "__self__", None)) is not None:
+                    self._tell(owner, class_name(type(owner)))
+                else:
+                    self._tell(getattr(function, "__code__", frame.f_code), getattr(function, "__name__", "compiled"))
+        except Exception as error:
+            self._faults.note(_CALLS, error)
         self._compiled[get_ident()] = id(frame)
         self._settle()
 
