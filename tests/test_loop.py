@@ -271,6 +271,23 @@ loader = torch.utils.data.DataLoader(torch.randn(8000, 64), batch_size=32, num_w
     assert healthy.verdict in ("clean", "bounded"), healthy
 
 
+@needs_torch("2.1")
+def test_loop_in_a_function_that_is_compiled_later(check):
+    cell = "def f(x):\n    for i in range(50):\n        kept.append(x.sin())\ntorch.compile(f, backend='eager')(x)"
+
+    assert check("import torch; kept, x = [], torch.ones(10_000)", cell, "--loop -n 6").verdict == "leak"
+
+
+def test_function_can_be_pickled_during_and_after_the_check(shell, check):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    cell = "def f(n):\n    for i in range(n): pass\n    return n\nearly = cloudpickle.dumps(f)\nf(99)"
+
+    check("import cloudpickle", cell, "--loop -n 3")
+
+    assert cloudpickle.loads(shell.user_ns["early"])(99) == 99
+    assert b"leakmagic" not in cloudpickle.dumps(shell.user_ns["f"].__code__)
+
+
 def test_what_the_kernel_keeps_of_a_loops_output_is_no_leak(kernel):
     cell = "for i in range(10**6):\n    print('step', i, flush=True)\n    display({'step': i})"
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from leakmagic.adapters import hidden_from_compilers
 from leakmagic.targets.loop_choice import Function, Loop, chosen_loop, default_loop
 
 __all__ = ["StopCell", "Ticker", "bind", "chosen_loop", "default_loop", "with_ticks"]
@@ -21,18 +22,22 @@ class StopCell(BaseException):
     """Ends the cell as `break` would end all its loops. `except Exception` lets it through."""
 
 
-class Ticker:
-    """The constant that each iteration calls."""
+class Ticker(frozenset[None]):
+    """The constant that each iteration calls. torch.compile fails on a constant unless it has a literal's class."""
+
+    def __new__(cls, tick: Callable[[], object]) -> "Ticker":
+        return super().__new__(cls)
 
     def __init__(self, tick: Callable[[], object]) -> None:
         self._tick = tick
+        self.tick = hidden_from_compilers(self._tick_at_home)
         self._home = os.getpid(), threading.get_ident()
         self._is_ticking = False
         self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
         self.plain: dict[tuple[str, int], CodeType] = {}
         """The code of the cell's functions with no ticks, by name and first line."""
 
-    def tick(self) -> None:
+    def _tick_at_home(self) -> None:
         """A function's loop may also run in a worker, or for a watch. Those iterations are no runs."""
         if not self._is_ticking and self._home == (os.getpid(), threading.get_ident()):
             try:
@@ -48,7 +53,7 @@ class Ticker:
 
     def close(self) -> None:
         """The collector does not look into code, so it could never free a cycle through this constant."""
-        self._tick = int
+        self.tick = self._tick = int
         for function in list(self._functions):
             code = function.__code__
             function.__code__ = self.plain.get((code.co_name, code.co_firstlineno), code)
