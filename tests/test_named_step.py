@@ -79,7 +79,8 @@ def traced_by(function):
 def job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = Job(tmp_path)
-    with traced_by(None):  # coverage's
+    monkeypatch.setattr(threading, "_trace_hook", None)  # coverage's, like the one below
+    with traced_by(None):
         before = hooks()
         yield job
         assert (hooks(), job.faults.causes) == (before, {})
