@@ -1,7 +1,10 @@
 """Failures of our own code. Each costs one detail of the report, and none reaches the user's code."""
 
+import signal
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType, MethodType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -24,7 +27,17 @@ class Faults:
         try:
             yield
         except Exception as error:
+            if is_from_a_signal(error):
+                raise
             self.note(detail, error)
+
+
+def is_from_a_signal(error: Exception) -> bool:
+    """The user's signal handler may run in the middle of our work. What it raises, such as a timeout, is theirs."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    functions = (one.__func__ if type(one) is MethodType else one for one in handlers)
+    codes = [one.__code__ for one in functions if type(one) is FunctionType]
+    return any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__) for code in codes)
 
 
 def pinning_nothing(look: Callable[[], T]) -> T:

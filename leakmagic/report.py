@@ -177,6 +177,7 @@ class Finding:
     _series: tuple[Series, ...] = field(default=(), repr=False)
     _period: int | None = field(default=None, repr=False)
     """Runs from one store to the next; None if it was not measured."""
+    _run_unit: RunUnit = field(default="execution", repr=False)
 
     def export(self, path: StrPath) -> None:
         """Write this finding to a .svg, .png, .pdf, .dot, .html or .json file."""
@@ -211,6 +212,10 @@ class Report:
     _is_finished: bool = True
     """If not, its figures may be far too low."""
     _run_unit: RunUnit = "execution"
+    _forecast: str = ""
+    """When memory will run out."""
+    _is_live: bool = False
+    """The job was still running."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values, in the format that `load` reads."""

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
+_PER_RUN = re.compile(r"(?:(?<=each )|(?<=per )|(?<=\d ))run(?=s?\b)")
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -30,11 +31,27 @@ def spell_by_device(sizes: Mapping[str, int]) -> str:
     return spell_bytes(sum(sizes.values())) + (f" ({', '.join(parts)})" if parts else "")
 
 
+def spell_seconds(seconds: float) -> str:
+    for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * size:
+            return plural(round(seconds / size), unit)
+    return plural(max(1, round(seconds)), "second")
+
+
 def plural(count: float, noun: str) -> str:
     number = f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
     if number == "1":
         return f"1 {noun}"
     return f"{number} {noun[:-1]}ies" if noun.endswith("ry") else f"{number} {noun}s"
+
+
+def run_noun(unit: str) -> str:
+    """What a report with this `run_unit` calls a run."""
+    return unit if unit in ("step", "second") else "run"
+
+
+def in_units(text: str, unit: str) -> str:
+    return _PER_RUN.sub(run_noun(unit), text)
 
 
 def spell_rate(per_run: float, noun: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from leakmagic.analysis.history import RootInfo
+from leakmagic.analysis.sparse import sparse_rate, sparse_trend
 from leakmagic.analysis.trend import Points, Shape, Trend, height, rate, trend
 
 Manner = Literal["entries", "structure", "larger"]
@@ -39,6 +40,7 @@ class Figures(NamedTuple):
     objects: Any
     nodes: Any
     by_device: dict[str, Any]
+    is_sparse: bool = False
 
     def points(self, values: Any) -> Points:
         return list(zip(self.runs, values.tolist(), strict=True))
@@ -46,9 +48,8 @@ class Figures(NamedTuple):
     def plus(self, other: "Figures") -> "Figures":
         devices = {*self.by_device, *other.by_device}
         by_device = {name: self.by_device.get(name, 0) + other.by_device.get(name, 0) for name in sorted(devices)}
-        return Figures(
-            self.runs, self.entries + other.entries, self.objects + other.objects, self.nodes + other.nodes, by_device
-        )
+        sums = self.entries + other.entries, self.objects + other.objects, self.nodes + other.nodes
+        return Figures(self.runs, *sums, by_device, self.is_sparse)
 
 
 class Limit(NamedTuple):
@@ -105,20 +106,21 @@ class Growth:
 
 def measured(figures: Figures) -> dict[str, Any]:
     """The fields of a `Growth` that follow from its figures. The most telling series decides."""
+    trend_of, rate_of = (sparse_trend, sparse_rate) if figures.is_sparse else (trend, rate)
     sizes = figures.points(sum(figures.by_device.values()))
     series: dict[Manner, Points] = {
         "entries": figures.points(figures.entries),
         "structure": figures.points(figures.objects),
         "larger": sizes,
     }
-    trends = {manner: trend(points) for manner, points in series.items()}
+    trends = {manner: trend_of(points) for manner, points in series.items()}
     manner = max(trends, key=lambda manner: (trends[manner].shape, not trends[manner].is_settled))
     if trends["entries"].shape and trends[manner].shape < Shape.GROWING:  # sizes vary where counts do not
         manner = "entries"
     found = trends[manner]
-    rates = {device: rate(figures.points(values), found) for device, values in figures.by_device.items()}
-    count = rate(series[manner], found) if manner != "larger" else 0.0
-    if found.shape is Shape.GROWING and found.period == 1 and 0 < count < 1 / 2:  # the snapshots were too far apart
+    rates = {device: rate_of(figures.points(values), found) for device, values in figures.by_device.items()}
+    count = rate_of(series[manner], found) if manner != "larger" else 0.0
+    if found.shape is Shape.GROWING and found.period <= 1 and 0 < count < 1 / 2:  # the snapshots were too far apart
         found = found._replace(period=round(1 / count), wait=2 * round(1 / count))
     if manner != "entries" and trends["entries"].rises:  # only a run in which it gains entries shows the line
         found = found._replace(
@@ -129,7 +131,7 @@ def measured(figures: Figures) -> dict[str, Any]:
         "points": sizes,
         "by_device": dict(+Counter(rates)),
         "count": count,
-        "nodes": rate(figures.points(figures.nodes), found),
+        "nodes": rate_of(figures.points(figures.nodes), found),
         "manner": manner,
         "figures": figures,
     }

@@ -42,6 +42,8 @@ class RootInfo(NamedTuple):
     is_plumbing: bool = False
     is_ours: bool = False
     is_rebound: bool = False
+    is_local: bool = False
+    """A running function's."""
 
 
 class Totals(NamedTuple):
@@ -61,8 +63,10 @@ class Totals(NamedTuple):
 class History:
     """The snapshots so far. Runs are counted from the end of the warm-up."""
 
-    def __init__(self, baseline: Totals) -> None:
+    def __init__(self, baseline: Totals, is_sparse: bool = False) -> None:
         self.latest = baseline
+        self.is_sparse = is_sparse
+        """The snapshots lie so far apart that what happens between them is not known."""
         self.runs = [0]
         self.changes: list[tuple[int, Any, Any]] = []
         """A position in `runs`, the signatures that had changed by then, and by how much."""
@@ -103,3 +107,33 @@ class History:
         self.runs.append(run)
         self.objects.append(totals.objects)
         self.latest = totals
+
+    def rename(self, totals: Totals, old: Any, new: Any) -> None:
+        """`totals` are of the latest moment too, but the objects with signatures `old` now have `new`."""
+        names = np.arange(len(totals.table))
+        names[old] = new
+        self.changes = [(at, *_summed(names[ids], deltas)) for at, ids, deltas in self.changes]
+        self.objects = [count + totals.objects - self.objects[-1] for count in self.objects]
+        self.latest = totals
+
+    def thin(self, most: int) -> None:
+        """Forget the snapshots that lie closest to their neighbours, for their age. The last few stay."""
+        while len(self.runs) > most:
+            runs = np.array(self.runs)
+            spans = (runs[2:] - runs[:-2]) / np.sqrt(runs[-1] - runs[1:-1])
+            gone = 1 + int(spans[: -most // 4].argmin())
+            joined = [change[1:] for change in self.changes if change[0] in (gone, gone + 1)]
+            self.changes = [
+                *(change for change in self.changes if change[0] < gone),
+                (gone, *_summed(*map(np.concatenate, zip(*joined, strict=True)))),
+                *((at - 1, ids, deltas) for at, ids, deltas in self.changes if at > gone + 1),
+            ]
+            del self.by_type[self.runs[gone]], self.runs[gone], self.objects[gone]
+
+
+def _summed(ids: Any, deltas: Any) -> tuple[Any, Any]:
+    """One row for each signature that has changed in all."""
+    unique, positions = np.unique(ids, return_inverse=True)
+    sums = np.zeros((len(unique), 3), np.int64)
+    np.add.at(sums, positions, deltas)
+    return unique[sums.any(axis=1)], sums[sums.any(axis=1)]

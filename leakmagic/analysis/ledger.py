@@ -10,6 +10,7 @@ import numpy as np
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Place, Source
 from leakmagic.analysis.signatures import Explained
+from leakmagic.analysis.sparse import sparse_rate, sparse_trend
 from leakmagic.analysis.trend import UNSETTLED, Points, Shape, Trend, counter_trend, rate, slope, trend
 
 MALLOC = Source("malloc", "native")
@@ -83,6 +84,43 @@ def balance(ledger: Ledger, explained: Explained) -> Balance:
                 Growth(Place.NATIVE, found, sizes, {source.device: per_run}, per_run / account.unit, source=source)
             )
     return result
+
+
+def sparse_growths(ledger: Ledger, explained: Explained) -> Iterator[Growth]:
+    """The same where the counters were read only with each of a few snapshots."""
+    for source, readings in ledger.readings.items():
+        points = [point for point in readings if point[0] in explained.runs]
+        if source.kind == "resource":
+            found = sparse_trend(points)
+            if found.shape is Shape.GROWING:
+                yield Growth(Place.RESOURCE, found, points, count=sparse_rate(points, found), source=source)
+        elif len(points) > 1:
+            account = _account(source, ledger, explained)
+            sizes = _beyond_noise(points, dict(zip(explained.runs, account.explained.tolist(), strict=True)), account)
+            if (found := sparse_trend(sizes)).shape >= Shape.PLATEAU:
+                per_run = sparse_rate(sizes, found)
+                found = found._replace(period=0, wait=1)
+                yield Growth(
+                    Place.NATIVE, found, sizes, {source.device: per_run}, per_run / account.unit, source=source
+                )
+
+
+def _beyond_noise(points: Points, explained: Mapping[int, float], account: _Account) -> Points:
+    """The remainder in bytes, which moves only once it has moved by more than it can be off."""
+    (start, counted), pace = points[0], 0.0
+    sizes = [(start, 0)]
+    for run, value in points[1:]:
+        span, known = run - start, explained[run] - explained[start]
+        drift = min(span * account.least, limits.DRIFT_BYTES / account.unit)
+        noise = max(account.total, drift, span * account.error, limits.ESTIMATE_ERROR * abs(known))
+        change = value - counted - known
+        # When objects go, the remainder can rise though the process does not.
+        if min(change, value - counted) > noise or max(change, value - counted) < -noise:
+            sizes.append((run, sizes[-1][1] + round(change) * account.unit))
+            start, counted, pace = run, value, change / span
+        elif not 0 < pace * span < 2 * noise:  # or it is too soon to tell
+            sizes.append((run, sizes[-1][1]))
+    return sizes
 
 
 def _account(source: Source, ledger: Ledger, explained: Explained) -> _Account:

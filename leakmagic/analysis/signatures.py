@@ -165,6 +165,7 @@ class Changes:
                 self._series(rows, COUNT),
                 self._series(rows[is_node[who]], COUNT),
                 by_device,
+                self._history.is_sparse,
             )
             children = rows[self._parents[who] == anchor]
             counts = np.bincount(self._who[children], self._deltas[children, COUNT], 1)

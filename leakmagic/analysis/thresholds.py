@@ -40,6 +40,31 @@ MANY_YOUNG_OBJECTS = 20_000
 ALWAYS_READ = 64
 """After this many runs, the counters that are slow to read are read only once in as many."""
 
+# Following
+
+FOLLOWING_SPACING = 4
+"""After the usual runs, each snapshot comes this many times later than the last, unless one is called for."""
+SNAPSHOT_SHARE, SPARE_SNAPSHOTS = 0.015, 10
+"""Of the job's time, for snapshots that are called for. A short job needs some before it has earned them."""
+ROUTINE_SHARE = 0.005
+"""Of its time, for snapshots that nothing calls for."""
+READING_SHARE, SPARE_READING_SECONDS = 0.004, 0.15
+"""Of its time, for the counters; and as much for the lengths of containers that have grown."""
+PUBLISHING_SHARE, SPARE_PUBLISHING_SECONDS = 0.005, 1.0
+"""Of its time, for the live report and the exports."""
+MOST_SNAPSHOTS, MOST_GAUGES, CHART_POINTS = 40, 8, 128
+"""What we keep of a job, however long it is."""
+RISE_BYTES, RISE_READINGS = 64_000, 3
+"""The counters call for a snapshot once they have stayed so far above their record for so many readings."""
+IRREGULAR_BYTES = 1_000_000
+"""Over a long job libraries import, compile and cache. Less than this counts only if it is regular, or the user's."""
+DRIFT_BYTES = 8_000_000
+"""What healthy libraries drift by in all, however long the job."""
+PILED_GARBAGE = 32_000_000
+"""Garbage that piles up so high is reported, however little of it each step leaves."""
+ANNOUNCED_STEPS = 64
+"""Native caches fill for 40 steps, so a leak is announced only from here, unless memory would not last."""
+
 # Trends
 
 EVEN = 0.75

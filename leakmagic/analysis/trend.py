@@ -43,20 +43,20 @@ def slope(points: Points) -> float:
     if len(points) < 2:
         return 0.0
     span = max(1, len(points) // 3)
-    return median(_rate(early, late) for early, late in zip(points, points[span:], strict=False))
+    return median(rate_between(early, late) for early, late in zip(points, points[span:], strict=False))
 
 
 def rate(points: Points, found: Trend) -> float:
     """Growth per run while it grew. What comes at a period is averaged from one rise to another."""
     if found.shape is Shape.SAWTOOTH:
-        return median([step for early, late in pairwise(points) if (step := _rate(early, late)) > 0] or [0])
-    tops = _highs(points)
+        return median([step for early, late in pairwise(points) if (step := rate_between(early, late)) > 0] or [0])
+    tops = highs(points)
     if found.wait > 1 and len(tops) > 1:
         placed = [top for top in tops if points[top][0] - points[top - 1][0] == 1]
         tops = placed if len(placed) > max(1, len(tops) // 2) else tops
-        return _rate(points[tops[0]], points[tops[-1]])
+        return rate_between(points[tops[0]], points[tops[-1]])
     if found.rises < 2:
-        return _rate(points[0], points[-1]) if len(points) > 1 else 0.0
+        return rate_between(points[0], points[-1]) if len(points) > 1 else 0.0
     return slope(points[: tops[-1] + 1] if tops and found.shape is Shape.PLATEAU else points)
 
 
@@ -68,14 +68,14 @@ def trend(points: Points) -> Trend:
     """For exact figures."""
     if not any(late > early for (_, early), (_, late) in pairwise(points)):
         return Trend(is_settled=len(points) > 1)
-    fall = _deepest_fall(points)
+    fall = deepest_fall(points)
     if fall > limits.NOISE_SHARE * (max(value for _, value in points) - points[0][1]):
         return _unsteady_trend(points, fall)
     return _rising_trend(points)
 
 
 def _rising_trend(points: Points) -> Trend:
-    tops = _highs(points)
+    tops = highs(points)
     first, *gaps = (
         points[late][0] - points[early][0] if late - early > 1 else 1 for early, late in pairwise([0, *tops])
     )
@@ -92,13 +92,13 @@ def _rising_trend(points: Points) -> Trend:
     if len(tops) < limits.SURE_RISES:
         steps = [(points[top - 1], points[top]) for top in tops]
         if found.period > 1:
-            is_growing = quiet <= wait and _are_even([late[1] - early[1] for early, late in steps], limits.EVEN)
+            is_growing = quiet <= wait and are_even([late[1] - early[1] for early, late in steps], limits.EVEN)
         else:
-            is_growing = len(tops) >= min(3, len(points) - 1) and _are_even(
-                [_rate(*step) for step in steps], limits.EVEN
+            is_growing = len(tops) >= min(3, len(points) - 1) and are_even(
+                [rate_between(*step) for step in steps], limits.EVEN
             )
     else:
-        *_, middle, late = _rates_by_third(points)
+        *_, middle, late = rates_by_third(points)
         is_growing = wait > 1 or late >= limits.SLOWING * middle
     return found._replace(shape=Shape.GROWING) if is_growing else found
 
@@ -116,7 +116,7 @@ def _unsteady_trend(points: Points, fall: int) -> Trend:
     falls = [at for at, drop in drops.items() if drop > limits.NOISE_SHARE * max(drops.values())]
     before, since = points[: falls[-1]], points[falls[-1] :]
     span, latest = points[-1][0] - points[0][0], trend(since)
-    is_past_its_peak = not _highs(before) or since[-1][1] > max(value for _, value in before)
+    is_past_its_peak = not highs(before) or since[-1][1] > max(value for _, value in before)
     if (
         latest.shape is Shape.GROWING
         and latest.wait == 1
@@ -126,9 +126,9 @@ def _unsteady_trend(points: Points, fall: int) -> Trend:
         return latest
     if len(points) < limits.ENOUGH_POINTS or span < limits.UNSTEADY_RUNS:
         return UNSETTLED
-    early, middle, late = (min(value for _, value in part) for part in _thirds(points))
+    early, middle, late = (min(value for _, value in part) for part in thirds(points))
     if early < middle < late and late - early > fall / 2:
-        return Trend(Shape.GROWING if late - early > fall else Shape.DOUBTFUL, False, rises=len(_highs(points)))
+        return Trend(Shape.GROWING if late - early > fall else Shape.DOUBTFUL, False, rises=len(highs(points)))
     if _longest_climb(points) < limits.SAWTOOTH_RUNS:
         return Trend()
     has_stopped = latest.shape is Shape.FLAT and since[-1][0] - since[0][0] >= limits.SHORT_QUIET
@@ -140,16 +140,16 @@ def counter_trend(points: Points, floor: float, drift: float) -> Trend:
     """For an allocator's counter, whose growth counts only from `floor` a run. From `drift` it is worth more runs."""
     if len(points) < 3:
         return UNSETTLED
-    rates, is_short = _rates_by_third(points), len(points) < limits.ENOUGH_POINTS
+    rates, is_short = rates_by_third(points), len(points) < limits.ENOUGH_POINTS
     if rates[-1] < floor:
         if rates[-1] >= drift or (is_short and max(rates) >= floor):
             return UNSETTLED
         had_grown = slope(points[: len(points) // 2 + 1]) >= 2 * max(floor, drift)
         return Trend(Shape.PLATEAU, rises=len(points)) if had_grown else Trend()
-    if min(rates) < floor or points[-1][1] - points[0][1] < 2 * _deepest_fall(points):
+    if min(rates) < floor or points[-1][1] - points[0][1] < 2 * deepest_fall(points):
         return UNSETTLED
     if is_short:
-        is_growing = _are_even([_rate(early, late) for early, late in pairwise(points)], limits.EVEN_COUNTER)
+        is_growing = are_even([rate_between(early, late) for early, late in pairwise(points)], limits.EVEN_COUNTER)
     elif slope(points) < floor:
         return UNSETTLED
     else:
@@ -157,7 +157,7 @@ def counter_trend(points: Points, floor: float, drift: float) -> Trend:
     return Trend(Shape.GROWING if is_growing else Shape.DOUBTFUL, False, rises=len(points))
 
 
-def _rate(early: tuple[int, int], late: tuple[int, int]) -> float:
+def rate_between(early: tuple[int, int], late: tuple[int, int]) -> float:
     return (late[1] - early[1]) / (late[0] - early[0])
 
 
@@ -166,20 +166,20 @@ def _cuts(points: Points) -> list[int]:
     return sorted({min(range(len(points)), key=lambda at: abs(points[at][0] - first - span * k / 3)) for k in range(4)})
 
 
-def _rates_by_third(points: Points) -> list[float]:
-    return [_rate(points[early], points[late]) for early, late in pairwise(_cuts(points))]
+def rates_by_third(points: Points) -> list[float]:
+    return [rate_between(points[early], points[late]) for early, late in pairwise(_cuts(points))]
 
 
-def _thirds(points: Points) -> list[Points]:
+def thirds(points: Points) -> list[Points]:
     third = len(points) // 3
     return [points[:third], points[third:-third], points[-third:]]
 
 
-def _are_even(rates: Sequence[float], share: float) -> bool:
+def are_even(rates: Sequence[float], share: float) -> bool:
     return min(rates) >= share * max(rates)
 
 
-def _highs(points: Points) -> list[int]:
+def highs(points: Points) -> list[int]:
     """The positions that set a new high."""
     found, highest = [], points[0][1]
     for at, (_, value) in enumerate(points):
@@ -189,7 +189,7 @@ def _highs(points: Points) -> list[int]:
     return found
 
 
-def _deepest_fall(points: Points) -> int:
+def deepest_fall(points: Points) -> int:
     fall, highest = 0, points[0][1]
     for _, value in points:
         highest = max(highest, value)

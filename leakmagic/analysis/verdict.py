@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import median
 
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Limit, Place
-from leakmagic.analysis.trend import Points, Shape, Trend
+from leakmagic.analysis.sparse import sparse_trend
+from leakmagic.analysis.trend import Points, Shape, Trend, rate_between
 from leakmagic.report import Verdict
 
 
@@ -71,3 +74,45 @@ def garbage_growth(freed: Points, by_device: dict[str, int], objects: int) -> li
     rates = {device: share * size for device, size in by_device.items()}
     found = Trend(Shape.PLATEAU, period=round(1 / share), wait=round(1 / share))
     return [Growth(Place.GARBAGE, found, points, rates, share * objects)]
+
+
+def uncollected_growth(waiting: Points, by_device: dict[str, int]) -> list[Growth]:
+    """`waiting` is the garbage at each snapshot. Collections come between them, so its rises are the least it made."""
+    rates = [rate_between(*pair) for pair in pairwise(waiting)]
+    large = [one for one in rates if one >= limits.CYCLE_BYTES]
+    rise = waiting[-1][1] - min(size for _, size in waiting)
+    piles_up = rise >= limits.PILED_GARBAGE and sparse_trend(waiting).shape is Shape.GROWING
+    if not (len(large) > 1 or piles_up) or not by_device:
+        return []
+    per_run = median(large) if len(large) > 1 else rates[-1]
+    shares = {device: per_run * size / sum(by_device.values()) for device, size in by_device.items()}
+    return [Growth(Place.GARBAGE, Trend(Shape.PLATEAU), waiting, shares)]
+
+
+def is_suspect(growth: Growth) -> bool:
+    """In a long job: whether it is worth a name and a gauge, since it may come to be reported."""
+    is_counted = growth.manner == "entries" and growth.root is not None
+    is_users = growth.root is not None and growth.root.is_users
+    is_large = growth.height >= limits.RISE_BYTES and growth.shape is not Shape.FLAT
+    return is_worth_telling(growth) or (is_counted and (is_users or is_large))
+
+
+def is_worth_settling(growth: Growth) -> bool:
+    """In a long job: whether it is in doubt, and matters enough for another snapshot."""
+    is_users = growth.root is not None and growth.root.is_users
+    is_notable = is_worth_telling(growth) or (is_users and growth.height > limits.NOTABLE_BYTES)
+    return growth.shape is Shape.DOUBTFUL and is_notable
+
+
+def is_worth_telling(growth: Growth) -> bool:
+    """In a long job, where much else happens now and then."""
+    is_users = growth.root is not None and growth.root.is_users
+    if growth.shape is Shape.GROWING:
+        return is_users or growth.place is Place.RESOURCE or growth.height > limits.NOTABLE_BYTES
+    if growth.source and growth.source.kind == "child":  # a forked worker's pages become its own when we touch ours
+        return growth.trend.rises >= limits.FEWEST_RUNS
+    if growth.shape is Shape.FLAT:
+        return False
+    is_repeated = growth.trend.rises > 1 or growth.shape is Shape.SAWTOOTH
+    least = limits.NOTABLE_BYTES if is_users and is_repeated else limits.IRREGULAR_BYTES
+    return growth.place is Place.GARBAGE or (is_users and growth.limit is not None) or growth.height > least

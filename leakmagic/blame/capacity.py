@@ -23,13 +23,13 @@ Line = Sequence[dis.Instruction]
 def enforced_limit(region: Region, name: str, site: Site, namespace: dict[Any, Any]) -> Limit | None:
     """`name` is the container's, and `site` is where it was stored into. `namespace` has the cell's variables."""
     snapshot = region.snapshot
-    if len(region.members) != 1 or not site.top:
+    storing = site.calls[-1] if site.calls else site.top
+    if len(region.members) != 1 or not storing:
         return None
     node = int(region.members[0])
     container = snapshot.objects[node]
     holders = [container, *owners(snapshot, node)[-1:]]
     numbers = {key: value for holder in holders for key, value in _fields(holder) if type(key) is str}
-    storing = (site.calls or [site.top])[-1]
     if any(type(value) is FunctionType and value.__code__ is storing.code for _, value in _fields(container)):
         name = storing.code.co_varnames[0]  # the container's own method stores
     codes = dict.fromkeys([storing.code, *(spot.code for spot in site.calls[-2:]), *_helpers(storing.code, holders)])

@@ -14,7 +14,7 @@ from leakmagic.analysis.trend import Shape
 from leakmagic.blame import bytecode
 from leakmagic.blame.operators import CounterTracer, OperatorTracer
 from leakmagic.blame.probes import BindingProbe, ContainerProbe, CounterProbe, InstanceProbe, NodeProbe
-from leakmagic.blame.source import Site
+from leakmagic.blame.source import Site, Spot
 from leakmagic.blame.trace import Tracer, Visit
 from leakmagic.counters.sources import Counters
 from leakmagic.faults import Faults
@@ -27,7 +27,7 @@ from leakmagic.targets.target import Target
 # Each one slows the traced run. Any more are counted, and left unexplained.
 MOST_TRACED = 24
 _MOST_PATHS, _LONGEST_PATH, _MOST_CONTAINERS = 8, 40, 100_000
-_IN_PYTHON = (Place.NAMED, Place.UNNAMED, Place.GARBAGE)
+IN_PYTHON = (Place.NAMED, Place.UNNAMED, Place.GARBAGE)
 _MUTABLE = (Family.LIST, Family.DEQUE, Family.DICT, Family.SET, Family.C_CONTAINER)
 _DWARFS = 100
 _NOISY_RUNS, _COLLECTIONS = 5, 4
@@ -39,6 +39,8 @@ class Blamed:
 
     growth: Growth
     site: Site | None = None
+    statement: Spot | None = None
+    """The line of the loop's own code within which `site` lies."""
     is_in_place: bool = False
     """A container that was there before took the entries."""
     replaced: int | None = None
@@ -51,14 +53,15 @@ class Blamed:
     def conclude(self) -> None:
         """Call after each traced run."""
         probe, self.site = next(iter([(one, site) for one in self.probes if (site := one.blame())]), (None, None))
+        self.statement = self.site.top if self.site else None
         self.is_in_place = isinstance(probe, ContainerProbe)
         depths = [one.replaced for one in self.probes if isinstance(one, BindingProbe) and one.replaced is not None]
         self.replaced = min(depths, default=None)
         self.other_lines = probe.other_lines() if isinstance(probe, CounterProbe) else ()
 
 
-def most_telling(growths: Sequence[Growth]) -> list[Growth]:
-    return sorted(growths, key=lambda growth: (growth.place in _IN_PYTHON, -growth.bytes_per_run))[:MOST_TRACED]
+def most_telling(growths: Sequence[Growth], most: int | None = MOST_TRACED) -> list[Growth]:
+    return sorted(growths, key=lambda growth: (growth.place in IN_PYTHON, -growth.bytes_per_run))[:most]
 
 
 def _runs(growth: Growth) -> int:
@@ -87,8 +90,8 @@ class Lines:
         self._may_own_native = False
 
     def runs_needed(self, growths: Sequence[Growth]) -> int:
-        in_python = [_runs(growth) for growth in growths if growth.place in _IN_PYTHON]
-        in_counters = [_runs(growth) for growth in growths if growth.place not in _IN_PYTHON]
+        in_python = [_runs(growth) for growth in growths if growth.place in IN_PYTHON]
+        in_counters = [_runs(growth) for growth in growths if growth.place not in IN_PYTHON]
         return max(in_python, default=0) + max(in_counters, default=0) + any(map(self.may_be_an_operators, growths))
 
     def may_be_an_operators(self, growth: Growth) -> bool:
@@ -97,7 +100,7 @@ class Lines:
         return any(adapter.operator_watch(int, lambda *_: None, self._faults) for adapter in adapters.loaded())
 
     def note_run_start(self) -> None:
-        if (number := _next_node_number()) is not None:
+        if (number := next_node_number()) is not None:
             self._run_starts.append(number)
             del self._run_starts[: -limits.ALWAYS_READ]  # or the list would grow, as a leak does
 
@@ -140,14 +143,14 @@ class Lines:
         counters = chain(self._trace_lines(in_python=False), self._trace_operators())
         growths = [one.growth for one in self._blamed]
         native = sum(growth.bytes_per_run for growth in growths if growth.place is Place.NATIVE and _runs(growth) == 1)
-        is_nearly_all_native = native > _DWARFS * sum(one.bytes_per_run for one in growths if one.place in _IN_PYTHON)
+        is_nearly_all_native = native > _DWARFS * sum(one.bytes_per_run for one in growths if one.place in IN_PYTHON)
         # The runs may not last for both.
         return (
             chain(counters, objects) if is_nearly_all_native and not self._may_own_native else chain(objects, counters)
         )
 
     def _trace_lines(self, in_python: bool) -> Iterator[Tracer]:
-        group = [one for one in self._blamed if (one.growth.place in _IN_PYTHON) is in_python]
+        group = [one for one in self._blamed if (one.growth.place in IN_PYTHON) is in_python]
         # What comes irregularly may keep us waiting longer than it has so far.
         most = {
             one: _runs(one.growth) * (1 + (one.growth.trend.wait > 1 and one.growth.shape > Shape.PLATEAU))
@@ -160,7 +163,7 @@ class Lines:
     def _trace(self, group: list[Blamed], in_python: bool) -> Iterator[Tracer]:
         probes, is_top = [probe for one in group for probe in one.probes], self._target.is_top
         if in_python:
-            nodes = [NodeProbe(_next_node_number, self._run_starts)] if self._run_starts else []
+            nodes = [NodeProbe(next_node_number, self._run_starts)] if self._run_starts else []
             lists_visits = any(one.growth.place is not Place.NAMED for one in group)
             yield (tracer := Tracer(is_top, self._faults, probes, nodes, lists_visits=lists_visits))
             self._nodes = nodes[0] if nodes else None
@@ -180,7 +183,7 @@ class Lines:
                 one.operator, one.site = tracer.blame(one.growth.bytes_per_run) or ("", one.site)
 
 
-def _next_node_number() -> int | None:
+def next_node_number() -> int | None:
     return next((number for adapter in adapters.loaded() if (number := adapter.next_node_number()) is not None), None)
 
 

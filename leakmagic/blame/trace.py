@@ -16,7 +16,7 @@ from leakmagic.heap.origin import is_library, is_our_code
 
 # What we may spend at each level of detail, before we go to the next.
 _SECONDS_PER_LEVEL = 2.0
-_EVERY_FRAME, _USERS_FRAMES, _TOP_FRAME, _NO_FRAME = range(4)
+EVERY_FRAME, USERS_FRAMES, TOP_FRAME, NO_FRAME = range(4)
 _TraceFunction = Callable[[FrameType, str, object], Any]
 
 
@@ -71,15 +71,16 @@ class Tracer:
         self._probes = list(probes)
         self._all_probes = [*probes, *users_probes]
         self._values: list[Any] = []
-        self._level = _TOP_FRAME if top_only else _EVERY_FRAME
+        self._level = TOP_FRAME if top_only else EVERY_FRAME
         self._lists_visits = lists_visits
-        self._spent = 0.0
+        self._spent, self._seconds_per_level = 0.0, _SECONDS_PER_LEVEL
+        self._needs_top = True
         self._clock = 0
         self._lines: dict[int, int] = {}  # by frame address, the line that is running
         self._top: Spot | None = None
         self._on_events: list[_TraceFunction] = []  # by level
         self._previous: Any = None
-        self._joined: list[tuple[FrameType, Any, bool]] = []  # with how they were traced before
+        self._joined: dict[int, tuple[Any, bool]] = {}  # by frame address, how it was traced before
         self.saw_every_line = True
         """Of the top frame."""
 
@@ -90,8 +91,9 @@ class Tracer:
         )
         self._previous = sys.gettrace()
         for frame, _ in reversed(self._running()):
-            self._joined.append((frame, frame.f_trace, frame.f_trace_lines))
-            frame.f_trace, frame.f_trace_lines = Tracer._on_call(self, frame, "call", None), True
+            if callback := self._start_frame(frame):
+                self._joined[id(frame)] = frame.f_trace, frame.f_trace_lines
+                frame.f_trace, frame.f_trace_lines = callback, True
         sys.settrace(on_call)
 
     def _running(self) -> list[Running]:
@@ -103,23 +105,22 @@ class Tracer:
         sys.settrace(self._previous)
         running = self._running()
         for frame, _ in running:
-            frame.f_trace, frame.f_trace_lines = None, True
-        for frame, function, has_lines in self._joined:
-            frame.f_trace, frame.f_trace_lines = function, has_lines
+            if frame.f_trace in self._on_events:
+                frame.f_trace, frame.f_trace_lines = self._joined.get(id(frame), (None, True))
         variables_along(running)
-        self.saw_every_line = self._level <= _TOP_FRAME
-        self._level = _NO_FRAME
-        self._previous, self._joined = None, []
+        self.saw_every_line = self._level <= TOP_FRAME
+        self._level = NO_FRAME
+        self._previous, self._joined = None, {}
         # After an interrupt, the frames of its traceback still have our callbacks. The probes hold the user's objects.
         self._probes, self._all_probes, self._values, self._on_events = [], [], [], []
 
     def _level_of(self, frame: FrameType) -> int:
         """The coarsest level at which this frame is traced."""
         if self._is_top(frame):
-            return _TOP_FRAME
-        if self._level >= _TOP_FRAME:
-            return _EVERY_FRAME
-        return _EVERY_FRAME if is_library(frame.f_code.co_filename) else _USERS_FRAMES
+            return TOP_FRAME
+        if self._level >= TOP_FRAME:
+            return EVERY_FRAME
+        return EVERY_FRAME if is_library(frame.f_code.co_filename) else USERS_FRAMES
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         try:
@@ -130,36 +131,37 @@ class Tracer:
 
     def _give_up(self, error: Exception) -> None:
         """Near the recursion limit we fail before the cell does, and so may this."""
-        self._level = _NO_FRAME
+        self._level = NO_FRAME
         with suppress(RecursionError):
             self._faults.note("the storing line", error)
 
     def _start_frame(self, frame: FrameType) -> Any:
         level = self._level_of(frame)
-        if level == _TOP_FRAME and not self._values:
+        if level == TOP_FRAME and not self._values:
             self._values = [self._read(probe) for probe in self._all_probes]
-        if level < self._level or (self._top is None and level != _TOP_FRAME):
+        if level < self._level or (self._needs_top and self._top is None and level != TOP_FRAME):
             return None
         caller = frame.f_back
-        if level != _TOP_FRAME and caller is not None:
-            self._check(caller, caller.f_lineno, self._probes if level == _EVERY_FRAME else self._all_probes)
+        if level != TOP_FRAME and caller is not None:
+            self._check(caller, caller.f_lineno, self._probes if level == EVERY_FRAME else self._all_probes)
         self._lines[id(frame)] = frame.f_lineno
-        if level == _TOP_FRAME:
+        if level == TOP_FRAME:
             self._top = Spot(frame.f_code, frame.f_lineno)
         return self._on_events[level]
 
     def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._on_event(frame, event, _TOP_FRAME, self._all_probes)
+        self._on_event(frame, event, TOP_FRAME, self._all_probes)
 
     def _on_users_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._on_event(frame, event, _USERS_FRAMES, self._all_probes)
+        self._on_event(frame, event, USERS_FRAMES, self._all_probes)
 
     def _on_library_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._on_event(frame, event, _EVERY_FRAME, self._probes)
+        self._on_event(frame, event, EVERY_FRAME, self._probes)
 
     def _on_event(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
         if event == "return":  # a generator's frame outlives it, and so does one in a traceback
             frame.f_trace, frame.f_trace_lines = None, True
+            self._joined.pop(id(frame), None)
         elif level < self._level:
             frame.f_trace_lines = False
         if level < self._level:
@@ -177,12 +179,15 @@ class Tracer:
             self._lines.pop(id(frame), None)
         elif event == "line":
             self._lines[id(frame)] = line
-            if level == _TOP_FRAME:
+            if level == TOP_FRAME:
                 self._top = Spot(frame.f_code, line)
             if self._lists_visits:
                 self._visit(frame, line)
-        self._spent += time.perf_counter() - started
-        if self._spent > _SECONDS_PER_LEVEL:
+        self._spend(time.perf_counter() - started)
+
+    def _spend(self, seconds: float) -> None:
+        self._spent += seconds
+        if self._spent > self._seconds_per_level:
             self._level, self._spent = self._level + 1, 0.0
 
     def _check(self, frame: FrameType, line: int, probes: list[Probe]) -> None:
@@ -191,7 +196,10 @@ class Tracer:
             if value != self._values[index]:
                 before, self._values[index] = self._values[index], value
                 if before is not None and value is not None:
-                    probe.note(self._site(frame, line), before, value)
+                    self._note_change(probe, self._site(frame, line), before, value)
+
+    def _note_change(self, probe: Probe, site: Site, before: Any, after: Any) -> None:
+        probe.note(site, before, after)
 
     @staticmethod
     def _read(probe: Probe) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from leakmagic import adapters
 from leakmagic.analysis.growth import Source
 from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.analysis.thresholds import BLOCK_BYTES
 from leakmagic.analysis.trend import Points
 from leakmagic.counters import malloc, process
 from leakmagic.counters.resident import Resident
@@ -83,6 +84,11 @@ class Counters:
 
     def levels(self) -> Levels:
         return {source: read() for source, read in self._disturbed.items()} | _devices(self.devices_in_use)
+
+    def rough_total(self) -> int:
+        """Bytes in all heaps, at next to no cost. Where a block is in none of our objects, its size is a guess."""
+        ours = self._offsets[MALLOC] + BLOCK_BYTES * self._offsets[BLOCKS]
+        return sum(rough_bytes(BLOCK_BYTES).values()) - ours
 
     def record_resources(self, run: int) -> None:
         self._record(run, {source: read() for source, read in _RESOURCES.items()})

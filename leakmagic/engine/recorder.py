@@ -1,6 +1,5 @@
 """What is done between runs: reading the counters, taking snapshots, and assessing both."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -10,31 +9,26 @@ import numpy as np
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.graph import Integers
-from leakmagic.analysis.growth import Growth, Limit, Place, Source
+from leakmagic.analysis.growth import Growth, Limit, Source
 from leakmagic.analysis.history import History
-from leakmagic.analysis.ignore import matches
 from leakmagic.analysis.ledger import Ledger, balance
 from leakmagic.analysis.signatures import Changes
 from leakmagic.analysis.trend import Shape
-from leakmagic.analysis.verdict import Assessment, garbage_growth, limited
-from leakmagic.blame.lines import most_telling
+from leakmagic.analysis.verdict import Assessment, garbage_growth
+from leakmagic.blame.lines import Lines
 from leakmagic.counters import headroom, malloc
 from leakmagic.counters.sources import Counters, rough_bytes
+from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.facts import Facts
-from leakmagic.explain.named import locate
 from leakmagic.explain.unnamed import describe_unnamed
 from leakmagic.heap.collector import Collector
-from leakmagic.heap.kinds import Family
-from leakmagic.heap.limits import limit_by_type
 from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
-from leakmagic.heap.region import Region, regions
+from leakmagic.heap.region import tier_region
 from leakmagic.heap.roots import Root, Tier
-from leakmagic.heap.snapshot import Heap, Snapshot
+from leakmagic.heap.snapshot import Heap
 
-# Smaller arrays are filled too soon to pass for growth.
-_LARGE_BUFFER = 1 << 19
 _MOST_WEIGHINGS = 3
 
 
@@ -47,9 +41,7 @@ class Recorder:
         self._heap = Heap(Reader(adapters.loaded, outcome.faults))
         self.counters = Counters()
         self._released: dict[Source, int] = {}
-        self._limits: list[tuple[Growth, Limit]] = []
-        self._weights: dict[tuple[int, ...], Integers] = {}
-        self._ignored: dict[tuple[int, ...], bool] = {}
+        self.holders = Holders(outcome)
         self._level = 0
         self._weighings = 0
         self._garbage: tuple[dict[str, int], int] = {}, 0
@@ -86,7 +78,7 @@ class Recorder:
     def _take_baseline(self, names: Names) -> None:
         snapshot = names.snapshot
         self._outcome.history = History(snapshot.totals)
-        self.counters.resident.old_buffers = _large_buffers(snapshot)
+        self.counters.resident.old_buffers = snapshot.large_buffers()
         self._collector.freeze([root.value for root in snapshot.roots.values() if root.tier is Tier.UNNAMED])
 
     @property
@@ -125,12 +117,10 @@ class Recorder:
         self.counters.record_memory(run, with_children=(run - 1) % spacing == 0)
 
     def _weigh_garbage(self, names: Names) -> None:
-        span, types = names.snapshot.spans[Tier.GARBAGE], self._heap.reader.types
-        region, by_device = Region(names.snapshot, np.arange(span.start, span.stop)), Counter[str]()
-        for kind, size in enumerate(np.bincount(region.rows["kind"], region.rows["size"]).tolist()):
-            by_device[types[kind].device] += int(size)
+        region = tier_region(names.snapshot, Tier.GARBAGE)
+        by_device = region.bytes_by_device()
         if by_device.total() >= max(limits.CYCLE_BYTES, sum(self._garbage[0].values())):
-            self._garbage, self.garbage_facts = (dict(+by_device), len(span)), Facts("unknown")
+            self._garbage, self.garbage_facts = (dict(by_device), len(region.nodes)), Facts("unknown")
             with self._outcome.faults.losing("the cycle that holds the garbage"):
                 self.garbage_facts = describe_unnamed(names, region, is_garbage=True)
 
@@ -182,22 +172,18 @@ class Recorder:
         }
         return True
 
-    def note_limit(self, growth: Growth, limit: Limit) -> None:
-        self._limits.append((growth, limit))
+    def find_enforced_limits(self, names: Names, lines: Lines) -> None:
+        self.holders.find_enforced_limits(names, lines)
         assessment = self._outcome.assessment
-        self._outcome.assessment = replace(assessment, growths=list(map(self._with_limit, assessment.growths)))
+        self._outcome.assessment = replace(assessment, growths=list(map(self.holders.with_limit, assessment.growths)))
 
-    def _with_limit(self, growth: Growth) -> Growth:
-        limit = next((limit for known, limit in self._limits if known.is_like(growth)), None)
-        if limit is None or growth.limit or growth.shape < Shape.DOUBTFUL:
-            return growth
-        free = headroom.free_bytes()
-        return limited(
-            growth, limit, free.get(max(growth.by_device, key=growth.by_device.__getitem__, default="cpu"), free["cpu"])
-        )
+    def note_limit(self, growth: Growth, limit: Limit) -> None:
+        self.holders._limits.append((growth, limit))
+        assessment = self._outcome.assessment
+        self._outcome.assessment = replace(assessment, growths=list(map(self.holders.with_limit, assessment.growths)))
 
     def earlier_weights(self, growth: Growth) -> Integers | None:
-        return self._weights.get(growth.anchors)
+        return self.holders.earlier_weights(growth)
 
     def _assess(self, names: Names, run: int) -> None:
         outcome, snapshot = self._outcome, names.snapshot
@@ -212,35 +198,12 @@ class Recorder:
             outcome.balance = balance(ledger, changes.explained())
             self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
             if self.counters.resident.old_buffers:  # new ones may take the addresses of those that go
-                self.counters.resident.old_buffers &= _large_buffers(snapshot)
+                self.counters.resident.old_buffers &= snapshot.large_buffers()
 
-        self._limits = []
-        rising = most_telling([one for one in growths if one.place is Place.NAMED and one.shape >= Shape.DOUBTFUL])
-        for growth, region in zip(rising, regions(snapshot, [one.anchors for one in rising]), strict=True):
-            with outcome.faults.losing("the limits of containers"):
-                self._examine(names, growth, region)
+        self.holders.examine(names, growths)
         garbage = garbage_growth(self.counters.garbage.points(), *self._garbage)
-        assessment = Assessment([*map(self._with_limit, growths), *outcome.balance.growths, *garbage])
-        outcome.assessment = assessment.ignoring(lambda growth: self._ignored.get(growth.anchors, False))
-
-    def _examine(self, names: Names, growth: Growth, region: Region) -> None:
-        if not len(region.members):
-            return
-        if limit := limit_by_type(region, growth):
-            self._limits.append((growth, limit))
-        if len(region.members) > len(growth.anchors) == 1 and len(self._weights.get(growth.anchors, ())) != len(
-            region.members
-        ):
-            self._weights[growth.anchors] = region.member_weights()
-        # Which of several holders grows is known only from the second look at them.
-        if self._outcome.ignore and growth.shape is Shape.GROWING:
-            path = locate(names, region, self._weights.get(growth.anchors)).path
-            self._ignored[growth.anchors] = matches(self._outcome.ignore, path.spell())
-
-
-def _large_buffers(snapshot: Snapshot) -> set[tuple[int, int]]:
-    found = (snapshot.host_buffers(family, _LARGE_BUFFER) for family in (Family.ARRAY, Family.STORAGE))
-    return {(address, size) for buffers in found for address, size, _ in buffers.values()}
+        assessment = Assessment([*map(self.holders.with_limit, growths), *outcome.balance.growths, *garbage])
+        outcome.assessment = assessment.ignoring(self.holders.is_ignored)
 
 
 def _bytes_in_use() -> int:

@@ -2,11 +2,13 @@
 
 import platform
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from importlib import metadata
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Place
+from leakmagic.analysis.growth import Place
 from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.blame.lines import MOST_TRACED
 from leakmagic.counters import malloc
@@ -14,27 +16,31 @@ from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.findings import bytes_by_device
 from leakmagic.explain.series import TypeTable, charted_series
 from leakmagic.heap import walk
-from leakmagic.report import Report, Verdict
+from leakmagic.report import Finding, Report, RunUnit, Verdict
 from leakmagic.targets.target import Target
-from leakmagic.units import plural, spell_bytes
+from leakmagic.units import in_units, plural, run_noun, spell_bytes
 
 
 def build_report(outcome: Outcome) -> Report:
+    report = assemble(outcome, _reason(outcome, outcome.heeded().judge()[0]))
+    return replace(report, _notes=tuple(_notes(outcome, report.verdict)))
+
+
+def assemble(outcome: Outcome, reason: str) -> Report:
+    """Without its notes. With a `reason` it is inconclusive."""
     verdict, growths = outcome.heeded().judge()
     table = TypeTable(outcome.history) if outcome.history and outcome.measured_runs else None
-    reason = _reason(outcome, verdict)
     by_device = bytes_by_device(growths) if growths or not reason else {}
     return Report(
         verdict="inconclusive" if reason else verdict,
         executions=outcome.executions,
         bytes_per_run=sum(by_device.values()) if by_device else None,
         bytes_by_device=by_device,
-        findings=tuple(one.finding for one in outcome.listed()),
-        _ignored=tuple(one.finding for one in outcome.explained if outcome.is_ignored(one)),
+        findings=tuple(_in_units(one.finding, outcome.unit) for one in outcome.listed()),
+        _ignored=tuple(_in_units(one.finding, outcome.unit) for one in outcome.explained if outcome.is_ignored(one)),
         _watches=tuple(watch.result(outcome.target) for watch in outcome.watches),
         _warmups=min(outcome.warmups, outcome.executions),
         _reason=reason,
-        _notes=tuple(_notes(outcome, "inconclusive" if reason else verdict, growths)),
         _series=tuple(
             charted_series(table, outcome.balance.remainders, outcome.assessment, outcome.warmups) if table else ()
         ),
@@ -43,6 +49,24 @@ def build_report(outcome: Outcome) -> Report:
         _versions=_versions(),
         _is_finished=not (outcome.cut_short or outcome.shortage),
         _run_unit=outcome.unit,
+    )
+
+
+def _in_units(finding: Finding, unit: RunUnit) -> Finding:
+    """To someone who trains a model, a run is the whole job."""
+    spelled, graph = partial(in_units, unit=unit), finding._graph
+    return replace(
+        finding,
+        summary=spelled(finding.summary),
+        advice=spelled(finding.advice),
+        _remarks=tuple(map(spelled, finding._remarks)),
+        _chain=tuple(replace(row, description=spelled(row.description)) for row in finding._chain),
+        _graph=replace(
+            graph,
+            boxes=tuple(replace(box, details=tuple(map(spelled, box.details))) for box in graph.boxes),
+            arrows=tuple(replace(arrow, label=spelled(arrow.label)) for arrow in graph.arrows),
+        ),
+        _run_unit=unit,
     )
 
 
@@ -66,8 +90,8 @@ def _more_runs(outcome: Outcome, factor: int) -> str:
     return f"-n {runs}" if outcome.target.noun == "cell" else f"runs={runs}"
 
 
-def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterator[str]:
-    assessment, runs = outcome.assessment, outcome.executions - outcome.warmups
+def _notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
+    runs = outcome.executions - outcome.warmups
     if outcome.preface:
         yield outcome.preface
     if outcome.hint and verdict in ("clean", "bounded"):
@@ -82,15 +106,25 @@ def _notes(outcome: Outcome, verdict: Verdict, growths: list[Growth]) -> Iterato
         yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
         if outcome.ran_out_of_runs and not all(one.is_traced for one in outcome.listed()):
             yield f"Too few runs were left to trace every finding: try {_more_runs(outcome, 2)}."
-        if holders := [one.finding._holder for one in outcome.listed() if one.finding._holder]:
-            yield f"If some of this growth is intended, leave it out with {_ignoring(holders, outcome.target)}"
-    if len(growths) > MOST_TRACED:
-        yield f"{len(growths) - MOST_TRACED} smaller holders grow too. They are in the total, but not listed."
-    if verdict != "cycle" and assessment.cycle:
-        garbage = spell_bytes(assessment.cycle.bytes_per_run)
-        yield f"Each run also leaves {garbage} that only the cyclic collector frees."
+        yield from ignoring_note(outcome)
     if verdict in ("clean", "bounded", "cycle"):
         yield _sensitivity(outcome)
+    yield from measuring_notes(outcome, verdict)
+
+
+def ignoring_note(outcome: Outcome) -> Iterator[str]:
+    if holders := [one.finding._holder for one in outcome.listed() if one.finding._holder]:
+        yield f"If some of this growth is intended, leave it out with {_ignoring(holders, outcome.target)}"
+
+
+def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
+    """On what the findings leave out, and on what could not be measured."""
+    growths, cycle = outcome.heeded().judge()[1], outcome.assessment.cycle
+    if len(growths) > MOST_TRACED:
+        yield f"{len(growths) - MOST_TRACED} smaller holders grow too. They are in the total, but not listed."
+    if verdict != "cycle" and cycle:
+        garbage = spell_bytes(cycle.bytes_per_run)
+        yield f"Each {run_noun(outcome.unit)} also leaves {garbage} that only the cyclic collector frees."
     if not malloc.is_exact():
         yield "On this platform, native memory is measured by the resident set, which is coarse."
     has_nodes, has_native = any(one.nodes > 0 for one in growths), any(one.place is Place.NATIVE for one in growths)
@@ -124,7 +158,7 @@ def _sensitivity(outcome: Outcome) -> str:
 def _ignoring(holders: list[str], target: Target) -> str:
     """As the user would type it."""
     patterns = [holder.replace("…", "*").replace('"', "*") for holder in holders[:3]]
-    if target.noun != "cell":
+    if target.noun not in ("cell", "script"):
         return f"ignore={patterns}"
     return " or ".join(f'--ignore "{pattern}"' if " " in pattern else f"--ignore {pattern}" for pattern in patterns)
 

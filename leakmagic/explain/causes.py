@@ -117,7 +117,7 @@ def _has_no_line_of_its_own(cause: Cause) -> bool:
 
 
 def _are_on_one_line(first: Cause, second: Cause) -> bool:
-    return bool(first.blamed.site and second.blamed.site and first.blamed.site.top == second.blamed.site.top)
+    return bool(first.blamed.site and second.blamed.site and first.blamed.statement == second.blamed.statement)
 
 
 def _are_nested(first: Cause, second: Cause) -> bool:

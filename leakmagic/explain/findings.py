@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from leakmagic.analysis.graph import Integers
@@ -39,6 +40,10 @@ class Explained(NamedTuple):
     """To the objects on its path."""
     is_traced: bool
     """It has its line, and its operator if it can have one."""
+    as_leak: tuple[str, str]
+    """Its summary and advice, were it not bounded."""
+    name: str
+    """What those call it if it is."""
 
 
 def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
@@ -121,7 +126,12 @@ class Explainer:
         if site and facts.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
             site = bytecode.skip_registrars(site)
         root = names.snapshot.roots.get(cause.holder.route.nodes[0])
-        if root and root.code and not (site and any(one and one.code is root.code for one in (site.top, *site.calls))):
+        if (
+            root
+            and root.code
+            and root.scope is None
+            and not (site and any(one.code is root.code for one in site.calls))
+        ):
             store = bytecode.only_store(root.code, root.variable)  # its thread is not traced
             return Site(site.top if site else None, (store,) if store else ())
         if site and (spot := deeper_spot(site)) and is_library(spot.code.co_filename) and not bytecode.can_store(spot):
@@ -136,11 +146,10 @@ class Explainer:
         in_cell, deeper = cell_line(target, site), source_line(target, deeper_spot(site))
         resources = {one.source.name: one for one in growths if one.place is Place.RESOURCE and one.source}
         case = Case(facts, growth.place is Place.GARBAGE, growth.nodes > 0, growth.count, tuple(resources))
-        kind, summary, advice = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
-        remarks = list(facts.remarks)
-        if growth.shape in (Shape.PLATEAU, Shape.SAWTOOTH) and growth.place is not Place.GARBAGE:
-            summary, advice = _bounded(facts, growth)
-        elif growth.limit:
+        kind, *as_leak = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
+        remarks, name = list(facts.remarks), facts.holder or facts.place
+        summary, advice = _bounded(name, growth) or as_leak
+        if growth.limit and growth.shape >= Shape.DOUBTFUL:
             most, size = plural(growth.limit.entries, "entry"), growth.limit.size
             remarks.append(f"it would stop at {most}, but those take {spell_bytes(size)}: more than is free")
         if cause.holder and (unseen := sum(one.growth.bytes_per_run for one in cause.joined if not one.holder)):
@@ -173,19 +182,42 @@ class Explainer:
             _graph=facts.graph
             if facts.graph.boxes
             else _line_graph(facts, in_cell, deeper, taken or spell_bytes(size)),
-            _series=tuple(self._series(one, facts.holder) for one in dict.fromkeys([growth, *resources.values()])),
-            _period=growth.trend.period if growth.shape is Shape.GROWING else None,
+            _series=tuple(
+                _series(one, facts.holder, self._warmups) for one in dict.fromkeys([growth, *resources.values()])
+            ),
+            _period=_period(growth),
         )
         is_traced = site is not None and (bool(facts.operator) or not self._lines.may_be_an_operators(growth))
-        return Explained(finding, growths, facts.handles, is_traced)
+        return Explained(finding, growths, facts.handles, is_traced, (as_leak[0], as_leak[1]), name)
 
-    def _series(self, growth: Growth, holder: str) -> Series:
-        runs, values = zip(*growth.points, strict=True)
-        executions = tuple(self._warmups + run for run in runs)
-        if growth.source and growth.place is Place.RESOURCE:
-            return Series(f"{growth.source.name}s", "resources", executions, values)
-        name = growth.source.name if growth.source else "garbage" if growth.place is Place.GARBAGE else holder
-        return Series(name or "objects with no name", "bytes", executions, values)
+
+def restated(one: Explained, growths: Sequence[Growth], warmups: int) -> Explained:
+    """With what has been measured of its growths since, for which it takes no snapshot."""
+    lead, by_device = growths[0], bytes_by_device(growths)
+    summary, advice = _bounded(one.name, lead) or one.as_leak
+    finding = replace(
+        one.finding,
+        summary=summary,
+        advice=advice,
+        bytes_per_run=sum(by_device.values()),
+        bytes_by_device=by_device,
+        _series=(_series(lead, one.name, warmups), *one.finding._series[1:]),
+        _period=_period(lead),
+    )
+    return one._replace(finding=finding, growths=growths)
+
+
+def _period(growth: Growth) -> int | None:
+    return growth.trend.period or None if growth.shape is Shape.GROWING else None
+
+
+def _series(growth: Growth, holder: str, warmups: int) -> Series:
+    runs, values = zip(*growth.points, strict=True)
+    executions = tuple(warmups + run for run in runs)
+    if growth.source and growth.place is Place.RESOURCE:
+        return Series(f"{growth.source.name}s", "resources", executions, values)
+    name = growth.source.name if growth.source else "garbage" if growth.place is Place.GARBAGE else holder
+    return Series(name or "objects with no name", "bytes", executions, values)
 
 
 def _as_one(cause: Cause) -> Growth:
@@ -194,13 +226,12 @@ def _as_one(cause: Cause) -> Growth:
     return merged([cause.growth, *siblings]) if siblings and not cause.growth.limit else cause.growth
 
 
-def _bounded(facts: Facts, growth: Growth) -> tuple[str, str]:
+def _bounded(name: str, growth: Growth) -> tuple[str, str] | None:
+    """Its summary and advice, if it is."""
+    if growth.shape not in (Shape.PLATEAU, Shape.SAWTOOTH) or growth.place is Place.GARBAGE:
+        return None
     is_resource = growth.source and growth.place is Place.RESOURCE
-    name = (
-        facts.holder
-        or facts.place
-        or (f"the number of {growth.source.name}s" if growth.source and is_resource else "native memory")
-    )
+    name = name or (f"the number of {growth.source.name}s" if growth.source and is_resource else "native memory")
     height, limit = f"{growth.height:,}" if is_resource else spell_bytes(growth.height), growth.limit
     if limit and limit.reason == "swept":
         return f"{name} gathers dead weak references", "nothing: extension libraries sweep such lists in batches"
@@ -213,7 +244,9 @@ def _bounded(facts: Facts, growth: Growth) -> tuple[str, str]:
             "nothing, unless that is too much",
         )
     if growth.shape is Shape.SAWTOOTH:
-        rhythm = f"every {growth.trend.period} runs" if growth.trend.period else "once so far"
+        is_uncounted = growth.figures and growth.figures.is_sparse and not growth.trend.rises
+        rhythm = "at a period that was not measured" if is_uncounted else "once so far"
+        rhythm = f"every {growth.trend.period} runs" if growth.trend.period else rhythm
         return f"{name} climbs by {height} and falls back, {rhythm}", "nothing, unless that level is too high"
     return f"{name} grew by {height}, then stopped", "nothing, unless that level is too high"
 

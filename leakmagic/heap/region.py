@@ -1,5 +1,6 @@
 """The part of a snapshot that one holder answers for."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from leakmagic.analysis.graph import Adjacency, Integers, nearest, owners, positions, search, totals_below
 from leakmagic.heap.kinds import Family
+from leakmagic.heap.roots import Tier
 from leakmagic.heap.snapshot import Snapshot
 
 
@@ -63,12 +65,24 @@ class Region:
         )
         return region
 
+    def bytes_by_device(self) -> Counter[str]:
+        by_device = Counter[str]()
+        for kind, size in enumerate(np.bincount(self.rows["kind"], self.rows["size"]).tolist()):
+            by_device[self.snapshot.reader.types[kind].device] += int(size)
+        return +by_device
+
     def member_weights(self) -> Integers:
         """What each holder has that is under no other."""
         holders = nearest(self.parents, self.is_member)
         return np.bincount(holders[holders >= 0], self.rows["size"][holders >= 0], len(holders))[self.is_member].astype(
             np.int64
         )
+
+
+def tier_region(snapshot: Snapshot, tier: Tier) -> Region:
+    """Without the list in which we hand the walk what is uncollected."""
+    span = snapshot.spans[tier]
+    return Region(snapshot, np.arange(span.start + (tier is Tier.UNCOLLECTED), span.stop))
 
 
 def regions(snapshot: Snapshot, holders: Sequence[Sequence[int]]) -> list[Region]:

@@ -27,16 +27,17 @@ class Tier(enum.IntEnum):
 
     USER = 0
     FRAME = 1  # of the user's running functions
-    LIBRARY = 2
-    REBOUND = 3  # names that each run assigns before it reads them, and that so carry nothing over
-    HISTORY = 4  # Out and In
-    SHOWN = 5  # _ and _7
-    SHELL = 6
-    PLUMBING = 7
-    OURS = 8
-    GARBAGE = 9
-    UNNAMED = 10  # what C code holds, or has lost
-    UNCOLLECTED = 11  # garbage that waits for the user's own collections
+    CALLED = 2  # of the libraries' functions through which those have come to us, such as `fit`
+    LIBRARY = 3
+    REBOUND = 4  # names that each run assigns before it reads them, and that so carry nothing over
+    HISTORY = 5  # Out and In
+    SHOWN = 6  # _ and _7
+    SHELL = 7
+    PLUMBING = 8
+    OURS = 9
+    GARBAGE = 10
+    UNNAMED = 11  # what C code holds, or has lost
+    UNCOLLECTED = 12  # garbage that waits for the user's own collections
 
 
 class Root(NamedTuple):
@@ -118,14 +119,16 @@ def frame_roots() -> list[Root]:
     roots: list[Root] = []
     for thread, stack in running_stacks():
         is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(one.frame)) for one in stack), False
+        is_this_thread = thread == threading.get_ident()
         for (frame, _), found in zip(stack[::-1], variables_along(stack)[::-1], strict=True):
             code = frame.f_code
             is_users = not is_library(code.co_filename)
             is_called_by_user = is_users or (is_called_by_user and not is_plumbing_module(module_name(frame)))
-            tier = Tier.FRAME if is_users else Tier.PLUMBING if is_plumbing and not is_called_by_user else Tier.SHELL
+            tier = Tier.PLUMBING if is_plumbing and not is_called_by_user else Tier.SHELL
+            tier = Tier.FRAME if is_users else Tier.CALLED if is_called_by_user and is_this_thread else tier
             if tier is Tier.PLUMBING:
                 roots += (Root("plumbing", tier, value, is_barrier=True) for _, value in found if _is_side_loop(value))
-            scope = Locals(code) if thread == threading.get_ident() else None
+            scope = Locals(code) if is_this_thread else None
             roots += (
                 Root(f"{code.co_name}() → local {name!r}", tier, value, scope, code, name) for name, value in found
             )

@@ -27,6 +27,8 @@ from leakmagic.heap.roots import Root, Tier, context_roots, frame_roots, module_
 T = TypeVar("T")
 BYTES_PER_NODE = 64
 _SHARED_BUFFER = 1024
+# Smaller arrays are filled too soon to pass for growth.
+_LARGE_BUFFER = 1 << 19
 _UNLIMITED_KEYS = 2**31 - 1
 # Autograd nodes are not among Python's blocks. Past this many more, a thread must be outrunning the walk.
 _SPARE_NODES = 20_000_000
@@ -122,6 +124,11 @@ class Snapshot:
                 found[node] = buffer
         return found
 
+    def large_buffers(self) -> set[tuple[int, int]]:
+        """Addresses and sizes."""
+        found = (self.host_buffers(family, _LARGE_BUFFER) for family in (Family.ARRAY, Family.STORAGE))
+        return {(address, size) for buffers in found for address, size, _ in buffers.values()}
+
 
 class Heap:
     """Takes the snapshots of one check, whose signatures can be compared."""
@@ -175,7 +182,7 @@ class Heap:
             is_ours, is_plumbing = root.tier in (Tier.OURS, Tier.GARBAGE), root.tier in _NEVER_HOLDERS
             is_unnamed, is_rebound = root.tier is Tier.UNNAMED, root.tier is Tier.REBOUND
             self._roots[signature] = RootInfo(
-                root.name, root.tier in _USERS, is_unnamed, is_plumbing, is_ours, is_rebound
+                root.name, root.tier in _USERS, is_unnamed, is_plumbing, is_ours, is_rebound, root.code is not None
             )
         return self._signatures[key]
 
@@ -225,7 +232,7 @@ class _Walk:
                 self._spread(tier, [root for root in held if root.name in old], has_libraries=True)
                 waiting[tier] += (root for root in held if root.name not in old)
             elif tier is Tier.UNCOLLECTED and self._since is not None:
-                waiting[tier] += (Root("garbage", tier, obj) for obj in self._walker.unmarked(self._unheld))
+                waiting[tier].append(Root("garbage", tier, self._walker.unmarked(self._unheld)))
             self._spread(tier, waiting.pop(tier, []), has_libraries=Tier.LIBRARY in tiers[: done + 1])
             self._snapshot.spans[tier] = range(first, len(self._snapshot.objects))
             if tier not in (Tier.OURS, Tier.GARBAGE):

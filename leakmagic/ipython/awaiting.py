@@ -30,13 +30,14 @@ class AwaitTransformer:
         return [_AWAIT + arguments] if awaits else lines
 
 
-def finish(coroutine: Coroutine[Any, Any, None]) -> None:
+def finish(coroutine: Coroutine[Any, Any, object]) -> object:
     """Run one that never suspends. This needs no event loop, so the cell finds the loop as it would be."""
     try:
-        for _ in coroutine.__await__():
-            raise RuntimeError("the cell suspended, though it has no await")
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
     except CarriedError as carrier:
         carried = [as_raised(carrier)]
     else:
-        return
+        raise RuntimeError("the cell suspended, though it has no await")
     raise carried.pop()  # out here it gains no context, and no variable ties it to this frame

@@ -6,7 +6,7 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 
 from leakmagic.report import Finding, Report
-from leakmagic.units import spell_bytes
+from leakmagic.units import run_noun, spell_bytes
 
 _REMEMBERED = 50
 _ALIKE = 0.6
@@ -26,7 +26,8 @@ class Comparisons:
         likeness = [float(known == cell_id) if cell_id else _likeness(old, report) for known, old in self._last]
         if likeness and max(likeness) >= _ALIKE:
             _, before = self._last.pop(likeness.index(max(likeness)))
-            report = replace(report, _changes=tuple(_changes(before, report)))
+            if run_noun(before._run_unit) == run_noun(report._run_unit):
+                report = replace(report, _changes=tuple(_changes(before, report)))
         self._last = [(cell_id, report), *self._last[: _REMEMBERED - 1]]
         return report
 
@@ -38,7 +39,8 @@ def _likeness(first: Report, second: Report) -> float:
 
 def _state(report: Report) -> str:
     size = spell_bytes(report.bytes_per_run or 0)
-    return {"leak": f"{size} per run", "cycle": f"a cycle of {size} per run"}.get(report.verdict, report.verdict)
+    size += f" per {run_noun(report._run_unit)}"
+    return {"leak": size, "cycle": f"a cycle of {size}"}.get(report.verdict, report.verdict)
 
 
 def _causes(report: Report) -> dict[str, Finding]:
@@ -55,7 +57,7 @@ def _changes(before: Report, after: Report) -> Iterator[str]:
     ignored = {finding._holder or finding.summary for finding in after._ignored}
     yield from (f"Fixed: {finding.summary}." for name, finding in old.items() if name not in {*new, *ignored})
     for name, finding in new.items():
-        size = f"{spell_bytes(finding.bytes_per_run)} per run"
+        size = f"{spell_bytes(finding.bytes_per_run)} per {run_noun(after._run_unit)}"
         if name in old:
             yield f"Remains: {finding.summary} ({size}, was {spell_bytes(old[name].bytes_per_run)})."
         else:

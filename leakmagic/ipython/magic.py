@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 
 from IPython.core.error import UsageError
@@ -13,15 +12,15 @@ from IPython.display import display
 from leakmagic import adapters
 from leakmagic.api import raise_if_failed
 from leakmagic.counters import headroom
-from leakmagic.engine.check import Checker, CheckInProgressError
+from leakmagic.engine.alone import CheckInProgressError
 from leakmagic.heap.inspector import Inspector
 from leakmagic.ipython.awaiting import AwaitTransformer, finish
 from leakmagic.ipython.comparison import Comparisons
-from leakmagic.ipython.drivers import iterate_loop, repeat_cell
 from leakmagic.ipython.errors import show_from_cell
+from leakmagic.ipython.followed import FollowedCell
 from leakmagic.ipython.leakwhy import largest_holders, why_alive
 from leakmagic.ipython.options import PARSER, Options, export_target, parse_options, split_words
-from leakmagic.ipython.progress import Progress
+from leakmagic.ipython.repeated import RepeatedCell
 from leakmagic.render.files import export
 from leakmagic.render.layout import DrawingError
 from leakmagic.render.page import folded_html, inventory_html
@@ -30,7 +29,6 @@ from leakmagic.render.text import inventory_text, report_text
 from leakmagic.report import Inventory, Report
 from leakmagic.targets.carried import as_raised
 from leakmagic.targets.cell import Cell, cell_names
-from leakmagic.targets.loop import chosen_loop
 
 
 @magics_class
@@ -47,18 +45,18 @@ class LeakMagics(Magics):
         self._last: Report | Inventory | None = None
 
     @cell_magic
-    def leakcheck(self, line: str, cell: str) -> None:
+    def leakcheck(self, line: str, cell: str) -> object:
         options, code = parse_options(line, self.shell.user_ns), self._compile(line, cell)
         if code.awaits:
             raise UsageError("a cell with a top-level await needs %%leakcheck as its own first line")
-        finish(self._check(code, options))
+        return finish(self._check(code, options))
 
     leakcheck.__doc__ = PARSER.format_help()
 
-    async def leakcheck_awaiting(self, line: str, cell: str) -> None:
+    async def leakcheck_awaiting(self, line: str, cell: str) -> object:
         line = self.shell.var_expand(line)
         options = parse_options(line, self.shell.user_ns)
-        await self._check(self._compile(line, cell), options)
+        return await self._check(self._compile(line, cell), options)
 
     @line_magic
     def leakexport(self, line: str) -> None:
@@ -101,47 +99,36 @@ class LeakMagics(Magics):
             show_from_cell(self.shell, error, [])
             raise
 
-    async def _check(self, cell: Cell, options: Options) -> None:
-        loop_line = chosen_loop(cell.tree, options.loop_line) if options.plan.may_end_early else None
-        checker = Checker(cell.target(loop_line), options.plan)
+    async def _check(self, cell: Cell, options: Options) -> object:
+        """Gives the cell's result, if it was followed."""
+        driver = (FollowedCell if options.follows else RepeatedCell)(cell, options, self._in_notebook)
         try:
-            await self._run(checker, cell, loop_line, options.quiet)
+            result = await driver.run()
         except BaseException as error:
-            if isinstance(error, CheckInProgressError) and not checker.outcome.executions:
+            if isinstance(error, CheckInProgressError) and not driver.has_begun:
                 raise UsageError(str(error)) from None
-            if problem := self._deliver(checker, options)[1]:
+            if problem := self._deliver(driver, options)[1]:
                 print(problem, file=sys.stderr)
             show_from_cell(self.shell, as_raised(error), cell.codes)
             raise
-        report, problem = self._deliver(checker, options)
+        report, problem = self._deliver(driver, options)
         if problem:
             raise UsageError(problem)
         if options.fail:
             raise_if_failed(report, options.max_bytes)
+        return result
 
-    async def _run(self, checker: Checker, cell: Cell, loop_line: int | None, quiet: bool) -> None:
-        def before_run() -> None:
-            if not quiet:
-                progress.update(checker.stage, checker.outcome.executions, checker.planned_executions)
-
-        with closing(Progress(self._in_notebook)) as progress, checker:
-            if loop_line is None:
-                await repeat_cell(cell, checker, before_run)
-            else:
-                await iterate_loop(cell, loop_line, checker, before_run)
-
-    def _deliver(self, checker: Checker, options: Options) -> tuple[Report, str]:
+    def _deliver(self, driver: FollowedCell | RepeatedCell, options: Options) -> tuple[Report, str]:
         """Keep, export and show the report. Returns it, and what went wrong with the exports."""
         request = getattr(self.shell, "parent_header", None) or {}
         cell_id = request.get("metadata", {}).get("cellId")
-        report = self._last = self._comparisons.add(checker.report(), cell_id)
+        report = self._last = self._comparisons.add(driver.report(), cell_id)
         if options.name:
             self.shell.user_ns[options.name] = report
         problem = _export(report, options.exports)
         if self._in_notebook and not options.text and not options.quiet:
-            handles = [one.handles for one in checker.outcome.listed()]
             inspector = Inspector(cell_names(self.shell), self.shell.user_ns, adapters.loaded, headroom.host_free)
-            display(self.panels.open(report, cell_id, handles, inspector.look).widget)
+            display(self.panels.open(report, cell_id, driver.handles(), inspector.look).widget)
             display({"text/html": folded_html(report), "text/plain": report_text(report)}, raw=True)
         elif not options.quiet:
             print(report_text(report))

@@ -14,7 +14,7 @@ from IPython.core.magic_arguments import MagicArgumentParser
 
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
 from leakmagic.engine.schedule import Plan
-from leakmagic.render.files import SUFFIXES, writable_target
+from leakmagic.render.files import SUFFIXES, with_process, writable_target
 from leakmagic.units import parse_bytes
 
 _WORD = re.compile(r"""(?P<flag>--[\w-]+=)?(?P<quote>["'])(?P<text>.*?)(?P=quote)(?!\S)|\S+""")
@@ -28,7 +28,7 @@ PARSER = MagicArgumentParser(
 PARSER.allow_abbrev = False  # an abbreviation would stop working when a flag is added
 _add = PARSER.add_argument
 _add("-n", dest="runs", metavar="RUNS", type=int, help="run exactly WARMUP + RUNS times; 3 or more")
-_add("-w", dest="warmup", metavar="WARMUP", type=int, default=DEFAULT_WARMUP, help="unmeasured runs first (default: 2)")
+_add("-w", dest="warmup", metavar="WARMUP", type=int, help="unmeasured runs first (default: 2)")
 _add(
     "--loop",
     metavar="LINE",
@@ -37,6 +37,14 @@ _add(
     default=argparse.SUPPRESS,
     help="run the cell once, with each iteration of a loop as a run, and stop it when there are enough; "
     "LINE picks the loop",
+)
+_add(
+    "--follow",
+    metavar="STEP",
+    nargs="?",
+    default=argparse.SUPPRESS,
+    help="run the cell once, to its end, with each training step as a run; "
+    "STEP names another: a function, FILE:LINE, or a line of the cell",
 )
 _add("--watch", metavar="EXPR", action="append", default=[], help="show a number or a length, by run and by line")
 _add(
@@ -56,6 +64,8 @@ class Options:
 
     plan: Plan
     loop_line: int | None
+    follows: bool
+    step: str | None
     name: str | None
     exports: list[Path]
     fail: bool
@@ -78,7 +88,7 @@ def split_words(line: str) -> list[str]:
 
 def export_target(word: str) -> Path:
     try:
-        return writable_target(word)
+        return writable_target(with_process(word))
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None
 
@@ -94,13 +104,31 @@ def parse_options(line: str, namespace: dict[str, Any]) -> Options:
     flags = PARSER.parse_args(split_words(line))
     if flags.name is not None and (not flags.name.isidentifier() or keyword.iskeyword(flags.name)):
         raise UsageError(f"-o needs a variable name, not {flags.name!r}")
+    given = {
+        "-n": flags.runs is not None,
+        "-w": flags.warmup is not None,
+        "--loop": "loop" in flags,
+        "--watch": flags.watch,
+    }
+    if "follow" in flags and (others := [name for name, is_given in given.items() if is_given]):
+        raise UsageError(f"--follow runs the cell once, as it is, so it does not go with {' or '.join(others)}")
     try:
+        warmup = DEFAULT_WARMUP if flags.warmup is None else flags.warmup
         watches = [(text, partial(eval, _compiled(text), namespace)) for text in flags.watch]
-        plan = Plan(flags.runs, flags.warmup, watches, flags.ignore, may_end_early="loop" in flags)
+        plan = Plan(flags.runs, warmup, watches, flags.ignore, may_end_early="loop" in flags)
         max_bytes = parse_bytes(flags.max_bytes)
     except ValueError as error:
         raise UsageError(str(error)) from None
     exports = list(map(export_target, flags.export))
     return Options(
-        plan, getattr(flags, "loop", None), flags.name, exports, flags.fail, max_bytes, flags.text, flags.quiet
+        plan,
+        getattr(flags, "loop", None),
+        "follow" in flags,
+        getattr(flags, "follow", None),
+        flags.name,
+        exports,
+        flags.fail,
+        max_bytes,
+        flags.text,
+        flags.quiet,
     )

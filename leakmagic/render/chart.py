@@ -34,7 +34,8 @@ def _spell(value: float, group: str) -> str:
 class _Plot:
     """The scales of one chart."""
 
-    def __init__(self, series: Sequence[Series], height: int, least_top: int) -> None:
+    def __init__(self, series: Sequence[Series], height: int, least_top: int, noun: str) -> None:
+        self._noun = noun
         self.group, self.bottom = series[0].group, _TOP + height
         self.last = max(2, *(max(one.executions) for one in series))
         values = [value for one in series for value in one.values]
@@ -50,7 +51,7 @@ class _Plot:
         return round(self.bottom - (self.bottom - _TOP) * (value - self.low) / (self.high - self.low), 1)
 
     def axes(self, warmups: int) -> Iterator[str]:
-        if warmups:
+        if self.x(warmups) - _LEFT > 1:
             width = self.x(warmups) - _LEFT
             yield f'<rect x="{_LEFT}" y="{_TOP}" width="{width:.1f}" height="{self.bottom - _TOP}" opacity=".1"/>'
             turn = f"translate({_LEFT + max(width / 2 + 3, 9):.1f} {_TOP + 4}) rotate(-90)"
@@ -61,22 +62,25 @@ class _Plot:
             yield f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{_spell(tick * self.step, self.group)}</text>'
         for execution in range(0, self.last + 1, int(_round_step(self.last * 0.6, 1))):
             yield f'<text x="{self.x(execution)}" y="{self.bottom + 14}" text-anchor="middle">{execution:,}</text>'
-        yield f'<text x="{self.x(self.last / 2)}" y="{self.bottom + 27}" text-anchor="middle" opacity=".7">run</text>'
+        middle = self.x(self.last / 2)
+        yield f'<text x="{middle}" y="{self.bottom + 27}" text-anchor="middle" opacity=".7">{self._noun}</text>'
 
     def line(self, series: Series, colour: str, pen: str) -> Iterator[str]:
         points = list(zip(series.executions, series.values, strict=True))
         yield f'<polyline points="{" ".join(f"{self.x(run)},{self.y(value)}" for run, value in points)}" {pen}/>'
         dot = 2.5 if len(points) <= 20 else 0.1
         for run, value in points:
-            tip = f"{markup(series.name)}, run {run:,}: {_spell(value, self.group)}"
+            tip = f"{markup(series.name)}, {self._noun} {run:,}: {_spell(value, self.group)}"
             circle = f'cx="{self.x(run)}" cy="{self.y(value)}" r="{dot}" fill="{colour}"'
             yield f'<circle {circle} stroke="transparent" stroke-width="9"><title>{tip}</title></circle>'
 
 
-def chart_svg(series: Sequence[Series], warmups: int, height: int, title: str, ink: str, least_top: int) -> str:
+def chart_svg(
+    series: Sequence[Series], warmups: int, height: int, title: str, ink: str, least_top: int, noun: str
+) -> str:
     """`series` are of one group."""
     series = series[: len(_STYLES)]
-    plot = _Plot(series, height, least_top)
+    plot = _Plot(series, height, least_top, noun)
     title = title or _TITLES[plot.group]
     parts = [f'<text x="2" y="12" font-weight="600" font-size="12">{markup(title)}</text>', *plot.axes(warmups)]
     for index, (one, (colour, dashes)) in enumerate(zip(series, _STYLES, strict=False)):

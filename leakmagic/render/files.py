@@ -13,6 +13,13 @@ from leakmagic.report import Finding, Inventory, Report, StrPath
 from leakmagic.schema import encode
 
 SUFFIXES = (".svg", ".png", ".pdf", ".dot", ".html", ".json")
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+
+
+def with_process(path: StrPath) -> str:
+    """With `{rank}` and `{pid}` filled in. The rank is as the launcher gave it, or 0."""
+    rank = next((os.environ[name] for name in _RANKS if name in os.environ), "0")
+    return os.fspath(path).replace("{rank}", rank).replace("{pid}", str(os.getpid()))
 
 
 def writable_target(path: StrPath) -> Path:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import lru_cache
 
 _SECONDS = 60
 # With -c, the working folder comes first on the path, and a user's file there could hide a module.
@@ -20,6 +21,7 @@ class DrawingError(RuntimeError):
     """Graphviz gave no picture."""
 
 
+@lru_cache(maxsize=8)  # a live report is exported again and again
 def draw(dot: str, file_format: str) -> bytes:
     """`file_format` is svg, png or pdf."""
     path = [entry for entry in sys.path if type(entry) is str and entry]

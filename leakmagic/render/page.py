@@ -11,7 +11,7 @@ from leakmagic.render.layout import DrawingError, draw
 from leakmagic.render.text import chain_lines
 from leakmagic.render.wording import markup
 from leakmagic.report import Finding, Graph, Inventory, Report, Series, TypeChange
-from leakmagic.units import spell_bytes
+from leakmagic.units import run_noun, spell_bytes
 
 _CONTEXT_LINES = 5
 _GREY = "#7d848d"  # an <img> cannot see the page's theme, and this reads on both
@@ -44,7 +44,7 @@ def _image(svg: bytes, alternative: str) -> str:
 
 def headline_html(report: Report) -> str:
     style = "minor" if wording.is_minor(report) else report.verdict
-    changes = "".join(f"<p>{markup(change)}</p>" for change in report._changes)
+    changes = "".join(f"<p>{markup(change)}</p>" for change in wording.under_headline(report))
     badge = f'<span class="lm-verdict lm-{style}">{wording.verdict_label(report)}</span>'
     return f'<span class="lm-headline">{badge} {markup(wording.headline(report))}</span>{changes}'
 
@@ -85,11 +85,18 @@ def inventory_html(inventory: Inventory) -> str:
 
 
 def charts_html(
-    series: Sequence[Series], warmups: int, *, as_images: bool, height: int = 120, title: str = "", least_top: int = 0
+    series: Sequence[Series],
+    warmups: int,
+    *,
+    as_images: bool,
+    height: int = 120,
+    title: str = "",
+    least_top: int = 0,
+    unit: str = "",
 ) -> str:
     groups = [[one for one in series if one.group == group] for group in dict.fromkeys(one.group for one in series)]
     ink = _GREY if as_images else "inherit"
-    charts = [chart_svg(group, warmups, height, title, ink, least_top) for group in groups]
+    charts = [chart_svg(group, warmups, height, title, ink, least_top, run_noun(unit)) for group in groups]
     if as_images:
         charts = [_image(chart.encode(), "growth chart") for chart in charts]
     return f'<div class="lm-charts">{"".join(charts)}</div>'
@@ -98,8 +105,10 @@ def charts_html(
 def overview_html(report: Report, as_images: bool) -> str:
     if report.verdict == "clean":
         series = [one for one in report._series if one.group == "bytes"]
-        return charts_html(series, report._warmups, as_images=as_images, height=56, least_top=_CLEAN_CHART_BYTES)
-    return charts_html(report._series, report._warmups, as_images=as_images)
+        return charts_html(
+            series, report._warmups, as_images=as_images, height=56, least_top=_CLEAN_CHART_BYTES, unit=report._run_unit
+        )
+    return charts_html(report._series, report._warmups, as_images=as_images, unit=report._run_unit)
 
 
 def _source_html(finding: Finding, source: Sequence[str]) -> Iterator[str]:
@@ -128,7 +137,11 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
     parts.append(_faint(*finding._remarks))
     if report is None or len(report.findings) > 1:
         warmups = report._warmups if report else 0
-        parts.append(charts_html(finding._series, warmups, as_images=as_images, height=64, title="This finding"))
+        parts.append(
+            charts_html(
+                finding._series, warmups, as_images=as_images, height=64, title="This finding", unit=finding._run_unit
+            )
+        )
     return "".join(parts)
 
 
@@ -199,6 +212,14 @@ def _body(report: Report, as_images: bool) -> str:
 def report_html(report: Report) -> str:
     """For a notebook's output."""
     return stylesheet() + framed(headline_html(report) + _body(report, as_images=True))
+
+
+def live_html(report: Report) -> str:
+    """While the job runs. It has no diagrams, which are slow to draw."""
+    findings = "".join(
+        f'<div class="lm-finding">{finding_html(one, report, True)}</div>' for one in report.findings[:3]
+    )
+    return stylesheet() + framed(headline_html(report) + overview_html(report, as_images=True) + findings)
 
 
 def folded_html(report: Report) -> str:

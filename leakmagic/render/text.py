@@ -9,7 +9,7 @@ _WIDEST_REFERENCE = 40
 
 
 def report_text(report: Report) -> str:
-    blocks = [[f"{wording.verdict_label(report)}  {wording.headline(report)}", *report._changes]]
+    blocks = [[f"{wording.verdict_label(report)}  {wording.headline(report)}", *wording.under_headline(report)]]
     for number, finding in enumerate(report.findings, 1):
         title = f"{number}. {finding.summary}    {wording.finding_amount(finding, report)}"
         blocks.append([title, *(f"   {line}" for line in _details(finding))])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from leakmagic.analysis.thresholds import MINOR_BYTES
 from leakmagic.report import THIS_CELL, Finding, Report, Watch, WatchLine
-from leakmagic.units import plural, spell_by_device
+from leakmagic.units import plural, run_noun, spell_by_device
 
 
 def printable(text: str) -> str:
@@ -42,12 +42,13 @@ def headline(report: Report) -> str:
     """What follows the verdict."""
     size = report.bytes_per_run or 0
     amount = _amount(size, report.bytes_by_device, ", ".join(filter(None, (f._resources for f in report.findings))))
-    runs = f"({plural(report.executions - report._warmups, 'run')} after {plural(report._warmups, 'warm-up')})"
+    run, so_far = run_noun(report._run_unit), " so far" * report._is_live
+    runs = f"({plural(report.executions - report._warmups, run)}{so_far} after {plural(report._warmups, 'warm-up')})"
     match report.verdict:
         case "leak":
-            return f"{amount} per run {runs}{_projection(size)}"
+            return f"{amount} per {run} {runs}{_projection(size, run)}"
         case "cycle":
-            return f"{amount} per run waits for the cyclic collector {runs}"
+            return f"{amount} per {run} waits for the cyclic collector {runs}"
         case "bounded":
             return f"growth has a limit {runs}"
         case "clean":
@@ -55,17 +56,22 @@ def headline(report: Report) -> str:
     return report._reason
 
 
-def _projection(size: int) -> str:
+def under_headline(report: Report) -> list[str]:
+    return [*filter(None, [report._forecast]), *report._changes]
+
+
+def _projection(size: int, run: str) -> str:
     if not 0 < size < 10**9:
         return ""
     goal, name = (10**6, "1 MB") if size < MINOR_BYTES else (10**9, "1 GB")
-    return f", {name} in {plural(float(f'{goal / size:.2g}'), 'run')}"
+    return f", {name} in {plural(float(f'{goal / size:.2g}'), run)}"
 
 
 def finding_amount(finding: Finding, report: Report | None = None) -> str:
-    text = f"{_amount(finding.bytes_per_run, finding.bytes_by_device, finding._resources)} per run"
+    run = run_noun(finding._run_unit)
+    text = f"{_amount(finding.bytes_per_run, finding.bytes_by_device, finding._resources)} per {run}"
     if finding._period and finding._period > 1:
-        text += f" on average, stored every {finding._period} runs"
+        text += f" on average, stored every {finding._period:,} {run}s"
     if report and len(report.findings) > 1 and report.bytes_per_run and finding.bytes_per_run:
         share = finding.bytes_per_run / report.bytes_per_run
         text += f", {share:.0%}" if share >= 0.01 else ", under 1%"
@@ -77,10 +83,10 @@ def blamed_lines(finding: Finding) -> Iterator[tuple[str, str]]:
     verb = "made" if finding.kind in ("native", "cycle") or not finding.path else "stored"
     if finding.cell_line:
         yield f"{verb} by line {finding.cell_line.line}:", finding.cell_line.code
-    else:
+    elif not finding.source_line:
         yield "line not found", ""
     if deeper := finding.source_line:
-        yield f"in {deeper.file}, line {deeper.line}:", deeper.code
+        yield f"{'' if finding.cell_line else verb + ' '}in {deeper.file}, line {deeper.line}:", deeper.code
     if built := finding._built_by:
         place = "" if built.file == THIS_CELL else f"{built.file}, "
         yield f"graph built by {place}line {built.line}:", built.code

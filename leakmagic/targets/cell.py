@@ -17,7 +17,7 @@ from leakmagic.heap.roots import Root, Tier, rebound_names, variables
 from leakmagic.report import THIS_CELL
 from leakmagic.targets import loop
 from leakmagic.targets.carried import CarriedError
-from leakmagic.targets.loop_choice import is_in_function
+from leakmagic.targets.loop_choice import chosen_loop, is_in_function
 from leakmagic.targets.mute import muted
 from leakmagic.targets.target import Target
 
@@ -143,16 +143,24 @@ class Cell:
             except Exception:
                 self._shell.showtraceback()
 
+    def loop_line(self, wanted: int | None) -> int:
+        """Raises UsageError if there is no such loop."""
+        return chosen_loop(self.tree, wanted, self._shell.user_ns)
+
+    async def evaluate(self) -> object:
+        """Gives the value of its last expression. It suspends only if the cell does."""
+        for code in self.codes:
+            try:
+                value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+            except StopIteration as error:
+                raise CarriedError from error
+            if code.co_flags & inspect.CO_COROUTINE:
+                value = await value
+        return value
+
     async def run(self) -> None:
-        """It suspends only if the cell does."""
+        """As one of many executions."""
         is_first, self._has_run = not self._has_run, True
         with self._as_one_execution(is_first):
-            for code in self.codes:
-                try:
-                    value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
-                except StopIteration as error:
-                    raise CarriedError from error
-                if code.co_flags & inspect.CO_COROUTINE:
-                    value = await value
-            if is_first and value is not None:
+            if (value := await self.evaluate()) is not None and is_first:
                 display(value)

@@ -1,0 +1,189 @@
+"""Decides what a step is, passes the steps on, and keeps our own failures from the job."""
+
+import enum
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import CodeType
+
+from leakmagic.analysis.thresholds import DEFAULT_WARMUP
+from leakmagic.counters.climb import ClimbMeter
+from leakmagic.engine.follow.observer import Observer
+from leakmagic.engine.follow.reporting import Circumstances, followed_report
+from leakmagic.engine.outcome import Outcome
+from leakmagic.faults import Faults, is_from_a_signal
+from leakmagic.heap.classes import class_name
+from leakmagic.report import Report
+from leakmagic.targets.named_step import NamedStep
+from leakmagic.targets.seconds import Seconds
+from leakmagic.targets.target import Target
+from leakmagic.targets.training import TrainingSteps
+
+# Before its first optimizer step a job often checks or accumulates a few batches, which are not worth a snapshot.
+_MODULE_WARMUP = 4
+
+
+class Sort(enum.IntEnum):
+    """Of step. A higher one takes over as soon as it is seen, and following starts afresh."""
+
+    SECOND = 0
+    MODULE_CALL = 1
+    ITERATION = 2
+    NAMED = 3
+    TICK = 4
+
+
+class Follower:
+    """Steps may come from any thread. Whatever happens after `start`, call `stop`."""
+
+    def __init__(
+        self,
+        target: Target,
+        step: str | Callable[..., object] | None,
+        ignore: Sequence[str],
+        publish: Callable[[Report], None],
+    ) -> None:
+        """Raises ValueError or TypeError for a step that cannot be watched."""
+        self._target, self._ignore, self._publish, self._faults = target, ignore, publish, Faults()
+        self._named = None if step is None else NamedStep(step, self._on_named, target, self._faults)
+        self._training = TrainingSteps(self._on_iteration, self._on_module_call, self._faults)
+        self._seconds = Seconds(self._on_second)
+        self._lock, self._sources = threading.Lock(), ExitStack()
+        self._is_on, self._executions_then = False, 0
+        self._between, self._between_calls = ClimbMeter(), 0
+        self._circumstances = Circumstances("")
+        self._begin(*((Sort.NAMED, self._named.description) if self._named else (Sort.SECOND, "one second")))
+        self._report = followed_report(self._observer, self._circumstances)
+
+    def _begin(self, sort: Sort, description: str) -> None:
+        warmups = _MODULE_WARMUP if sort is Sort.MODULE_CALL else DEFAULT_WARMUP
+        unit = "second" if sort is Sort.SECOND else "step"
+        self.outcome = Outcome(self._target, warmups, self._ignore, [], unit, faults=self._faults)  # type: ignore[arg-type]
+        self._observer = Observer(self.outcome, self, self._publish_now)
+        self._observer.displaced = self._named if sort is Sort.NAMED else None
+        self._sort, self._circumstances = sort, Circumstances(description)
+
+    def start(self) -> None:
+        self._is_on = True
+        sources: list[NamedStep | TrainingSteps | Seconds] = [self._training, self._seconds]
+        for source in [self._named] if self._named else sources:
+            self._sources.callback(source.stop)
+            source.start()
+
+    def prepared(self, code: CodeType) -> CodeType:
+        """To be run in place of a script's or a cell's code."""
+        return self._named.prepared(code) if self._named else code
+
+    def stop(self) -> None:
+        """Also in a forked child, where the lock may be held for good."""
+        self._is_on = False
+        try:
+            self._observer.close()
+        finally:
+            self._sources.close()
+
+    def finish(self, error: BaseException | None) -> Report:
+        """`error` ended the job."""
+        self._is_on = False
+        with self._lock:
+            self.stop()
+            self._observer.finish()
+            self._note_climb_between_steps()
+            self._circumstances.is_over = True
+            self._circumstances.ended_by = class_name(type(error)) if error is not None else ""
+            return self._refreshed()
+
+    @property
+    def report(self) -> Report:
+        if self._is_on and self._lock.acquire(blocking=False):
+            try:
+                self._refreshed()
+            finally:
+                self._lock.release()
+        return self._report
+
+    def _refreshed(self) -> Report:
+        try:
+            if not self.outcome.cut_short:
+                self._observer.judge()
+            self._report = followed_report(self._observer, self._circumstances)
+        except Exception as error:
+            self._faults.note("the latest report", error)
+            self._report = self._circumstances.failed(self._report, error)
+        return self._report
+
+    def _publish_now(self) -> None:
+        self._publish(self._refreshed())
+
+    def tick(self) -> None:
+        self._on_step(Sort.TICK, "a call of tick()")
+
+    def _on_named(self) -> None:
+        self._on_step(Sort.NAMED, "")
+
+    def _on_iteration(self) -> None:
+        self._on_step(Sort.ITERATION, "one training iteration")
+
+    def _on_module_call(self, name: str) -> None:
+        if self._sort is Sort.ITERATION:
+            self._between.tick()
+            self._circumstances.module = name
+        else:
+            self._on_step(Sort.MODULE_CALL, f"a call of the outermost module, {name}")
+
+    def _on_second(self, may_work: bool) -> None:
+        """In training, a second with no iteration may belong to an evaluation, whose module calls we then watch."""
+        if self._sort is Sort.ITERATION and self._executions_then == self.outcome.executions:
+            self._training.resume_module_calls()
+        elif self._sort is Sort.ITERATION:
+            self._note_climb_between_steps()
+            self._circumstances.has_stepped_since = True
+        self._executions_then = self.outcome.executions
+        self._on_step(Sort.SECOND, "", may_work)
+
+    def _note_climb_between_steps(self) -> None:
+        if climb := self._between.climb():
+            self._circumstances.climb = climb
+            self._circumstances.has_stepped_since = self._executions_then != self.outcome.executions
+        self._between = ClimbMeter()
+
+    def _on_step(self, sort: Sort, description: str, may_work: bool = True) -> None:
+        if sort < self._sort or not self._is_on:
+            return
+        if sort is self._sort:
+            outcome, observer = self.outcome, self._observer
+            outcome.executions += 1
+            run = outcome.executions - outcome.warmups
+            if (run < observer.due_run and time.monotonic() < observer.due_time) or not may_work:
+                return
+        if self._lock.acquire(blocking=False):
+            try:
+                self._work(sort, description)
+            except Exception as error:
+                if is_from_a_signal(error):
+                    raise
+                self._give_up(error)
+            finally:
+                self._lock.release()
+
+    def _work(self, sort: Sort, description: str) -> None:
+        if sort > self._sort:
+            self._observer.close()
+            self._begin(sort, description)
+            self.outcome.executions = 1
+            if sort is Sort.TICK:
+                self._sources.close()
+        elif self._is_on:
+            self._observer.work(self.outcome.executions - self.outcome.warmups)
+
+    def _give_up(self, error: Exception) -> None:
+        if isinstance(error, OverflowError | MemoryError):
+            self.outcome.cut_short = "memory ran short for a snapshot of this heap"
+        else:
+            self._faults.note("the rest of the job", error)
+            self.outcome.cut_short = f"leakmagic itself failed, with {class_name(type(error))}"
+        self._circumstances.stopped_at = self.outcome.executions
+        with self._faults.losing("the rest of the job"):
+            self.stop()
+            self._publish_now()

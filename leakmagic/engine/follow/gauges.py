@@ -1,0 +1,78 @@
+"""The lengths of the containers that have grown, read between snapshots."""
+
+from collections.abc import Mapping, Sequence
+
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.course import Course, with_course
+from leakmagic.analysis.growth import Growth, Place
+from leakmagic.heap.names import Names
+from leakmagic.heap.reader import Reader
+from leakmagic.heap.region import regions
+from leakmagic.heap.trail import Trail
+
+_LONGEST_PATH = 40
+
+
+class Gauges:
+    """It finds each container anew by its path, so that it keeps none alive. Both tables are by signature."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._trails: dict[int, Trail] = {}
+        self._courses: dict[int, Course] = {}
+        self._last_run = self._skipped = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._trails)
+
+    def choose(self, names: Names, growths: Sequence[Growth], run: int) -> None:
+        """The first few that are one container each, with a path that can be followed."""
+        wanted = [one for one in growths if one.place is Place.NAMED and len(one.anchors) == 1 and _has_gained(one)]
+        self._trails = {}
+        for growth, region in zip(wanted, regions(names.snapshot, [one.anchors for one in wanted]), strict=True):
+            if len(region.members) == 1 and len(self._trails) < limits.MOST_GAUGES:
+                nodes = names.snapshot.lineage(int(region.members[0]))
+                root, container = names.snapshot.roots[nodes[0]], names.snapshot.objects[nodes[-1]]
+                if len(nodes) <= _LONGEST_PATH and (root.scope is not None or root.is_namespace):
+                    trail = Trail(self._reader, root, names.bare_steps(nodes))
+                    if trail.objects()[-1] is container:
+                        self._trails[growth.anchors[0]] = trail
+                        self._courses.setdefault(growth.anchors[0], Course(run, self._reader.length(container)))
+        self._courses = {anchor: self._courses[anchor] for anchor in self._trails}
+        self._last_run = run
+
+    def rename(self, signatures: Mapping[int, int]) -> None:
+        self._courses = {signatures.get(anchor, anchor): course for anchor, course in self._courses.items()}
+
+    def read(self, run: int, rises_only: bool = False) -> bool:
+        """Whether a trend has changed its shape, or has just begun."""
+        before = self._shapes()
+        self._skipped, self._last_run = self._skipped + max(0, run - self._last_run - 1), run
+        with self._reader.reading():
+            for anchor, trail in self._trails.items():
+                container = trail.objects()[-1]
+                if self._reader.is_container(container) and run > self._courses[anchor].last[0]:
+                    length = self._reader.length(container)
+                    if not rises_only or length > self._courses[anchor].last[1]:
+                        self._courses[anchor].add(run, length)
+        return self._shapes() != before
+
+    def _shapes(self) -> list[object]:
+        return [
+            known[0].shape.name if (known := course.trend()) else course.next_rise is None
+            for course in self._courses.values()
+        ]
+
+    def course(self, growth: Growth) -> Course | None:
+        """None too if its path has led nowhere for long, as when another thread takes the steps."""
+        course = self._courses.get(growth.anchors[0]) if len(growth.anchors) == 1 else None
+        return course if course and self._last_run - course.last[0] <= limits.LONG_QUIET else None
+
+    def refined(self, growth: Growth) -> Growth:
+        course = self.course(growth)
+        return with_course(growth, course, is_dense=not self._skipped) if course else growth
+
+
+def _has_gained(growth: Growth) -> bool:
+    figures = growth.figures
+    return figures is not None and growth.manner == "entries" and figures.entries.max() > figures.entries.min()

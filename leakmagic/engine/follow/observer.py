@@ -1,0 +1,178 @@
+"""What is done at the steps of one sort: reading, taking snapshots, tracing and publishing, each within its budget."""
+
+import gc
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.course import Envelope
+from leakmagic.analysis.growth import Growth, Place
+from leakmagic.blame.lines import IN_PYTHON
+from leakmagic.blame.steps import Displaced
+from leakmagic.engine.follow.pace import Budget, Expectation, Pace
+from leakmagic.engine.follow.survey import Survey
+from leakmagic.engine.outcome import Outcome
+from leakmagic.heap.frames import running_stacks
+from leakmagic.heap.names import Names
+
+_SECONDS_BETWEEN_REPORTS = 2.0
+_FREE_TRIES, _MOST_TRIES = 2, 6
+_LEAD, _WINDOW = 2, 8
+"""Tracing starts so many steps before a periodic store is due, and lasts for so many."""
+
+
+@contextmanager
+def _collector_paused() -> Iterator[list[object]]:
+    """Our own allocations must not set off the user's finalizers. Gives a list that is older than all of them."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield []
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Observer:
+    """Call `work` at each step that has reached `due_run` or `due_time`. Whatever happens, call `close` afterwards."""
+
+    def __init__(self, outcome: Outcome, owner: object, publish: Callable[[], None]) -> None:
+        """What `owner` holds is ours, and not the user's."""
+        self.outcome, self._publish = outcome, publish
+        self._survey, now = Survey(outcome, owner), time.monotonic()
+        self._pace, self.expectation, self.levels = Pace(now), Expectation(), Envelope()
+        self._counting, self._gauging = (
+            Budget(now, limits.READING_SHARE, limits.SPARE_READING_SECONDS) for _ in range(2)
+        )
+        self._publishing = Budget(now, limits.PUBLISHING_SHARE, limits.SPARE_PUBLISHING_SECONDS)
+        self._published_at, self._published = now, self._gist()
+        self._tries: list[tuple[Growth, int]] = []
+        """Each with the run in which it was traced."""
+        self._tracing, self._has_news = ExitStack(), False
+        self._trace_run = self.due_time = math.inf
+        self.due_run: float = 0
+        self.displaced: Displaced | None = None
+        self._started, self._own_seconds = now, 0.0
+        self.seconds_per_run = 0.0
+
+    def close(self) -> None:
+        self._survey.lines.stop()
+
+    def finish(self) -> None:
+        """The last epoch's store comes after the last step. A job that tidies up at its end has leaked all the same."""
+        with self.outcome.faults.losing("the period of growth"):
+            self._survey.gauges.read(self.outcome.executions - self.outcome.warmups + 1, rises_only=True)
+
+    def judge(self) -> None:
+        self._survey.judge()
+
+    def work(self, run: int) -> None:
+        now, lines = time.monotonic(), self._survey.lines
+        if self.outcome.history is None:
+            self._started, self._own_seconds = now, 0.0
+        elif run:
+            self.seconds_per_run = (now - self._started - self._own_seconds) / run
+            self._read(run, now)
+        if lines.is_tracing and lines.has_finished():
+            self._has_news = lines.stop()
+            self._tracing.close()
+            self._plan_tracing(run)
+        if not lines.is_tracing:
+            if self._wants_snapshot(run, now) and not _is_in_backward_elsewhere():
+                self._snapshot(run)
+            self._publish_if_due()
+            if lines.is_tracing:
+                if lines.lists_visits:
+                    self._tracing.enter_context(self._survey.counters.excluded())
+                lines.start()
+        self._own_seconds += time.monotonic() - now
+        gauging = self._gauging.opens_at if self._survey.gauges else math.inf
+        self.due_time = 0 if lines.is_tracing else min(self._counting.opens_at, gauging)
+        self.due_run = min((one for one in (self._pace.next_run, self._trace_run) if one > run), default=math.inf)
+
+    def _wants_snapshot(self, run: int, now: float) -> bool:
+        """The first few attempts to find a line are made whatever they cost."""
+        is_to_trace = run >= self._trace_run
+        is_owed = self._has_news or (is_to_trace and len(self._tries) < _FREE_TRIES)
+        return is_owed or self._pace.is_due(run, now, is_to_trace or self.expectation.is_unmet)
+
+    def _read(self, run: int, now: float) -> None:
+        survey = self._survey
+        if now >= self._counting.opens_at:
+            level = survey.counters.rough_total()
+            self.expectation.note(run, level)
+            self.levels.add(run, level)
+            self._counting.charge(time.monotonic() - now)
+        if survey.gauges and (now >= self._gauging.opens_at or survey.lines.is_tracing):
+            started = time.monotonic()
+            if survey.gauges.read(run):
+                survey.judge()
+                self._expect(run)
+                self._plan_tracing(run)
+            self._gauging.charge(time.monotonic() - started)
+
+    def _expect(self, run: int) -> None:
+        assessment = self.outcome.assessment
+        growths = [*assessment.growths, *assessment.ignored]
+        self.expectation.reset(run, self._survey.counters.rough_total(), growths)
+
+    def _snapshot(self, run: int) -> None:
+        survey, started = self._survey, time.monotonic()
+        with _collector_paused() as since:
+            survey.snapshot(run, since, lambda names: self._aim(names, run))
+        now, self._has_news = time.monotonic(), False
+        self._pace.note_snapshot(run, now, now - started, survey.is_in_doubt)
+        self._expect(run)
+        self.levels.add(run, survey.counters.rough_total())
+        self._plan_tracing(run)
+
+    def _when_to_trace(self, growth: Growth, run: int) -> float:
+        """Ever more rarely, if it was tried in vain. What has no probe is traced once."""
+        tries = [at for known, at in self._tries if known.is_like(growth)]
+        if len(tries) >= (1 if growth.place in (Place.UNNAMED, Place.GARBAGE) else _MOST_TRIES):
+            return math.inf
+        course = self._survey.gauges.course(growth)
+        if (
+            course
+            and course.next_rise
+            and growth.trend.period != 1
+            and course.next_rise - _LEAD > max(tries, default=0)
+        ):
+            return course.next_rise - _LEAD
+        return 2 * tries[-1] + _LEAD if tries else run
+
+    def _plan_tracing(self, run: int) -> None:
+        self._trace_run = min((self._when_to_trace(one, run) for one in self._survey.untraced()), default=math.inf)
+
+    def _aim(self, names: Names, run: int) -> None:
+        due = [one for one in self._survey.untraced() if self._when_to_trace(one, run) <= run]
+        # Counters are traced apart, since tracing in depth would move them.
+        if growths := [one for one in due if one.place in IN_PYTHON] or due:
+            self._tries += ((one, run) for one in growths)
+            steps = _WINDOW if any(one.trend.period != 1 for one in growths) else 0
+            self._survey.lines.aim(names, growths, self.displaced, steps)
+
+    def _gist(self) -> object:
+        findings = (one.finding for one in self.outcome.explained)
+        is_early = [self.outcome.measured_runs < least for least in (1, limits.USUAL_RUNS)]
+        is_early.append(self.outcome.executions < limits.ANNOUNCED_STEPS and bool(self.outcome.explained))
+        return is_early, self.outcome.assessment.judge()[0], [(one.kind, one.cell_line) for one in findings]
+
+    def _publish_if_due(self) -> None:
+        now, gist = time.monotonic(), self._gist()
+        if gist != self._published or now >= max(
+            self._publishing.opens_at, self._published_at + _SECONDS_BETWEEN_REPORTS
+        ):
+            with _collector_paused(), self._survey.counters.excluded(symmetric=True):
+                self._publish()
+            self._published_at, self._published = time.monotonic(), gist
+            self._publishing.charge(self._published_at - now)
+
+
+def _is_in_backward_elsewhere() -> bool:
+    """Another thread would free the tensors that a graph has saved while we read them."""
+    tops = (stack[0].frame.f_code for thread, stack in running_stacks() if stack and thread != threading.get_ident())
+    return any(code.co_name in ("_engine_run_backward", "backward") for code in tops)

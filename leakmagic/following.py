@@ -1,0 +1,146 @@
+"""Following a job as it runs: `leakmagic.follow`, which `%%leakcheck --follow` and `leakmagic run` build on."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from types import CodeType, TracebackType
+
+from leakmagic.analysis.ignore import as_patterns
+from leakmagic.analysis.thresholds import ANNOUNCED_STEPS
+from leakmagic.engine.alone import alone
+from leakmagic.engine.follow.follower import Follower
+from leakmagic.heap.handle import Handle
+from leakmagic.render.files import export as export_report
+from leakmagic.render.files import with_process, writable_target
+from leakmagic.render.layout import DrawingError
+from leakmagic.render.text import report_text
+from leakmagic.render.wording import is_minor
+from leakmagic.report import Report, StrPath
+from leakmagic.targets.block import block_target
+from leakmagic.targets.target import Target
+
+Step = str | Callable[..., object] | None
+_running: list[Follower] = []
+
+
+def _stop_in_child() -> None:
+    while _running:
+        _running.pop().stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)
+
+
+def to_stderr(text: str) -> None:
+    print(f"leakmagic: {text}", file=sys.stderr, flush=True)
+
+
+class Following:
+    """A job that is being followed."""
+
+    def __init__(
+        self,
+        target: Target,
+        step: Step = None,
+        ignore: Iterable[str] = (),
+        export: Iterable[StrPath] | StrPath = (),
+        on_report: Callable[[Report], None] | None = None,
+        announce: Callable[[str], None] | None = None,
+    ) -> None:
+        """`on_report` gets each live report, and `announce` what the user should hear of at once."""
+        paths = [export] if isinstance(export, str | os.PathLike) else export
+        self._exports = [writable_target(with_process(path)) for path in paths]
+        self._follower = Follower(target, step, as_patterns(ignore), self._publish)
+        self._on_report, self._announce = on_report, announce
+        self._cleanup = ExitStack()
+        self._pid: int | None = None
+        self._announced: set[str] = set()
+        self._leaks: set[object] = set()
+        self._problems: list[str] = []
+        """With the latest exports."""
+
+    @property
+    def report(self) -> Report:
+        """The evidence so far; after the `with` block, all of it."""
+        return self._follower.report
+
+    def tick(self) -> None:
+        """Mark a step. From the first call on, nothing else counts as one."""
+        self._follower.tick()
+
+    def _handles(self) -> list[Sequence[Handle]]:
+        return [one.handles for one in self._follower.outcome.listed()]
+
+    def _prepared(self, code: CodeType) -> CodeType:
+        return self._follower.prepared(code)
+
+    def __enter__(self) -> "Following":
+        if self._pid is not None:
+            raise RuntimeError("this job has been followed already: call follow() again")
+        with ExitStack() as cleanup:
+            cleanup.enter_context(alone())
+            self._pid = os.getpid()
+            self._export(self.report)
+            _running.append(self._follower)
+            cleanup.callback(_running.remove, self._follower)
+            cleanup.callback(self._follower.stop)
+            self._follower.start()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if os.getpid() == self._pid:
+            with self._cleanup:
+                has_succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
+                report = self._follower.finish(None if has_succeeded else error)
+            self._export(report)
+
+    def _publish(self, report: Report) -> None:
+        self._export(report)
+        if self._on_report:
+            self._on_report(report)
+        if not report._is_live:
+            self._say(report_text(report))
+        elif report.verdict == "leak" and not is_minor(report):
+            self._announce_leak(report)
+        elif self._leaks and report.verdict in ("clean", "bounded"):
+            self._leaks = set()
+            self._say(f"that growth has not lasted. Now: {report_text(replace(report, _notes=()))}")
+
+    def _announce_leak(self, report: Report) -> None:
+        """Loading a dataset looks like a leak too, so growth by the second must last longer."""
+        leaks = {
+            (finding._holder or finding.kind, finding.cell_line or finding.source_line) for finding in report.findings
+        }
+        if report.executions >= ANNOUNCED_STEPS and leaks - self._leaks:
+            self._leaks |= leaks
+            self._say(f"so far: {report_text(replace(report, _notes=()))}")
+
+    def _export(self, report: Report) -> None:
+        self._problems = []
+        for target in self._exports:
+            try:
+                export_report(report, target)
+            except (OSError, DrawingError) as error:
+                self._problems.append(f"{target.name} was not written: {error}.")
+        for problem in set(self._problems) - self._announced:
+            self._announced.add(problem)
+            self._say(problem)
+
+    def _say(self, text: str) -> None:
+        if self._announce:
+            with suppress(OSError, ValueError):  # the job may have closed the stream
+                self._announce(text)
+
+
+def follow(step: Step = None, *, ignore: Iterable[str] = (), export: Iterable[StrPath] | StrPath = ()) -> Following:
+    """Follow the `with` block as it runs, once and to its end, and report what grows from step to step.
+
+    A step is a call of the result's `tick()`; else `step`, which is a function, its name or "FILE:LINE"; else a
+    training iteration; else a call of the outermost `nn.Module`; else a second. The result's `report` has the evidence
+    so far, and each `export` file is rewritten as it comes. A leak is announced on stderr once it is sure.
+    """
+    return Following(block_target(sys._getframe(1)), step, ignore, export, announce=to_stderr)
