@@ -39,8 +39,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     test = _RepeatedTest(item, *_settings(marker))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(item, "obj", test.repeating())
-        if item.instance is not None:  # unittest looks the method up by its name
-            patch.setitem(vars(item.instance), item.originalname, item.obj)
+        if test.instance is not None:  # unittest looks the method up by its name
+            patch.setitem(vars(test.instance), item.originalname, item.obj)
         outcome = yield
     if outcome.excinfo is None and not test.has_started:
         problem = "no_leaks checked nothing: whatever ran this test did not call its function, or did not await it"
@@ -67,6 +67,7 @@ class _RepeatedTest:
 
     def __init__(self, item: pytest.Function, plan: "Plan", max_bytes: int) -> None:
         self._item, self._body, self._plan, self._max_bytes = item, item.obj, plan, max_bytes
+        self.instance = item.instance  # an older pytest takes it from the function that we replace
         self.has_started = False
 
     def repeating(self) -> Callable[..., Any]:
@@ -115,4 +116,4 @@ class _RepeatedTest:
         request = self._item._request
         fixtures = {name: request.getfixturevalue(name) for name in request.fixturenames}
         arguments = {name: fixtures[name] for name in self._item._fixtureinfo.argnames}
-        return {**arguments, "self": self._item.instance, **fixtures}
+        return {**arguments, "self": self.instance, **fixtures}
