@@ -17,15 +17,16 @@ try:
 finally:
     sys.path = _path
 
-__all__ = ["Finding", "LeakError", "Report", "assert_no_leaks", "check", "load"]
+__all__ = ["Finding", "LeakError", "Report", "assert_no_leaks", "check", "follow", "load"]
 
 # Every pytest session imports this package, so what needs numpy or graphviz waits until it is asked for.
-_LAZY = {"LeakError": "api", "assert_no_leaks": "api", "check": "api"}
+_LAZY = {"LeakError": "api", "assert_no_leaks": "api", "check": "api", "follow": "following"}
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from leakmagic.api import LeakError, assert_no_leaks, check
+    from leakmagic.following import follow
 else:
 
     def __getattr__(name: str) -> object:
