@@ -17,7 +17,7 @@ STEADY, DOUBTFUL, BURSTS = (
 
 def follow(found, fixed=None, is_loop=False, seconds_per_run=0, events=False):
     """The measured runs, and those with a snapshot."""
-    assessment, run, snapshots = Assessment([Growth(Place.NAMED, found, [])] if found else []), 0, []
+    assessment, run, snapshots = Assessment([Growth(Place.NAMED, found, [], {"cpu": 1e6})] if found else []), 0, []
     schedule = Schedule(fixed, is_loop, clock=lambda: run * seconds_per_run)
     while schedule.wants_measuring(run, assessment, traces=found.wait if found else 0):
         run += 1

@@ -370,7 +370,8 @@ def test_stopping_inside_a_callback_undoes_everything(on_another_thread):
 
 @has_step_hook
 def test_every_optimizers_steps_can_be_counted_instead():
-    iterations, steps = [gan(), wrapping()], OptimizerSteps(Faults())
+    iterations, taken = [gan(), wrapping()], []
+    steps = OptimizerSteps(lambda: taken.append(1), Faults())
 
     steps.start()
     for iteration in iterations:
@@ -378,7 +379,7 @@ def test_every_optimizers_steps_can_be_counted_instead():
     steps.stop()
     iterations[0]()
 
-    assert steps.count == 3
+    assert len(taken) == 3
 
 
 def compiled_module(compile):

@@ -1,11 +1,20 @@
-"""Memory that climbs inside a loop, though the cell as a whole may give it back."""
+"""Memory that climbs inside a loop or a call, though the run as a whole may give it back."""
 
+import _thread
+import time
+from contextlib import suppress
 from itertools import pairwise
 
 from leakmagic.counters import sources
 
 _NOTABLE_CLIMB = 1_000_000
 _BYTES_PER_BLOCK = 48
+_MOST_SAMPLES, _FIRST_INTERVAL, _SAMPLING_SHARE = 128, 0.001, 0.02
+_PARTS = 6
+
+
+def _level() -> int:
+    return sum(sources.rough_bytes(_BYTES_PER_BLOCK).values())
 
 
 class ClimbMeter:
@@ -18,7 +27,7 @@ class ClimbMeter:
     def tick(self) -> None:
         self._iteration += 1
         if self._iteration == 1 << len(self._levels):
-            self._levels.append(sum(sources.rough_bytes(_BYTES_PER_BLOCK).values()))
+            self._levels.append(_level())
 
     def climb(self) -> int:
         """Bytes, or 0. Steady growth doubles with the iterations, and first-use costs do not."""
@@ -26,3 +35,45 @@ class ClimbMeter:
         triples = zip(rises, rises[1:], rises[2:], strict=False)
         steady = [a + b + c for a, b, c in triples if 0 < 1.5 * a < b < 2.5 * a and 1.5 * b < c < 2.5 * b]
         return max(steady) if steady and max(steady) >= _NOTABLE_CLIMB else 0
+
+
+class ClimbSampler:
+    """Sees the same in code that has no loop of ours, by reading the counters from a thread while it runs."""
+
+    def __init__(self) -> None:
+        self._levels: list[int] = []
+        self._running, self._sampling = _thread.allocate_lock(), _thread.allocate_lock()
+
+    def __enter__(self) -> None:
+        """`threading` does not list the thread, so code that joins all that it lists still ends."""
+        self._running.acquire()
+        with suppress(RuntimeError):  # no thread is to be had
+            _thread.start_new_thread(self._sample, ())
+
+    def __exit__(self, *error: object) -> None:
+        self._running.release()
+        if self._sampling.acquire(timeout=1):  # a forked child has no thread to release it
+            self._sampling.release()
+
+    def _sample(self) -> None:
+        interval, pause = _FIRST_INTERVAL, 0.0
+        with self._sampling, suppress(Exception):  # it is only for a hint
+            while not self._running.acquire(timeout=max(interval, pause)):
+                started = time.thread_time()
+                self._levels.append(_level())
+                pause = (time.thread_time() - started) / _SAMPLING_SHARE
+                if len(self._levels) == _MOST_SAMPLES:
+                    self._levels, interval = self._levels[::2], 2 * max(interval, pause)
+
+    def climb(self) -> int:
+        return steady_climb(self._levels)
+
+
+def steady_climb(levels: list[int]) -> int:
+    """Bytes, or 0. The floor must rise evenly for most of the time, as it does not in a forward and backward pass."""
+    rising = levels[: levels.index(max(levels)) + 1] if levels else []
+    if len(rising) < max(_PARTS, len(levels) / 2):
+        return 0
+    cuts = (len(rising) * part // _PARTS for part in range(2, _PARTS + 1))  # the first parts may be a set-up
+    rises = [late - early for early, late in pairwise(min(rising[start:end]) for start, end in pairwise(cuts))]
+    return sum(rises) if sum(rises) >= _NOTABLE_CLIMB and min(rises) >= max(rises) / 4 else 0

@@ -2,13 +2,15 @@
 
 import threading
 from asyncio import CancelledError
-from collections.abc import Generator
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from types import TracebackType
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.blame.watches import WatchProbe
+from leakmagic.counters.climb import ClimbMeter, ClimbSampler
 from leakmagic.engine.measurement import Measurement
 from leakmagic.engine.outcome import Outcome
 from leakmagic.engine.reporting import build_report
@@ -18,7 +20,8 @@ from leakmagic.heap.classes import class_name
 from leakmagic.report import Report
 from leakmagic.targets.carried import as_raised
 from leakmagic.targets.target import Target
-from leakmagic.units import plural
+from leakmagic.targets.training import OptimizerSteps
+from leakmagic.units import plural, spell_bytes
 
 # A check changes the collector's settings, which the whole process shares.
 _ONE_AT_A_TIME = threading.Lock()
@@ -39,6 +42,8 @@ class Checker:
         self.outcome = Outcome(target, plan.warmup, plan.ignore, [WatchProbe(*watch) for watch in plan.watches])
         self.outcome.unit = "iteration" if plan.may_end_early else "execution"
         self._runner = Runner(self.outcome, is_executing=plan.may_end_early)  # the code before a loop is the cell's
+        self._step_meter = ClimbMeter()
+        self._stopped_for: str | None = None
         self.runs = self._all_runs()
 
     def __enter__(self) -> "Checker":
@@ -72,7 +77,43 @@ class Checker:
         return self.outcome.warmups + self._fixed_runs if self._fixed_runs else None
 
     def report(self) -> Report:
-        return build_report(self.outcome)
+        preface = " ".join(filter(None, [self.outcome.preface, *self._what_it_did()]))
+        return build_report(replace(self.outcome, preface=preface))
+
+    @property
+    def _following(self) -> str:
+        """As the user would type it."""
+        return "%%leakcheck --follow" if self._target.noun == "cell" else "leakmagic.follow()"
+
+    def _what_it_did(self) -> Iterator[str]:
+        if steps := self._runner.optimizer_steps:
+            yield (
+                f"This check took {plural(steps, 'real optimizer step')}, so the model has changed. "
+                f"{self._following} takes none of its own: it watches your training as it runs."
+            )
+        if self._stopped_for and self.outcome.heeded().judge()[0] == "leak":
+            why = "so as to train no further" if self._stopped_for == "training" else "since the growth is minor"
+            option = f"{'-n ' if self._target.noun == 'cell' else 'runs='}{limits.MOST_RUNS}"
+            yield f"It stopped early, {why}; to see whether the growth ends, as a cache's would, use {option}."
+
+    def _note_optimizer_step(self) -> None:
+        self._runner.optimizer_steps += 1
+        if self.outcome.executions == self.outcome.warmups:
+            self._step_meter.tick()
+
+    def _warm_up(self) -> Iterator[None]:
+        """The last warm-up is watched from inside, which would disturb a measured run. The first imports too much."""
+        runner, sampler = self._runner, ClimbSampler()
+        while runner.run < 0 and runner.has_room():
+            is_sampled = runner.run == -1 and self.outcome.executions and not self._plan.may_end_early
+            with sampler if is_sampled else nullcontext():
+                yield from runner.execute()
+        is_one_step = 0 < runner.optimizer_steps <= self.outcome.executions  # its activations climb
+        if climb := self._step_meter.climb() or (0 if is_one_step else sampler.climb()):
+            self.outcome.hint = (
+                f"Memory climbed by {spell_bytes(climb)} or more while the {self._target.noun} ran, though the run as "
+                f"a whole gives it back. To see inside the call, use {self._following}."
+            )
 
     def note_loop_ended(self) -> None:
         """What we know stands only if more runs were not going to decide it."""
@@ -90,16 +131,20 @@ class Checker:
 
     def _all_runs(self) -> Generator[None, None, None]:
         runner = self._runner
-        while runner.run < 0:
-            if not runner.has_room():
-                return
-            yield from runner.execute()
+        if not self._plan.may_end_early:  # a loop's steps are the cell's own
+            steps = OptimizerSteps(self._note_optimizer_step, self.outcome.faults)
+            self._cleanup.callback(steps.stop)
+            steps.start()
+        yield from self._warm_up()
+        if runner.run < 0:
+            return
         try:
             schedule = Schedule(self._fixed_runs, self._plan.may_end_early)
             with closing(Measurement(runner, schedule, self, self._distributed)) as measurement:
                 # So the walk reaches it from us, and an interrupt in the middle of closing it leaves nothing undone.
                 self._cleanup.callback(measurement.close)
                 yield from measurement.runs()
+            self._stopped_for = measurement.stopped_for
         except (OverflowError, MemoryError):
             self.outcome.cut_short = "memory ran short for a snapshot of this heap; free some memory first"
         except Exception as error:

@@ -31,6 +31,8 @@ class Measurement:
         self._recorder = Recorder(self._outcome, self._collector, owner, is_distributed)
         self._lines = Lines(self._outcome.target, self._recorder.counters, self._outcome.faults)
         self._traces = False
+        self.stopped_for: str | None = None
+        """Why it took fewer runs than growth usually gets."""
 
     @property
     def _run(self) -> int:
@@ -45,6 +47,8 @@ class Measurement:
         started = time.monotonic()
         yield from self._runner.execute(tracer)
         self._schedule.note_run(time.monotonic() - started)
+        if self._runner.optimizer_steps:
+            self._schedule.note_training(self._outcome.warmups)
         if self._collector.interrupted:
             raise KeyboardInterrupt
 
@@ -65,6 +69,7 @@ class Measurement:
         if is_unconfirmed and recorder.release_old_garbage():
             recorder.snapshot(self._run, self._wrap_up)
         self._outcome.stopped_by_choice = not self._schedule.fixed_runs and self._outcome.assessment.is_settled
+        self.stopped_for = self._schedule.stopped_for
         recorder.is_final = True
         if self._traces:
             self._runner.stage = "tracing"

@@ -16,6 +16,7 @@ class Runner:
         self.stage = "warming up"
         self.is_executing = is_executing
         """If so, an error is the user's code's."""
+        self.optimizer_steps = 0
 
     @property
     def run(self) -> int:

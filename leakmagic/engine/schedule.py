@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth
+from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.trend import Shape
 from leakmagic.analysis.verdict import Assessment
 
@@ -40,6 +41,30 @@ def _is_steady(growth: Growth) -> bool:
     return is_even or growth.trend.is_settled or growth.source is not None
 
 
+def _is_firm(growth: Growth) -> bool:
+    """Whether it grows, and would still be seen to after the traced runs. What comes at a period must have repeated."""
+    return growth.shape is Shape.GROWING and (growth.trend.wait == 1 or growth.trend.rises >= limits.SURE_RISES)
+
+
+def _is_small(growths: Sequence[Growth]) -> bool:
+    takes_resources = any(growth.place is Place.RESOURCE for growth in growths)
+    return not takes_resources and sum(growth.bytes_per_run for growth in growths) < limits.MINOR_BYTES
+
+
+def _is_minor(assessment: Assessment) -> bool:
+    """Whether all that is unsettled is minor growth. Doubt about the verdict is not, however small its cause."""
+    unsettled = [growth for growth in assessment.growths if not growth.trend.is_settled]
+    is_decided = any(map(_is_firm, unsettled)) or not assessment.having(Shape.GROWING, Shape.DOUBTFUL)
+    return is_decided and _is_small(unsettled) and all(one.shape is not Shape.FLAT for one in unsettled)
+
+
+def _is_sure_leak(assessment: Assessment) -> bool:
+    """Native growth alone may be a cache that fills over dozens of runs. A minor leak must not hide a larger one."""
+    rising = assessment.having(Shape.GROWING, Shape.DOUBTFUL)
+    firm = [growth for growth in rising if _is_firm(growth) and growth.place is not Place.NATIVE]
+    return bool(firm) and _is_small(firm) == _is_small(rising)
+
+
 class Schedule:
     """Runs are counted from the end of the warm-up."""
 
@@ -52,6 +77,16 @@ class Schedule:
         self._next = fixed_runs - max(1, fixed_runs // 3) if fixed_runs and fixed_runs < _SHORT else 2
         self._snapshots = 0
         self._elapsed = self._running = 0.0
+        self._training_runs: int | None = None
+        self._was_in_doubt = False
+        """Doubt has taken the training runs that tracing would have had."""
+        self.stopped_for: Literal["minor growth", "training"] | None = None
+        """Why it takes no more runs, where it otherwise would."""
+
+    def note_training(self, warmups: int) -> None:
+        """The runs step an optimizer."""
+        if not (self.fixed_runs or self.is_open_loop or self._training_runs):
+            self._training_runs = max(limits.TRAINING_EXECUTIONS - warmups, limits.USUAL_RUNS + 1)
 
     def note_run(self, seconds: float) -> None:
         """The clock is read only here, so that all decisions between two runs agree."""
@@ -64,7 +99,8 @@ class Schedule:
 
     def may_trace(self, run: int) -> bool:
         """A loop goes on as long as tracing takes: the iterations that it was given rest on an estimated period."""
-        return self.is_open_loop or run < self._most_runs
+        last = self._training_runs if self._training_runs and not self._was_in_doubt else self._most_runs
+        return self.is_open_loop or run < last
 
     def _remaining(self, run: int, assessment: Assessment) -> int:
         if not self.is_open_loop:
@@ -77,7 +113,7 @@ class Schedule:
 
     def wants_measuring(self, run: int, assessment: Assessment, traces: int) -> bool:
         """After `run` runs, given that it would take `traces` more to find the lines of what grows so far."""
-        remaining = self._remaining(run, assessment)
+        remaining, self.stopped_for = self._remaining(run, assessment), None
         if self.fixed_runs:
             return remaining > min(traces, max(1, self.fixed_runs // 3))
         if run < limits.USUAL_RUNS:
@@ -92,7 +128,19 @@ class Schedule:
         )
         if assessment.is_settled:
             return self.is_open_loop and is_patient and self._running < limits.QUIET_SECONDS
-        return is_patient or (is_doubtful and run < limits.DOUBT_RUNS)
+        is_wanted = is_patient or (is_doubtful and run < limits.DOUBT_RUNS)
+        return is_wanted and (self.is_open_loop or self._is_worth_repeating(run, assessment, traces))
+
+    def _is_worth_repeating(self, run: int, assessment: Assessment, traces: int) -> bool:
+        """Each run has the code's side effects."""
+        is_overdue = self._training_runs is not None and run + max(traces, 1) >= self._training_runs
+        if _is_minor(assessment):
+            self.stopped_for = "minor growth"
+        elif is_overdue and _is_sure_leak(assessment):
+            self.stopped_for = "training"
+        else:
+            self._was_in_doubt |= is_overdue
+        return not self.stopped_for
 
     def takes_snapshot(self, run: int, assessment: Assessment, is_event: bool) -> bool:
         """Each costs about one full collection. `is_event` says that the counters have changed their pace."""

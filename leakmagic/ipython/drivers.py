@@ -20,7 +20,7 @@ async def repeat_cell(cell: Cell, checker: Checker, before_run: Callable[[], Non
     if climb := meter.climb():
         checker.outcome.hint = (
             f"Memory climbed by {spell_bytes(climb)} or more inside the loop on line {line}, though the cell as a "
-            "whole gives it back. To see why, use %%leakcheck --loop."
+            "whole gives it back. To see why, use %%leakcheck --loop, or --follow."
         )
 
 

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from leakmagic import adapters
 from leakmagic.adapters.imports import ImportWatch
@@ -81,14 +80,10 @@ class _Hooks:
 
 
 class OptimizerSteps(_Hooks):
-    """Counts every optimizer's steps, but for those that one takes inside another's."""
+    """Tells of every optimizer's steps, but for those that one takes inside another's."""
 
-    def __init__(self, faults: Faults) -> None:
-        super().__init__(self._note_step, None, faults)
-        self.count = 0
-
-    def _note_step(self, *step: Any) -> None:
-        self.count += 1
+    def __init__(self, on_step: Callable[[], None], faults: Faults) -> None:
+        super().__init__(lambda *step: on_step(), None, faults)
 
 
 class TrainingSteps(_Hooks):
