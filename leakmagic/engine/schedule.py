@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.trend import Shape
+from leakmagic.analysis.trend import Shape, are_even, rate_between
 from leakmagic.analysis.verdict import Assessment
 
 # A check of fewer runs than this has two snapshots before its traced run, and one after.
@@ -43,7 +44,13 @@ def _is_steady(growth: Growth) -> bool:
 
 def _is_firm(growth: Growth) -> bool:
     """Whether it grows, and would still be seen to after the traced runs. What comes at a period must have repeated."""
-    return growth.shape is Shape.GROWING and (growth.trend.wait == 1 or growth.trend.rises >= limits.SURE_RISES)
+    points, figures = growth.points, growth.figures
+    if figures and growth.manner != "larger":
+        points = figures.points(figures.entries if growth.manner == "entries" else figures.objects)
+    # A period shows between sparse snapshots only as an uneven rate.
+    rates = [rate_between(*pair) for pair in pairwise(points)] or [0]
+    is_each_run = growth.trend.wait == 1 and are_even(rates, limits.EVEN_COUNTER)
+    return growth.shape is Shape.GROWING and (is_each_run or growth.trend.rises >= limits.SURE_RISES)
 
 
 def _is_small(growths: Sequence[Growth]) -> bool:
