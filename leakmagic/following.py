@@ -5,16 +5,17 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from types import CodeType, TracebackType
 
 from leakmagic.analysis.ignore import as_patterns
 from leakmagic.analysis.thresholds import ANNOUNCED_STEPS
 from leakmagic.engine.alone import alone
 from leakmagic.engine.follow.follower import Follower
+from leakmagic.faults import is_from_a_signal
 from leakmagic.heap.handle import Handle
 from leakmagic.render.files import export as export_report
 from leakmagic.render.files import with_process, writable_target
-from leakmagic.render.layout import DrawingError
 from leakmagic.render.text import report_text
 from leakmagic.render.wording import is_minor
 from leakmagic.report import Report, StrPath
@@ -57,10 +58,8 @@ class Following:
         self._on_report, self._announce = on_report, announce
         self._cleanup = ExitStack()
         self._pid: int | None = None
-        self._announced: set[str] = set()
+        self._unwritten: set[Path] = set()
         self._leaks: set[object] = set()
-        self._problems: list[str] = []
-        """With the latest exports."""
 
     @property
     def report(self) -> Report:
@@ -120,15 +119,17 @@ class Following:
             self._say(f"so far: {report_text(replace(report, _notes=()))}")
 
     def _export(self, report: Report) -> None:
-        self._problems = []
         for target in self._exports:
             try:
                 export_report(report, target)
-            except (OSError, DrawingError) as error:
-                self._problems.append(f"{target.name} was not written: {error}.")
-        for problem in set(self._problems) - self._announced:
-            self._announced.add(problem)
-            self._say(problem)
+            except Exception as error:  # whatever it is, the job must go on
+                if is_from_a_signal(error):
+                    raise
+                if target not in self._unwritten:
+                    self._unwritten.add(target)
+                    self._say(f"{target.name} was not written: {error}.")
+            else:
+                self._unwritten.discard(target)
 
     def _say(self, text: str) -> None:
         if self._announce:

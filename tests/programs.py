@@ -1,4 +1,4 @@
-"""Programs with a known answer, built from parts. `python programs.py FIRST LAST` checks those seeds."""
+"""Generated programs with a known answer. `python programs.py FIRST LAST [RUNS | follow]` checks those seeds."""
 
 import json
 import random
@@ -87,6 +87,13 @@ SCHEDULES = {
     "every third": ("run % 3 == 1", 1 / 3),
     "every second or third": ("run % 5 in (0, 2)", 2 / 5),
 }
+FOLLOWED = """
+import leakmagic
+with leakmagic.follow() as job:
+    for _ in range(200):
+        job.tick()
+        step()
+"""
 
 
 class Program(NamedTuple):
@@ -121,7 +128,11 @@ class Program(NamedTuple):
         """What is wrong with its report."""
         namespace = {"__name__": "__main__"}
         exec(compile(self.source(), "program.py", "exec"), namespace)
-        report = leakmagic.check(namespace["step"], runs=runs)
+        if runs == "follow":
+            exec(compile(FOLLOWED, "job.py", "exec"), namespace)
+            report = namespace["job"].report
+        else:
+            report = leakmagic.check(namespace["step"], runs=runs and int(runs))
         namespace.get("jobs") and namespace["jobs"].put(False)
         sys.modules.pop("plugin", None)
         expected = self.size * SCHEDULES[self.schedule][1]
@@ -137,6 +148,6 @@ class Program(NamedTuple):
 
 
 if __name__ == "__main__":
-    first, last, *runs = map(int, sys.argv[1:])
-    faults = (Program.of(seed).faults(*runs or [None]) for seed in range(first, last))
+    first, last, *runs = sys.argv[1:]
+    faults = (Program.of(seed).faults(*runs or [None]) for seed in range(int(first), int(last)))
     print(json.dumps(list(filter(None, faults))))

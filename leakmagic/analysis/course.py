@@ -34,7 +34,9 @@ class Envelope:
 class Course:
     """The length of a container that has grown. It shows the period, the falls and the end that snapshots miss."""
 
-    def __init__(self, run: int, length: int) -> None:
+    def __init__(self, run: int, length: int, noise: int = 1) -> None:
+        """A fall by `noise` or less is none."""
+        self._noise = noise
         self.envelope = Envelope()
         self.envelope.add(run, length)
         self.first = self.last = self._trough = self._peak = run, length
@@ -42,7 +44,7 @@ class Course:
         self._first_rise = self._first_trough = self.first
         self._climb = self.first, self.first
         """From a trough to its peak: the highest that has ended."""
-        self._gap = self._tooth = 0
+        self._gap = self.tooth = 0
         """Runs between the last two rises, and between the last two falls."""
 
     def add(self, run: int, length: int) -> None:
@@ -56,14 +58,14 @@ class Course:
             self._peak = point
         elif length < self._trough[1] and self._peak == self._trough:  # it is still falling
             self._trough = self._peak = self._trough[0], length
-        elif self._peak[1] - length > max(1, (self._peak[1] - self._trough[1]) / 2):
+        elif self._peak[1] - length > max(self._noise, (self._peak[1] - self._trough[1]) / 2):
             self._note_fall(point)
         self.last = point
 
     def _note_fall(self, point: Point) -> None:
         if self._peak[1] - self._trough[1] >= self._climb[1][1] - self._climb[0][1]:
             self._climb = self._trough, self._peak
-        self._tooth = point[0] - self._trough[0] if self._falls else 0
+        self.tooth = point[0] - self._trough[0] if self._falls else 0
         self._first_trough = self._first_trough if self._falls else point
         self._falls += 1
         self._trough = self._peak = point
@@ -80,13 +82,13 @@ class Course:
         (_, low), (_, top) = self._climb
         if self._falls and self._peak[1] - top <= top - low:
             if self._falls >= limits.FEWEST_RUNS and self._trough[1] - self._first_trough[1] > top - low:
-                return Trend(Shape.GROWING, False, 0, self._tooth, self._falls), rate_between(
+                return Trend(Shape.GROWING, False, 0, self.tooth, self._falls), rate_between(
                     self._first_trough, self._trough
                 )
             if top == low or self.last[0] - self.first[0] < limits.SAWTOOTH_RUNS * (self._falls - 1):
                 return Trend(), 0.0
             pace = rate_between(*self._climb)
-            return Trend(Shape.SAWTOOTH, True, self._tooth, max(1, self._tooth), self._rises), pace
+            return Trend(Shape.SAWTOOTH, True, self.tooth, max(1, self.tooth), self._rises), pace
         quiet = self.last[0] - self._peak[0]
         if self._rises < 2 or self._peak[0] == self._first_rise[0]:
             return None

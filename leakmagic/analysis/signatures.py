@@ -209,7 +209,9 @@ class Changes:
 
 def _pooled(alike: list[Growth], is_regular: Any) -> list[Growth]:
     """Stores that go now to one of several holders and now to another show as growth only in the sum."""
-    rising = [one for one in alike if one.shape >= Shape.PLATEAU]
+    # Between snapshots that are far apart, many a variable takes one step for reasons of its own.
+    least = 2 if alike[0].figures and alike[0].figures.is_sparse else 0
+    rising = [one for one in alike if one.shape >= Shape.PLATEAU and one.trend.rises >= least]
     unsure = [one for one in rising if one.shape is not Shape.GROWING or not is_regular(one)]
     is_crowd = len(rising) > limits.MOST_APART and len({one.root for one in rising}) == 1
     parts = rising if is_crowd else unsure

@@ -48,7 +48,7 @@ SNAPSHOT_SHARE, SPARE_SNAPSHOTS = 0.015, 10
 """Of the job's time, for snapshots that are called for. A short job needs some before it has earned them."""
 ROUTINE_SHARE = 0.005
 """Of its time, for snapshots that nothing calls for."""
-READING_SHARE, SPARE_READING_SECONDS = 0.004, 0.15
+READING_SHARE, SPARE_READING_SECONDS = 0.004, 0.25
 """Of its time, for the counters; and as much for the lengths of containers that have grown."""
 PUBLISHING_SHARE, SPARE_PUBLISHING_SECONDS = 0.005, 1.0
 """Of its time, for the live report and the exports."""

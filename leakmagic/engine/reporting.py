@@ -20,6 +20,9 @@ from leakmagic.report import Finding, Report, RunUnit, Verdict
 from leakmagic.targets.target import Target
 from leakmagic.units import in_units, plural, run_noun, spell_bytes
 
+# Now, since asking imports modules, for which a script's own files could later be taken.
+_VERSIONS = {"leakmagic": metadata.version("leakmagic"), "python": platform.python_version()}
+
 
 def build_report(outcome: Outcome) -> Report:
     report = assemble(outcome, _reason(outcome, outcome.heeded().judge()[0]))
@@ -46,7 +49,7 @@ def assemble(outcome: Outcome, reason: str) -> Report:
         ),
         _types=tuple(table.changes() if table else ()),
         _source=outcome.target.lines,
-        _versions=_versions(),
+        _versions={**_VERSIONS, **adapters.versions()},
         _is_finished=not (outcome.cut_short or outcome.shortage),
         _run_unit=outcome.unit,
     )
@@ -161,7 +164,3 @@ def _ignoring(holders: list[str], target: Target) -> str:
     if target.noun not in ("cell", "script"):
         return f"ignore={patterns}"
     return " or ".join(f'--ignore "{pattern}"' if " " in pattern else f"--ignore {pattern}" for pattern in patterns)
-
-
-def _versions() -> dict[str, str]:
-    return {"leakmagic": metadata.version("leakmagic"), "python": platform.python_version(), **adapters.versions()}

@@ -195,6 +195,8 @@ def restated(one: Explained, growths: Sequence[Growth], warmups: int) -> Explain
     """With what has been measured of its growths since, for which it takes no snapshot."""
     lead, by_device = growths[0], bytes_by_device(growths)
     summary, advice = _bounded(one.name, lead) or one.as_leak
+    if lead.shape is Shape.SAWTOOTH:  # over an epoch, that can be all the memory there is
+        advice += f"; if it is, {one.as_leak[1]}"
     finding = replace(
         one.finding,
         summary=summary,
@@ -247,7 +249,10 @@ def _bounded(name: str, growth: Growth) -> tuple[str, str] | None:
         is_uncounted = growth.figures and growth.figures.is_sparse and not growth.trend.rises
         rhythm = "at a period that was not measured" if is_uncounted else "once so far"
         rhythm = f"every {growth.trend.period} runs" if growth.trend.period else rhythm
-        return f"{name} climbs by {height} and falls back, {rhythm}", "nothing, unless that level is too high"
+        return (
+            f"{name} climbs by {height}{' or more' if is_uncounted else ''} and falls back, {rhythm}",
+            "nothing, unless that level is too high",
+        )
     return f"{name} grew by {height}, then stopped", "nothing, unless that level is too high"
 
 

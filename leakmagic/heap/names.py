@@ -212,11 +212,8 @@ class Names:
     def open_dicts(self, node: int) -> bool:
         """Give those on its path their `__dict__`, as naming will. True if that changes their signatures."""
         objects = [self._objects[one] for one in self.snapshot.lineage(node)[-_NAMED_AT_EACH_END:]]
-        instances = [obj for obj in objects if self._reader.kind(obj).rule.dict_at]
-        before = list(map(id, referents(*instances)))
-        for obj in instances:
-            attributes(obj)
-        return list(map(id, referents(*instances))) != before
+        before = [(obj, list(map(id, referents(obj)))) for obj in objects if self._reader.kind(obj).rule.dict_at]
+        return sum(bool(attributes(obj)) and list(map(id, referents(obj))) != held for obj, held in before) > 0
 
     def bare_steps(self, nodes: Sequence[int]) -> list[Step]:
         """One for each reference, for `links.follow`."""

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextvars
-import dis
 import enum
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from itertools import compress, repeat
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -66,22 +65,6 @@ def variables(namespace: dict[Any, Any], rebound: Collection[str] = (), in_shell
             elif in_shell and (RESULT_NAME.fullmatch(name) or _INPUT_NAME.fullmatch(name)):
                 tier = Tier.SHOWN
             yield Root(name, tier, value, namespace)
-
-
-def rebound_names(codes: Iterable[CodeType], first_line: int = 0) -> frozenset[str]:
-    """The variables that this code, from that line on, assigns before it reads them."""
-    is_stored_first: dict[str, bool] = {}
-    for code in codes:
-        lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
-        for one in dis.get_instructions(code):
-            action, _, place = one.opname.partition("_")
-            if (lines.get(one.offset) or 0) < first_line:
-                continue
-            if place in ("NAME", "GLOBAL", "DEREF") and action in ("LOAD", "STORE"):
-                is_stored_first.setdefault(one.argval, action == "STORE")
-            elif type(one.argval) is CodeType:
-                is_stored_first = dict.fromkeys(one.argval.co_names, False) | is_stored_first
-    return frozenset(name for name, is_stored in is_stored_first.items() if is_stored)
 
 
 def modules() -> dict[str, ModuleType]:

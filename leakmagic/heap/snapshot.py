@@ -133,8 +133,9 @@ class Snapshot:
 class Heap:
     """Takes the snapshots of one check, whose signatures can be compared."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, ranked: Callable[[Root], Root] = lambda root: root) -> None:
+        """`ranked` may put a root in another tier."""
+        self.reader, self.ranked = reader, ranked
         self.walker = walk.Walker()
         self._signatures: dict[tuple[Tier, str, int], int] = {}
         self._roots: dict[int, RootInfo] = {}
@@ -212,7 +213,7 @@ class _Walk:
         for obj in (*barriers, *imported.values(), self._snapshot.objects, self._walker, garbage):
             mark(obj, True)
         waiting: dict[Tier, list[Root]] = defaultdict(list)
-        for root in (*own, *module_roots(imported), *frame_roots(), *context_roots()):
+        for root in map(self._heap.ranked, (*own, *module_roots(imported), *frame_roots(), *context_roots())):
             if not root.is_barrier:
                 waiting[root.tier].append(root)
             elif not mark(root.value, True):

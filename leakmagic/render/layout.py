@@ -6,6 +6,7 @@ from functools import lru_cache
 
 _SECONDS = 60
 # With -c, the working folder comes first on the path, and a user's file there could hide a module.
+_FIRST_PATH = sys.path[:]  # so could one beside a script that we have run since
 _PROGRAM = """
 import sys
 sys.path[:] = sys.argv[2:]
@@ -24,7 +25,7 @@ class DrawingError(RuntimeError):
 @lru_cache(maxsize=8)  # a live report is exported again and again
 def draw(dot: str, file_format: str) -> bytes:
     """`file_format` is svg, png or pdf."""
-    path = [entry for entry in sys.path if type(entry) is str and entry]
+    path = [entry for entry in (*_FIRST_PATH, *sys.path) if type(entry) is str and entry]
     command = [sys.executable, "-c", _PROGRAM, file_format, *path]
     try:
         done = subprocess.run(command, input=dot.encode(), capture_output=True, timeout=_SECONDS, check=False)

@@ -18,10 +18,7 @@ _GREY = "#7d848d"  # an <img> cannot see the page's theme, and this reads on bot
 # Scaled to fit, the noise of a clean check would look like growth.
 _CLEAN_CHART_BYTES = 100_000
 _MOST_DIAGRAMS = 6
-
-
-def stylesheet() -> str:
-    return f"<style>{resources.files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
+STYLESHEET = f"<style>{resources.files(__package__).joinpath('style.css').read_text(encoding='utf-8')}</style>"
 
 
 def framed(html: str) -> str:
@@ -81,7 +78,7 @@ def inventory_html(inventory: Inventory) -> str:
     picture = f'<div class="lm-diagram">{_drawn_image(diagram.inventory_dot(inventory))}</div>' if rows else ""
     if not any(arrow.grows for arrow in inventory.graph.arrows):  # no paths to one object: the table says it all
         picture = f'<details><summary class="lm-faint">Diagram</summary>{picture}</details>'
-    return stylesheet() + framed(f'<p class="lm-title">{markup(inventory.title)}</p>{table}{notes}{picture}')
+    return STYLESHEET + framed(f'<p class="lm-title">{markup(inventory.title)}</p>{table}{notes}{picture}')
 
 
 def charts_html(
@@ -211,7 +208,7 @@ def _body(report: Report, as_images: bool) -> str:
 
 def report_html(report: Report) -> str:
     """For a notebook's output."""
-    return stylesheet() + framed(headline_html(report) + _body(report, as_images=True))
+    return STYLESHEET + framed(headline_html(report) + _body(report, as_images=True))
 
 
 def live_html(report: Report) -> str:
@@ -219,14 +216,14 @@ def live_html(report: Report) -> str:
     findings = "".join(
         f'<div class="lm-finding">{finding_html(one, report, True)}</div>' for one in report.findings[:3]
     )
-    return stylesheet() + framed(headline_html(report) + overview_html(report, as_images=True) + findings)
+    return STYLESHEET + framed(headline_html(report) + overview_html(report, as_images=True) + findings)
 
 
 def folded_html(report: Report) -> str:
     """The copy that stays in a saved notebook. It is closed, since the panel above it says the same."""
     summary = f"Saved copy: {wording.verdict_label(report)}, {markup(wording.headline(report))}"
     details = f'<summary class="lm-faint">{summary}</summary>{headline_html(report)}{_body(report, as_images=True)}'
-    return stylesheet() + framed(f"<details>{details}</details>")
+    return STYLESHEET + framed(f"<details>{details}</details>")
 
 
 def document(subject: Report | Finding | Inventory) -> str:
@@ -242,6 +239,6 @@ def document(subject: Report | Finding | Inventory) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><meta name="color-scheme" content="light dark">'
         '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
-        f"<title>leakmagic: {markup(title)}</title>{stylesheet()}</head>"
+        f"<title>leakmagic: {markup(title)}</title>{STYLESHEET}</head>"
         f'<body style="max-width:1100px;margin:24px auto;padding:0 16px">{framed(body)}</body></html>\n'
     )

@@ -34,7 +34,7 @@ class Panel:
 
     def __init__(self, report: Report, handles: Sequence[Sequence[Handle]], look: Look) -> None:
         self._report, self._handles, self._look = report, handles, look
-        children = [html(page.stylesheet() + page.headline_html(report) + page.overview_html(report, as_images=False))]
+        children = [html(page.STYLESHEET + page.headline_html(report) + page.overview_html(report, as_images=False))]
         if report.findings:
             children += self._finding_widgets()
         if report._watches:

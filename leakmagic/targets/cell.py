@@ -13,7 +13,8 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
-from leakmagic.heap.roots import Root, Tier, rebound_names, variables
+from leakmagic.heap.rebound import rebound_names
+from leakmagic.heap.roots import Root, Tier, variables
 from leakmagic.report import THIS_CELL
 from leakmagic.targets import loop
 from leakmagic.targets.carried import CarriedError

@@ -9,7 +9,8 @@ from typing import Any
 
 from leakmagic.heap.classes import members
 from leakmagic.heap.interpreter import referents
-from leakmagic.heap.roots import Root, Tier, rebound_names, variables
+from leakmagic.heap.rebound import rebound_names
+from leakmagic.heap.roots import Root, Tier, variables
 from leakmagic.targets.target import Target
 
 

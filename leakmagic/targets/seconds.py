@@ -24,11 +24,16 @@ class _MainThread:
 
     def __init__(self) -> None:
         self.calls: list[Callable[[], None]] = []
+        self.is_busy = self._is_pending = False
 
     def post(self, call: Callable[[], None]) -> None:
+        """One pending call at a time: Python 3.11 loops for ever if it traces inside one while another waits."""
         self.calls.append(call)
-        type(self).__bool__ = hidden_from_compilers(_MainThread._run)  # type: ignore[attr-defined]
-        _add_pending_call(_IS_TRUE, id(self))
+        if not self._is_pending:
+            type(self).__bool__ = hidden_from_compilers(_MainThread._run)  # type: ignore[attr-defined]
+            self._is_pending = True
+            if _add_pending_call(_IS_TRUE, id(self)):  # the queue is full
+                self._is_pending = False
 
     def withdraw(self, call: Callable[[], None]) -> bool:
         """False if it has been run."""
@@ -39,9 +44,13 @@ class _MainThread:
         return True
 
     def _run(self) -> bool:
-        for call in self.calls[:]:
-            if self.withdraw(call):
-                call()
+        try:
+            self.is_busy = True
+            for call in self.calls[:]:
+                if self.withdraw(call):
+                    call()
+        finally:
+            self.is_busy = self._is_pending = False
         return False
 
 
@@ -72,7 +81,7 @@ class Seconds:
         while not self._running.acquire(timeout=self._interval):
             if _MAIN_THREAD.withdraw(self._on_main_thread):
                 self._on_second(not _is_importing())
-            if not _is_importing():
+            if not _MAIN_THREAD.is_busy and not _is_importing():
                 _MAIN_THREAD.post(self._on_main_thread)
 
     def _on_main_thread(self) -> None:

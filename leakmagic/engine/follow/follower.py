@@ -50,6 +50,7 @@ class Follower:
         self._training = TrainingSteps(self._on_iteration, self._on_module_call, self._faults)
         self._seconds = Seconds(self._on_second)
         self._lock, self._sources = threading.Lock(), ExitStack()
+        self._worker: int | None = None
         self._is_on, self._executions_then = False, 0
         self._between, self._between_calls = ClimbMeter(), 0
         self._circumstances = Circumstances("")
@@ -151,31 +152,35 @@ class Follower:
     def _on_step(self, sort: Sort, description: str, may_work: bool = True) -> None:
         if sort < self._sort or not self._is_on:
             return
-        if sort is self._sort:
+        if is_counted := sort is self._sort:
             outcome, observer = self.outcome, self._observer
             outcome.executions += 1
             run = outcome.executions - outcome.warmups
             if (run < observer.due_run and time.monotonic() < observer.due_time) or not may_work:
                 return
-        if self._lock.acquire(blocking=False):
+        # The first step of a higher sort waits for our own thread, or it and those after it would go uncounted.
+        if self._lock.acquire(blocking=sort > self._sort and self._worker != threading.get_ident()):
             try:
-                self._work(sort, description)
+                self._worker = threading.get_ident()
+                self._work(sort, description, is_counted)
             except Exception as error:
                 if is_from_a_signal(error):
                     raise
                 self._give_up(error)
             finally:
+                self._worker = None
                 self._lock.release()
 
-    def _work(self, sort: Sort, description: str) -> None:
-        if sort > self._sort:
+    def _work(self, sort: Sort, description: str, is_counted: bool) -> None:
+        if self._is_on and sort > self._sort:
             self._observer.close()
             self._begin(sort, description)
-            self.outcome.executions = 1
             if sort is Sort.TICK:
                 self._sources.close()
-        elif self._is_on:
-            self._observer.work(self.outcome.executions - self.outcome.warmups)
+        if self._is_on and sort is self._sort:
+            self.outcome.executions += not is_counted
+            if (run := self.outcome.executions - self.outcome.warmups) >= 0:
+                self._observer.work(run)
 
     def _give_up(self, error: Exception) -> None:
         if isinstance(error, OverflowError | MemoryError):

@@ -1,10 +1,12 @@
 """The lengths of the containers that have grown, read between snapshots."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.course import Course, with_course
 from leakmagic.analysis.growth import Growth, Place
+from leakmagic.analysis.trend import Shape
 from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.region import regions
@@ -20,12 +22,15 @@ class Gauges:
         self._reader = reader
         self._trails: dict[int, Trail] = {}
         self._courses: dict[int, Course] = {}
+        self._teeth: dict[int, Course] = {}
+        """For a sawtooth that has no length to read: the counters, which fall with it."""
+        self._shapes: list[object] = []
         self._last_run = self._skipped = 0
 
     def __bool__(self) -> bool:
         return bool(self._trails)
 
-    def choose(self, names: Names, growths: Sequence[Growth], run: int) -> None:
+    def choose(self, names: Names, growths: Sequence[Growth], run: int, level: int) -> None:
         """The first few that are one container each, with a path that can be followed."""
         wanted = [one for one in growths if one.place is Place.NAMED and len(one.anchors) == 1 and _has_gained(one)]
         self._trails = {}
@@ -39,14 +44,22 @@ class Gauges:
                         self._trails[growth.anchors[0]] = trail
                         self._courses.setdefault(growth.anchors[0], Course(run, self._reader.length(container)))
         self._courses = {anchor: self._courses[anchor] for anchor in self._trails}
-        self._last_run = run
+        self._last_run, self._shapes = run, self._present_shapes()
+        teeth = [one for one in growths if one.shape is Shape.SAWTOOTH and one.anchors and not self.course(one)]
+        self._teeth = {
+            one.anchors[0]: self._teeth.get(one.anchors[0]) or Course(run, level, one.height // 2)
+            for one in teeth[: limits.MOST_GAUGES]
+        }
+
+    def note_level(self, run: int, level: int) -> None:
+        for course in self._teeth.values():
+            course.add(run, level)
 
     def rename(self, signatures: Mapping[int, int]) -> None:
         self._courses = {signatures.get(anchor, anchor): course for anchor, course in self._courses.items()}
 
     def read(self, run: int, rises_only: bool = False) -> bool:
         """Whether a trend has changed its shape, or has just begun."""
-        before = self._shapes()
         self._skipped, self._last_run = self._skipped + max(0, run - self._last_run - 1), run
         with self._reader.reading():
             for anchor, trail in self._trails.items():
@@ -55,9 +68,10 @@ class Gauges:
                     length = self._reader.length(container)
                     if not rises_only or length > self._courses[anchor].last[1]:
                         self._courses[anchor].add(run, length)
-        return self._shapes() != before
+        before, self._shapes = self._shapes, self._present_shapes()
+        return self._shapes != before
 
-    def _shapes(self) -> list[object]:
+    def _present_shapes(self) -> list[object]:
         return [
             known[0].shape.name if (known := course.trend()) else course.next_rise is None
             for course in self._courses.values()
@@ -68,9 +82,16 @@ class Gauges:
         course = self._courses.get(growth.anchors[0]) if len(growth.anchors) == 1 else None
         return course if course and self._last_run - course.last[0] <= limits.LONG_QUIET else None
 
-    def refined(self, growth: Growth) -> Growth:
+    def next_rise(self, growth: Growth) -> int | None:
         course = self.course(growth)
-        return with_course(growth, course, is_dense=not self._skipped) if course else growth
+        return course.next_rise if course else None
+
+    def refined(self, growth: Growth) -> Growth:
+        if course := self.course(growth):
+            return with_course(growth, course, is_dense=not self._skipped)
+        if growth.shape is Shape.SAWTOOTH and (course := self._teeth.get(next(iter(growth.anchors), -1))):
+            return replace(growth, trend=growth.trend._replace(period=course.tooth))
+        return growth
 
 
 def _has_gained(growth: Growth) -> bool:

@@ -100,24 +100,27 @@ class Observer:
         return is_owed or self._pace.is_due(run, now, is_to_trace or self.expectation.is_unmet)
 
     def _read(self, run: int, now: float) -> None:
-        survey = self._survey
+        """It is charged in processor time, since on a busy machine one wait would use up a short job's budget."""
+        survey, started = self._survey, time.thread_time()
         if now >= self._counting.opens_at:
             level = survey.counters.rough_total()
-            self.expectation.note(run, level)
-            self.levels.add(run, level)
-            self._counting.charge(time.monotonic() - now)
+            for note in (self.expectation.note, self.levels.add, survey.gauges.note_level):
+                note(run, level)
+            self._counting.charge(time.thread_time() - started)
+            started = time.thread_time()
         if survey.gauges and (now >= self._gauging.opens_at or survey.lines.is_tracing):
-            started = time.monotonic()
-            if survey.gauges.read(run):
+            has_changed = survey.gauges.read(run)
+            self._gauging.charge(time.thread_time() - started)
+            if has_changed:
                 survey.judge()
                 self._expect(run)
                 self._plan_tracing(run)
-            self._gauging.charge(time.monotonic() - started)
 
     def _expect(self, run: int) -> None:
         assessment = self.outcome.assessment
         growths = [*assessment.growths, *assessment.ignored]
-        self.expectation.reset(run, self._survey.counters.rough_total(), growths)
+        unread = [one for one in growths if not self._survey.gauges.course(one)]
+        self.expectation.reset(run, self._survey.counters.rough_total(), growths, unread)
 
     def _snapshot(self, run: int) -> None:
         survey, started = self._survey, time.monotonic()
@@ -134,14 +137,8 @@ class Observer:
         tries = [at for known, at in self._tries if known.is_like(growth)]
         if len(tries) >= (1 if growth.place in (Place.UNNAMED, Place.GARBAGE) else _MOST_TRIES):
             return math.inf
-        course = self._survey.gauges.course(growth)
-        if (
-            course
-            and course.next_rise
-            and growth.trend.period != 1
-            and course.next_rise - _LEAD > max(tries, default=0)
-        ):
-            return course.next_rise - _LEAD
+        if (due := self._survey.gauges.next_rise(growth)) and due - _LEAD > max(tries, default=0):
+            return due - _LEAD
         return 2 * tries[-1] + _LEAD if tries else run
 
     def _plan_tracing(self, run: int) -> None:
@@ -152,7 +149,9 @@ class Observer:
         # Counters are traced apart, since tracing in depth would move them.
         if growths := [one for one in due if one.place in IN_PYTHON] or due:
             self._tries += ((one, run) for one in growths)
-            steps = _WINDOW if any(one.trend.period != 1 for one in growths) else 0
+            steps = (
+                _WINDOW if any(one.trend.period != 1 or self._survey.gauges.next_rise(one) for one in growths) else 0
+            )
             self._survey.lines.aim(names, growths, self.displaced, steps)
 
     def _gist(self) -> object:

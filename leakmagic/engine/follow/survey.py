@@ -23,8 +23,10 @@ from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.findings import Explained, Explainer, restated
 from leakmagic.explain.unnamed import describe_unnamed
+from leakmagic.heap.frames import own_stack, variables_along
 from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
+from leakmagic.heap.rebound import LoopVariables
 from leakmagic.heap.region import regions, tier_region
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap, Snapshot
@@ -36,7 +38,8 @@ class Survey:
     def __init__(self, outcome: Outcome, owner: object) -> None:
         """What `owner` holds is ours, and not the user's."""
         self._outcome, self._owner = outcome, owner
-        self._heap = Heap(Reader(adapters.loaded, outcome.faults))
+        self._variables = LoopVariables()
+        self._heap = Heap(Reader(adapters.loaded, outcome.faults), self._variables.ranked)
         self.counters, self.gauges, self._holders = Counters(), Gauges(self._heap.reader), Holders(outcome)
         self.lines = StepLines(outcome.target, self.counters, outcome.faults)
         self._growths: list[Growth] = []
@@ -45,10 +48,11 @@ class Survey:
         self._explained: list[Explained] = []
         self._garbage: dict[int, int] = {}
         self._before_naming: tuple[np.ndarray, np.ndarray] | None = None
-        self.is_in_doubt = False
+        self._level, self.is_in_doubt = 0, False
 
     def snapshot(self, run: int, since: list[object], then: Callable[[Names], None]) -> None:
         """Call with the collector paused; see `Heap.look` for `since`. `then` is called while the snapshot lasts."""
+        self._level = self.counters.rough_total()
         self.counters.record_resources(run)
         self.counters.record_memory(run, with_children=True)
 
@@ -63,9 +67,14 @@ class Survey:
                 then(names)
 
         with self.counters.excluded(symmetric=True):
-            self._look(use, since)
-            if self._before_naming is not None:
+            self._variables.learn()
+            try:
                 self._look(use, since)
+                if self._before_naming is not None:
+                    self._look(use, since)
+            finally:
+                self._before_naming = None
+                variables_along(own_stack())  # a copy of them that the walk held could not be dropped until now
 
     def _look(self, use: Callable[[Names], None], since: list[object]) -> None:
         target = self._outcome.target
@@ -137,7 +146,7 @@ class Survey:
     def _explain(self, names: Names, run: int) -> None:
         outcome = self._outcome
         with outcome.faults.losing("the period of growth"):
-            self.gauges.choose(names, self._suspects(), run)
+            self.gauges.choose(names, self._suspects(), run, self._level)
         self.is_in_doubt = any(is_worth_settling(one) and not self.gauges.course(one) for one in self._growths)
         self._holders.examine(names, self._suspects())
         self.judge()
@@ -183,7 +192,7 @@ class Survey:
         verdict, growths = self._outcome.heeded().judge()
         wanted = [one for one in growths if verdict in ("leak", "cycle") and one not in self._returned]
         # A store that may come once an epoch is traced on suspicion, since the job may have few epochs left.
-        rare = (one for one in self._suspects() if (course := self.gauges.course(one)) and course.next_rise)
+        rare = (one for one in self._suspects() if self.gauges.next_rise(one))
         wanted += (one for one in rare if one.shape is Shape.DOUBTFUL and is_worth_telling(one))
         return [one for one in most_telling(wanted) if self.lines.of(one).site is None]
 
