@@ -42,6 +42,7 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-dev
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/overhead.py
 
 pictures: $(VENV)/.has-dev
 	$(BIN)/python scripts/pictures.py

@@ -162,10 +162,14 @@ class Block(torch.nn.Module):
         return (self.main(x) + self.skip(x)).relu()
 
 
+def resnet18():
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 64, 3, 1, 1), *map(Block, widths, widths[1:]))
+
+
 def resnet():
     """ResNet-18's blocks, on a batch of 16 images of 32 × 32."""
-    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 64, 3, 1, 1), *map(Block, widths, widths[1:]))
+    model = resnet18()
     optimizer, history, times = torch.optim.SGD(model.parameters(), 1e-4, 0.9), [], {True: [], False: []}
 
     def step():

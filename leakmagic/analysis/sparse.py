@@ -13,7 +13,6 @@ from leakmagic.analysis.trend import (
     rate,
     rate_between,
     rates_by_third,
-    thirds,
 )
 
 
@@ -48,28 +47,25 @@ def _rising_trend(points: Points) -> Trend:
         return found._replace(shape=Shape.PLATEAU, is_settled=True)
     if len(tops) < limits.FEWEST_RUNS:
         return found
-    if len(tops) >= limits.SURE_RISES:
+    if len(tops) > limits.SURE_RISES:
         *_, middle, late = rates_by_third(points[tops[0] : tops[-1] + 1])
         is_growing = late >= limits.SLOWING * middle
-    else:
-        is_growing = are_even([rate_between(*step) for step in steps], limits.EVEN) or (
-            bool(pauses) and are_even([late[1] - early[1] for early, late in steps], limits.EVEN)
+    else:  # a batch of random size sets so many records now and then, but not evenly
+        last = steps[-limits.FEWEST_RUNS :]
+        is_growing = are_even([rate_between(*step) for step in last], limits.EVEN) or (
+            bool(pauses) and are_even([late[1] - early[1] for early, late in steps], limits.EVEN_COUNTER)
         )
     return found._replace(shape=Shape.GROWING) if is_growing else found
 
 
 def _unsteady_trend(points: Points, fall: int) -> Trend:
-    """It grows if its floor rises, or if it has left all its falls far below."""
+    """It grows only once it has left all its falls far below."""
     drops = {at: points[at - 1][1] - points[at][1] for at in range(1, len(points))}
     last_fall = max(at for at, drop in drops.items() if drop > limits.NOISE_SHARE * max(drops.values()))
     before, since = points[:last_fall], points[last_fall:]
     latest, record = sparse_trend(since), max(value for _, value in before)
     if latest.shape >= Shape.DOUBTFUL and (since[-1][1] - record > 2 * fall or not highs(before)):
         return latest
-    if len(points) >= limits.ENOUGH_POINTS:
-        early, middle, late = (min(value for _, value in part) for part in thirds(points))
-        if early < middle < late and late - early > fall:
-            return Trend(Shape.GROWING, False, 0, rises=len(highs(points)))
     rates = [rate_between(*pair) for pair in pairwise(points)]
     climbs = (rates[at : at + limits.FEWEST_RUNS] for at in range(len(rates) - limits.FEWEST_RUNS + 1))
     has_climbed = any(min(climb) > 0 and are_even(climb, limits.EVEN) for climb in climbs)

@@ -126,7 +126,7 @@ def _unsteady_trend(points: Points, fall: int) -> Trend:
         return latest
     if len(points) < limits.ENOUGH_POINTS or span < limits.UNSTEADY_RUNS:
         return UNSETTLED
-    early, middle, late = (min(value for _, value in part) for part in thirds(points))
+    early, middle, late = (min(value for _, value in part) for part in _thirds(points))
     if early < middle < late and late - early > fall / 2:
         return Trend(Shape.GROWING if late - early > fall else Shape.DOUBTFUL, False, rises=len(highs(points)))
     if _longest_climb(points) < limits.SAWTOOTH_RUNS:
@@ -170,7 +170,7 @@ def rates_by_third(points: Points) -> list[float]:
     return [rate_between(points[early], points[late]) for early, late in pairwise(_cuts(points))]
 
 
-def thirds(points: Points) -> list[Points]:
+def _thirds(points: Points) -> list[Points]:
     third = len(points) // 3
     return [points[:third], points[third:-third], points[-third:]]
 
