@@ -30,7 +30,8 @@ def check(
     """Call `step` repeatedly, and report what grows. Its side effects repeat, and its exceptions pass through.
 
     With `runs` (3 or more), it is called exactly `warmup + runs` times. Otherwise it is called 7 times,
-    or up to 60 if something grows. Each of `watch` gives a number or a container, to show by run and by line.
+    or up to 60 if something grows; if it steps an optimizer, more than 12 only while the verdict is in doubt.
+    Each of `watch` gives a number or a container, to show by run and by line.
     Growth at a path in `ignore`, or below one, leaves the verdict; `*` stands for any text.
     """
     with Checker(function_target(step), Plan(runs, warmup, named_watches(watch), as_patterns(ignore))) as checker:

@@ -18,6 +18,9 @@ class Faults:
         self.causes: dict[str, str] = {}
 
     def note(self, detail: str, error: Exception) -> None:
+        """Raises it again if it is not ours."""
+        if is_from_a_signal(error):
+            raise error
         # Another class's __str__ may be the user's code.
         message = next((part for part in error.args[:1] if type(part) is str), "")[:_LONGEST_MESSAGE]
         self.causes.setdefault(detail, f"{type(error).__name__}: {message}".removesuffix(": "))
@@ -27,8 +30,6 @@ class Faults:
         try:
             yield
         except Exception as error:
-            if is_from_a_signal(error):
-                raise
             self.note(detail, error)
 
 

@@ -110,7 +110,7 @@ def test_snapshots_take_a_small_share_of_an_hour(cost, is_called_for, share):
     for run in range(36_000):
         if pace.is_due(run, run / 10 + spent, is_called_for):
             spent += cost(run)
-            pace.note_snapshot(run, run / 10 + spent, cost(run), is_in_doubt=False)
+            pace.note_snapshot(run, run / 10 + spent, cost(run), is_rising=False, is_in_doubt=False)
 
     assert 0.002 < spent / 3600 < share
 

@@ -42,15 +42,17 @@ ALWAYS_READ = 64
 
 # Following
 
-FOLLOWING_SPACING = 4
-"""After the usual runs, each snapshot comes this many times later than the last, unless one is called for."""
+QUIET_SPACING, RISING_SPACING = 8, 3
+"""Each routine snapshot comes this many times later than the last; sooner while something of the user's has risen."""
 SNAPSHOT_SHARE, SPARE_SNAPSHOTS = 0.015, 10
 """Of the job's time, for snapshots that are called for. A short job needs some before it has earned them."""
 ROUTINE_SHARE = 0.005
 """Of its time, for snapshots that nothing calls for."""
-READING_SHARE, SPARE_READING_SECONDS = 0.004, 0.25
-"""Of its time, for the counters; and as much for the lengths of containers that have grown."""
-PUBLISHING_SHARE, SPARE_PUBLISHING_SECONDS = 0.005, 1.0
+COUNTING_SHARE, SPARE_COUNTING_SECONDS = 0.003, 0.1
+"""Of its time, for the counters."""
+GAUGING_SHARE, SPARE_GAUGING_SECONDS = 0.004, 0.25
+"""Of its time, for the lengths of containers that have grown."""
+PUBLISHING_SHARE, SPARE_PUBLISHING_SECONDS = 0.004, 0.2
 """Of its time, for the live report and the exports."""
 MOST_SNAPSHOTS, MOST_GAUGES, CHART_POINTS = 40, 8, 128
 """What we keep of a job, however long it is."""

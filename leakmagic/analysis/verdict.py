@@ -97,6 +97,12 @@ def is_suspect(growth: Growth) -> bool:
     return is_worth_telling(growth) or (is_counted and (is_users or is_large))
 
 
+def may_go_on(growth: Growth) -> bool:
+    """In a long job: whether it rose up to the last snapshot, by more than a number does, and is not yet sure."""
+    is_open = not growth.trend.is_settled and growth.shape is not Shape.GROWING
+    return is_open and growth.points[-1][1] - growth.points[-2][1] > limits.BLOCK_BYTES
+
+
 def is_worth_settling(growth: Growth) -> bool:
     """In a long job: whether it is in doubt, and matters enough for another snapshot."""
     is_users = growth.root is not None and growth.root.is_users

@@ -91,7 +91,7 @@ class Tracer:
         )
         self._previous = sys.gettrace()
         for frame, _ in reversed(self._running()):
-            if callback := self._start_frame(frame):
+            if callback := Tracer._on_call(self, frame, "call", None):  # as no event of a subclass's
                 self._joined[id(frame)] = frame.f_trace, frame.f_trace_lines
                 frame.f_trace, frame.f_trace_lines = callback, True
         sys.settrace(on_call)

@@ -1,16 +1,21 @@
 """One check at a time: each changes the collector's settings or the trace function, which the process shares."""
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from leakmagic.engine.check import _ONE_AT_A_TIME, CheckInProgressError
+_locks: dict[int, threading.Lock] = {}
+"""By process, so that a forked child is free to check."""
 
-__all__ = ["CheckInProgressError", "alone"]
+
+class CheckInProgressError(RuntimeError):
+    """Checks cannot be nested."""
 
 
 @contextmanager
 def alone() -> Iterator[None]:
-    lock = _ONE_AT_A_TIME
+    lock = _locks.setdefault(os.getpid(), threading.Lock())
     if not lock.acquire(blocking=False):
         raise CheckInProgressError("a leak check is already running in this process: checks cannot be nested")
     try:

@@ -1,6 +1,5 @@
 """One check, from the warm-up to the report. Whoever drives it executes the code once for each item of `runs`."""
 
-import threading
 from asyncio import CancelledError
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, nullcontext
@@ -11,6 +10,7 @@ from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.climb import ClimbMeter, ClimbSampler
+from leakmagic.engine.alone import alone
 from leakmagic.engine.measurement import Measurement
 from leakmagic.engine.outcome import Outcome
 from leakmagic.engine.reporting import build_report
@@ -22,13 +22,6 @@ from leakmagic.targets.carried import as_raised
 from leakmagic.targets.target import Target
 from leakmagic.targets.training import OptimizerSteps
 from leakmagic.units import plural, spell_bytes
-
-# A check changes the collector's settings, which the whole process shares.
-_ONE_AT_A_TIME = threading.Lock()
-
-
-class CheckInProgressError(RuntimeError):
-    """Checks cannot be nested."""
 
 
 class Checker:
@@ -47,9 +40,7 @@ class Checker:
         self.runs = self._all_runs()
 
     def __enter__(self) -> "Checker":
-        if not _ONE_AT_A_TIME.acquire(blocking=False):
-            raise CheckInProgressError("a leak check is already running in this process: checks cannot be nested")
-        self._cleanup.callback(_ONE_AT_A_TIME.release)
+        self._cleanup.enter_context(alone())
         return self
 
     def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -7,8 +7,7 @@ from contextlib import nullcontext
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.trend import Shape
-from leakmagic.blame.capacity import enforced_limit
-from leakmagic.blame.lines import Lines, most_telling
+from leakmagic.blame.lines import Lines
 from leakmagic.blame.trace import Tracer
 from leakmagic.engine.recorder import Recorder
 from leakmagic.engine.runner import Runner
@@ -16,7 +15,6 @@ from leakmagic.engine.schedule import Schedule
 from leakmagic.explain.findings import Explainer
 from leakmagic.heap.collector import Collector
 from leakmagic.heap.names import Names
-from leakmagic.heap.region import regions
 
 _RUNS_TO_SPARE = 8
 
@@ -156,23 +154,10 @@ class Measurement:
 
     def _explain(self, names: Names) -> None:
         outcome, recorder = self._outcome, self._recorder
-        with outcome.faults.losing("the limits of containers"):
-            self._find_enforced_limits(names)
-        explainer = Explainer(self._outcome.target, outcome.warmups, self._lines, recorder.earlier_weights)
+        recorder.find_enforced_limits(names, self._lines)
+        explainer = Explainer(self._outcome.target, outcome.warmups, self._lines, recorder.holders.earlier_weights)
         explainer.garbage = recorder.garbage_facts
         outcome.explained = explainer.explain(names, outcome.assessment.to_explain)
-
-    def _find_enforced_limits(self, names: Names) -> None:
-        rising = self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
-        growths = most_telling(
-            [one for one in rising if one.place is Place.NAMED and one.manner == "entries" and not one.limit]
-        )
-        for growth, region in zip(growths, regions(names.snapshot, [one.anchors for one in growths]), strict=True):
-            if (site := self._lines.of(growth).site) and len(region.members):
-                path = names.route(int(region.members[0])).path
-                name = str(path.steps[-1].key) if path.steps else path.root
-                if limit := enforced_limit(region, name, site, next(iter(self._outcome.target.namespaces), {})):
-                    self._recorder.note_limit(growth, limit)
 
 
 def _is_rare(growth: Growth) -> bool:

@@ -8,8 +8,7 @@ import numpy as np
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.graph import Integers
-from leakmagic.analysis.growth import Growth, Limit, Source
+from leakmagic.analysis.growth import Source
 from leakmagic.analysis.history import History
 from leakmagic.analysis.ledger import Ledger, balance
 from leakmagic.analysis.signatures import Changes
@@ -176,14 +175,6 @@ class Recorder:
         self.holders.find_enforced_limits(names, lines)
         assessment = self._outcome.assessment
         self._outcome.assessment = replace(assessment, growths=list(map(self.holders.with_limit, assessment.growths)))
-
-    def note_limit(self, growth: Growth, limit: Limit) -> None:
-        self.holders._limits.append((growth, limit))
-        assessment = self._outcome.assessment
-        self._outcome.assessment = replace(assessment, growths=list(map(self.holders.with_limit, assessment.growths)))
-
-    def earlier_weights(self, growth: Growth) -> Integers | None:
-        return self.holders.earlier_weights(growth)
 
     def _assess(self, names: Names, run: int) -> None:
         outcome, snapshot = self._outcome, names.snapshot

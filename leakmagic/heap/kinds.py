@@ -224,6 +224,10 @@ class Adapter:
         """Whether this function starts a trace of its own, which must not see an `OperatorWatch`."""
         return False
 
+    def frees_graphs(self, code: CodeType) -> bool:
+        """Whether a thread that waits in this function may be freeing parts of an autograd graph."""
+        return False
+
     def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
         """A sentence on what this release of the library does not tell, of a report that has such findings."""
         return ""

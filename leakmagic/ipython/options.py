@@ -22,7 +22,8 @@ _WORD = re.compile(r"""(?P<flag>--[\w-]+=)?(?P<quote>["'])(?P<text>.*?)(?P=quote
 PARSER = MagicArgumentParser(
     prog="%%leakcheck",
     description="Run the cell repeatedly, and report what it leaks.\n\n"
-    "The cell's side effects repeat: it runs 7 times, or up to 60 times if something grows.",
+    "The cell's side effects repeat: it runs 7 times, or up to 60 times if something grows. One that steps an\n"
+    "optimizer runs more than 12 times only while in doubt. With --follow it runs once.",
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 PARSER.allow_abbrev = False  # an abbreviation would stop working when a flag is added

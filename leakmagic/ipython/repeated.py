@@ -1,15 +1,18 @@
 """A cell under a check that repeats it, or that counts the iterations of one of its loops."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 
+from leakmagic.counters.climb import ClimbMeter
 from leakmagic.engine.check import Checker
 from leakmagic.heap.handle import Handle
-from leakmagic.ipython.drivers import iterate_loop, repeat_cell
 from leakmagic.ipython.options import Options
 from leakmagic.ipython.progress import Progress
 from leakmagic.report import Report
 from leakmagic.targets.cell import Cell
+from leakmagic.targets.loop import StopCell, Ticker
+from leakmagic.targets.loop_choice import default_loop
+from leakmagic.units import plural, spell_bytes
 
 
 class RepeatedCell:
@@ -33,9 +36,9 @@ class RepeatedCell:
 
         with closing(Progress(self._in_notebook)) as progress, checker:
             if self._line is None:
-                await repeat_cell(self._cell, checker, before_run)
+                await _repeat_cell(self._cell, checker, before_run)
             else:
-                await iterate_loop(self._cell, self._line, checker, before_run)
+                await _iterate_loop(self._cell, self._line, checker, before_run)
         return None
 
     def report(self) -> Report:
@@ -43,3 +46,44 @@ class RepeatedCell:
 
     def handles(self) -> list[Sequence[Handle]]:
         return [one.handles for one in self._checker.outcome.listed()]
+
+
+async def _repeat_cell(cell: Cell, checker: Checker, before_run: Callable[[], None]) -> None:
+    meter, line = ClimbMeter(), default_loop(cell.tree)
+    for _ in checker.runs:
+        before_run()
+        if line and checker.outcome.executions <= 2:
+            cell.compile((line, Ticker(meter.tick)) if checker.outcome.executions == 1 else None)
+        await cell.run()
+    if climb := meter.climb():
+        checker.outcome.hint = (
+            f"Memory climbed by {spell_bytes(climb)} or more inside the loop on line {line}, though the cell as a "
+            "whole gives it back. To see why, use %%leakcheck --loop, or --follow."
+        )
+
+
+async def _iterate_loop(cell: Cell, line: int, checker: Checker, before_run: Callable[[], None]) -> None:
+    has_enough = False
+
+    def tick() -> None:
+        nonlocal has_enough
+        has_enough = has_enough or next(checker.runs, True) is not None
+        if has_enough:
+            raise StopCell
+        before_run()
+
+    ticker = Ticker(tick)
+    cell.compile((line, ticker))
+    outcome = checker.outcome
+    outcome.preface = (
+        f"Each run was one iteration of the loop on line {line}: {cell.lines[line - 1].strip().rstrip(':')}."
+    )
+    with closing(ticker), suppress(StopCell):
+        await cell.run()
+    if has_enough:
+        outcome.preface += (
+            " The check then stopped the cell, so the rest of the loop and the code after it did not run."
+        )
+    else:
+        outcome.preface += f" The loop ended after {plural(outcome.executions, 'iteration')}."
+        checker.note_loop_ended()

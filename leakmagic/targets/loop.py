@@ -10,9 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from leakmagic.adapters import hidden_from_compilers
-from leakmagic.targets.loop_choice import Function, Loop, chosen_loop, default_loop
-
-__all__ = ["StopCell", "Ticker", "bind", "chosen_loop", "default_loop", "with_ticks"]
+from leakmagic.targets.loop_choice import Function, Loop
 
 # A constant that we swap for a live object once compiled, so that no name of ours enters the user's namespace.
 _MARKER = "leakmagic: the start of an iteration"

@@ -27,6 +27,7 @@ from leakmagic.heap.kinds import (
     Trait,
 )
 
+_AUTOGRAD = re.compile(r"[/\\]torch[/\\]autograd[/\\]")
 # These record the operators that they see.
 _RECORDERS = re.compile(r"[/\\]torch[/\\](?:_export|_functorch|export|fx|jit|onnx)[/\\]")
 
@@ -166,6 +167,9 @@ class Torch(Adapter):
     def records_operators(self, code: CodeType) -> bool:
         # Libraries often ask `is_tracing()` and the like, which starts nothing.
         return bool(_RECORDERS.search(code.co_filename)) and not code.co_name.lstrip("_").startswith("is_")
+
+    def frees_graphs(self, code: CodeType) -> bool:
+        return code.co_name in ("_engine_run_backward", "backward", "grad") and bool(_AUTOGRAD.search(code.co_filename))
 
     def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
         lacks = {

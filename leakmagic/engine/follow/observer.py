@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.course import Envelope
 from leakmagic.analysis.growth import Growth, Place
@@ -44,9 +45,8 @@ class Observer:
         self.outcome, self._publish = outcome, publish
         self._survey, now = Survey(outcome, owner), time.monotonic()
         self._pace, self.expectation, self.levels = Pace(now), Expectation(), Envelope()
-        self._counting, self._gauging = (
-            Budget(now, limits.READING_SHARE, limits.SPARE_READING_SECONDS) for _ in range(2)
-        )
+        self._counting = Budget(now, limits.COUNTING_SHARE, limits.SPARE_COUNTING_SECONDS)
+        self._gauging = Budget(now, limits.GAUGING_SHARE, limits.SPARE_GAUGING_SECONDS)
         self._publishing = Budget(now, limits.PUBLISHING_SHARE, limits.SPARE_PUBLISHING_SECONDS)
         self._published_at, self._published = now, self._gist()
         self._tries: list[tuple[Growth, int]] = []
@@ -127,7 +127,7 @@ class Observer:
         with _collector_paused() as since:
             survey.snapshot(run, since, lambda names: self._aim(names, run))
         now, self._has_news = time.monotonic(), False
-        self._pace.note_snapshot(run, now, now - started, survey.is_in_doubt)
+        self._pace.note_snapshot(run, now, now - started, survey.is_rising, survey.is_in_doubt)
         self._expect(run)
         self.levels.add(run, survey.counters.rough_total())
         self._plan_tracing(run)
@@ -173,5 +173,5 @@ class Observer:
 
 def _is_in_backward_elsewhere() -> bool:
     """Another thread would free the tensors that a graph has saved while we read them."""
-    tops = (stack[0].frame.f_code for thread, stack in running_stacks() if stack and thread != threading.get_ident())
-    return any(code.co_name in ("_engine_run_backward", "backward") for code in tops)
+    tops = [stack[0].frame.f_code for thread, stack in running_stacks() if stack and thread != threading.get_ident()]
+    return any(adapter.frees_graphs(code) for adapter in adapters.loaded() for code in tops)

@@ -45,14 +45,15 @@ class Pace:
         is_wanted = is_called_for or run >= self.next_run or now >= self._routine_at
         return is_wanted and (self._spare > 0 or now >= self._budget.opens_at)
 
-    def note_snapshot(self, run: int, now: float, seconds: float, is_in_doubt: bool) -> None:
+    def note_snapshot(self, run: int, now: float, seconds: float, is_rising: bool, is_in_doubt: bool) -> None:
         if run < self._routine_run or self._cost > 2 * self._least_cost:
             self._budget.charge(max(0.0, seconds - self._least_cost * (self._spare > 0)))
             self._spare -= 1
         self._cost, self._least_cost = seconds, min(self._least_cost, seconds)
         self._routine_at = now + seconds / limits.ROUTINE_SHARE
-        if run >= max(limits.USUAL_RUNS, self._routine_run / 2) or not run:  # it stands for the next routine one
-            self._routine_run = max(limits.USUAL_RUNS, limits.FOLLOWING_SPACING * run)
+        following = max(limits.USUAL_RUNS, run * (limits.RISING_SPACING if is_rising else limits.QUIET_SPACING))
+        stands_for_routine = run >= max(limits.USUAL_RUNS, self._routine_run / 2) or not run
+        self._routine_run = following if stands_for_routine else min(following, self._routine_run)
         self._doubt_run = run + self._gap if is_in_doubt else math.inf
         self._gap = self._gap * _GAP_FACTOR if is_in_doubt else _FIRST_GAP
 

@@ -110,7 +110,7 @@ def _notes(outcome: Outcome, circumstances: Circumstances, report: Report) -> It
 def _sensitivity(outcome: Outcome) -> str:
     """What a quiet job could have hidden. A container that gains once is read at each step from the next snapshot."""
     unit, last = outcome.unit, outcome.measured_runs
-    period = last // limits.FOLLOWING_SPACING**limits.FEWEST_RUNS
+    period = last // limits.QUIET_SPACING
     rhythm = f"every {period:,} {unit}s, or more often" if period > 1 else f"per {unit}"
     return (
         f"Snapshots up to {unit} {outcome.warmups + last:,} would have shown one more entry in a container of yours "

@@ -12,7 +12,14 @@ from leakmagic.analysis.history import COUNT, History
 from leakmagic.analysis.ledger import Ledger, sparse_growths
 from leakmagic.analysis.signatures import Changes
 from leakmagic.analysis.trend import Shape
-from leakmagic.analysis.verdict import Assessment, is_suspect, is_worth_settling, is_worth_telling, uncollected_growth
+from leakmagic.analysis.verdict import (
+    Assessment,
+    is_suspect,
+    is_worth_settling,
+    is_worth_telling,
+    may_go_on,
+    uncollected_growth,
+)
 from leakmagic.blame.lines import MOST_TRACED, most_telling
 from leakmagic.blame.steps import StepLines
 from leakmagic.counters import headroom, malloc
@@ -48,7 +55,7 @@ class Survey:
         self._explained: list[Explained] = []
         self._garbage: dict[int, int] = {}
         self._before_naming: tuple[np.ndarray, np.ndarray] | None = None
-        self._level, self.is_in_doubt = 0, False
+        self._level, self.is_rising, self.is_in_doubt = 0, False, False
 
     def snapshot(self, run: int, since: list[object], then: Callable[[Names], None]) -> None:
         """Call with the collector paused; see `Heap.look` for `since`. `then` is called while the snapshot lasts."""
@@ -147,7 +154,9 @@ class Survey:
         outcome = self._outcome
         with outcome.faults.losing("the period of growth"):
             self.gauges.choose(names, self._suspects(), run, self._level)
-        self.is_in_doubt = any(is_worth_settling(one) and not self.gauges.course(one) for one in self._growths)
+        unread = [one for one in self._growths if not self.gauges.course(one)]
+        self.is_in_doubt = any(map(is_worth_settling, unread))
+        self.is_rising = any(one.root and one.root.is_users and may_go_on(one) for one in unread)
         self._holders.examine(names, self._suspects())
         self.judge()
         self._holders.find_enforced_limits(names, self.lines)
