@@ -5,6 +5,7 @@ import re
 import pytest
 from support import ROOT, needs_torch
 
+from leakmagic.cli import RUN
 from leakmagic.explain.advice import RULES
 from leakmagic.ipython.options import PARSER
 
@@ -25,7 +26,10 @@ def test_how_to(kernel):
 
 @pytest.mark.parametrize(
     ("page", "words"),
-    [("reference.md", PARSER._option_string_actions), ("reports.md", {f"`{rule.kind}`" for rule in RULES})],
+    [
+        ("reference.md", {*PARSER._option_string_actions, *RUN._option_string_actions} - {"-h", "--help"}),
+        ("reports.md", {f"`{rule.kind}`" for rule in RULES}),
+    ],
 )
 def test_page_is_complete(page, words):
     text = (ROOT / "docs" / page).read_text("utf-8")

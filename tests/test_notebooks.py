@@ -37,6 +37,7 @@ def test_demo_finds_both_leaks_and_writes_its_files(tmp_path):
 
     assert "1. history keeps an autograd graph" in printed
     assert "2. probes keeps a closure" in printed
+    assert "1. train() → local 'mistakes' keeps one tuple each step" in printed
     assert (tmp_path / "referrers.png").read_bytes().startswith(PNG_SIGNATURE)
     assert "history" in (tmp_path / "report.html").read_text("utf-8")
 

@@ -11,9 +11,9 @@ from support import TIMEOUT
 SEEDS, BATCH = 36, 9
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
-def test_verdict_holder_line_and_bytes_are_right_and_one_cause_is_one_finding(first):
-    command = [sys.executable, programs.__file__, str(first), str(first + BATCH), "20"]
+@pytest.mark.parametrize(("first", "runs"), [*((first, "20") for first in range(0, SEEDS, BATCH)), (0, "follow")])
+def test_verdict_holder_line_and_bytes_are_right_and_one_cause_is_one_finding(first, runs):
+    command = [sys.executable, programs.__file__, str(first), str(first + BATCH), runs]
 
     faults = json.loads(subprocess.check_output(command, timeout=TIMEOUT))
 
