@@ -54,7 +54,9 @@ class Following:
         """`on_report` gets each live report, and `announce` what the user should hear of at once."""
         paths = [export] if isinstance(export, str | os.PathLike) else export
         self._exports = [writable_target(with_process(path)) for path in paths]
-        self._follower = Follower(target, step, as_patterns(ignore), self._publish)
+        self._follower: Follower | None = Follower(target, step, as_patterns(ignore), self._publish)
+        self._report = self._follower.report
+        self._handles: list[Sequence[Handle]] = []
         self._on_report, self._announce = on_report, announce
         self._cleanup = ExitStack()
         self._pid: int | None = None
@@ -64,25 +66,23 @@ class Following:
     @property
     def report(self) -> Report:
         """The evidence so far; after the `with` block, all of it."""
-        return self._follower.report
+        return follower.report if (follower := self._follower) else self._report
 
     def tick(self) -> None:
         """Mark a step. From the first call on, nothing else counts as one."""
-        self._follower.tick()
-
-    def _handles(self) -> list[Sequence[Handle]]:
-        return [one.handles for one in self._follower.outcome.listed()]
+        if follower := self._follower:
+            follower.tick()
 
     def _prepared(self, code: CodeType) -> CodeType:
-        return self._follower.prepared(code)
+        return self._follower.prepared(code) if self._follower else code
 
     def __enter__(self) -> "Following":
-        if self._pid is not None:
+        if self._pid is not None or not self._follower:
             raise RuntimeError("this job has been followed already: call follow() again")
         with ExitStack() as cleanup:
             cleanup.enter_context(alone())
             self._pid = os.getpid()
-            self._export(self.report)
+            self._export(self._report)
             _running.append(self._follower)
             cleanup.callback(_running.remove, self._follower)
             cleanup.callback(self._follower.stop)
@@ -91,11 +91,13 @@ class Following:
         return self
 
     def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if os.getpid() == self._pid:
+        if os.getpid() == self._pid and (follower := self._follower):
             with self._cleanup:
                 has_succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
-                report = self._follower.finish(None if has_succeeded else error)
-            self._export(report)
+                self._report = follower.finish(None if has_succeeded else error)
+            self._handles = [one.handles for one in follower.outcome.listed()]
+            self._follower = None  # its tables take tens of megabytes
+            self._export(self._report)
 
     def _publish(self, report: Report) -> None:
         self._export(report)

@@ -124,7 +124,10 @@ threading.Thread(target=lambda: threading.main_thread().join() or print("late"))
         ("def train():\n    raise ValueError('bad batch') from KeyError(1)\ntrain()", 1),
         ("sys.excepthook = lambda cls, error, entry: print(cls, entry.tb_lineno, entry.tb_next)\n1 / 0", 1),
         ("sys.excepthook = lambda *_: sys.exit(7)\n1 / 0", 7),
-        ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        (
+            "signal.signal(signal.SIGINT, signal.default_int_handler); signal.raise_signal(signal.SIGINT)",
+            -signal.SIGINT,
+        ),
         ("signal.signal(signal.SIGTERM, lambda *_: sys.exit(5))\nsignal.raise_signal(signal.SIGTERM)", 5),
         (LATE_THREAD + "1 / 0", 1),
         ("if not os.fork():\n    sys.exit(4)\nprint(os.wait()[1])", 0),

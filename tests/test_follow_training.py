@@ -110,6 +110,18 @@ def evaluate():
     assert (report.verdict, "name Sequential.forward as the step" in str(report)) == (verdict, verdict != "clean")
 
 
+@needs_torch("2.0")
+def test_leak_before_the_first_optimizer_step_is_not_forgotten(kernel):
+    kernel.ok(TRAINING)
+
+    report = kernel.check(
+        "features = []\nfor _ in range(100): features.append(get_loss())\ntrain(30, False)", "--follow"
+    )
+
+    assert (report.verdict, report.executions) == ("clean", 30)
+    assert re.search(r"Before that, features\[-1\].* grew by 1\d\d kB for each of 10\d steps", str(report)), report
+
+
 @needs_torch
 def test_weights_and_random_state_are_those_of_a_plain_run(tmp_path):
     source = f"""{TRAINING}

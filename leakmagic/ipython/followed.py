@@ -59,4 +59,4 @@ class FollowedCell:
         return self._following.report
 
     def handles(self) -> list[Sequence[Handle]]:
-        return self._following._handles()
+        return self._following._handles

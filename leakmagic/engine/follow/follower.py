@@ -10,11 +10,11 @@ from types import CodeType
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
 from leakmagic.counters.climb import ClimbMeter
 from leakmagic.engine.follow.observer import Observer
-from leakmagic.engine.follow.reporting import Circumstances, followed_report
+from leakmagic.engine.follow.reporting import Circumstances, earlier_leaks, followed_report
 from leakmagic.engine.outcome import Outcome
 from leakmagic.faults import Faults, is_from_a_signal
 from leakmagic.heap.classes import class_name
-from leakmagic.report import Report
+from leakmagic.report import Report, RunUnit
 from leakmagic.targets.named_step import NamedStep
 from leakmagic.targets.seconds import Seconds
 from leakmagic.targets.target import Target
@@ -52,15 +52,14 @@ class Follower:
         self._lock, self._sources = threading.Lock(), ExitStack()
         self._worker: int | None = None
         self._is_on, self._executions_then = False, 0
-        self._between, self._between_calls = ClimbMeter(), 0
-        self._circumstances = Circumstances("")
+        self._between = ClimbMeter()
         self._begin(*((Sort.NAMED, self._named.description) if self._named else (Sort.SECOND, "one second")))
         self._report = followed_report(self._observer, self._circumstances)
 
     def _begin(self, sort: Sort, description: str) -> None:
         warmups = _MODULE_WARMUP if sort is Sort.MODULE_CALL else DEFAULT_WARMUP
-        unit = "second" if sort is Sort.SECOND else "step"
-        self.outcome = Outcome(self._target, warmups, self._ignore, [], unit, faults=self._faults)  # type: ignore[arg-type]
+        unit: RunUnit = "second" if sort is Sort.SECOND else "step"
+        self.outcome = Outcome(self._target, warmups, self._ignore, [], unit, faults=self._faults)
         self._observer = Observer(self.outcome, self, self._publish_now)
         self._observer.displaced = self._named if sort is Sort.NAMED else None
         self._sort, self._circumstances = sort, Circumstances(description)
@@ -174,7 +173,9 @@ class Follower:
     def _work(self, sort: Sort, description: str, is_counted: bool) -> None:
         if self._is_on and sort > self._sort:
             self._observer.close()
+            earlier = self._circumstances.earlier + earlier_leaks(self.outcome, self._circumstances)
             self._begin(sort, description)
+            self._circumstances.earlier = earlier
             if sort is Sort.TICK:
                 self._sources.close()
         if self._is_on and sort is self._sort:

@@ -24,6 +24,8 @@ class Circumstances:
     """The class of the job's exception."""
     stopped_at: int = 0
     """The step at which following stopped before the job did."""
+    earlier: tuple[str, ...] = ()
+    """What grew while another sort of step was counted."""
     climb: int = 0
     module: str = ""
     has_stepped_since: bool = False
@@ -35,6 +37,18 @@ class Circumstances:
         if report.verdict == "leak":
             return replace(report, _notes=(f"This is an earlier report, since {reason}.", *report._notes[1:]))
         return replace(report, verdict="inconclusive", _reason=reason, _is_finished=False)
+
+
+def earlier_leaks(outcome: Outcome, circumstances: Circumstances) -> tuple[str, ...]:
+    """Notes for when a higher sort of step takes over. What grows by the second until then is a dataset being read."""
+    if outcome.unit == "second" or outcome.executions < limits.ANNOUNCED_STEPS or outcome.heeded().judge()[0] != "leak":
+        return ()
+    findings = (one.finding for one in outcome.listed() if one.finding.bytes_per_run >= limits.MINOR_BYTES)
+    return tuple(
+        f"Before that, {one.path or 'native memory'} grew by {spell_bytes(one.bytes_per_run)} for each of "
+        f"{outcome.executions:,} steps, which were each {circumstances.step}."
+        for one in findings
+    )
 
 
 def followed_report(observer: Observer, circumstances: Circumstances) -> Report:
@@ -93,6 +107,7 @@ def _notes(outcome: Outcome, circumstances: Circumstances, report: Report) -> It
         yield f"Each step was {circumstances.step}. Nothing was repeated."
     else:
         yield "Growth is given by the second, since no step was named or found."
+    yield from circumstances.earlier
     if circumstances.stopped_at and report.verdict == "leak":
         yield f"Following stopped at {unit} {circumstances.stopped_at:,}, since {outcome.cut_short}."
     if circumstances.ended_by:
