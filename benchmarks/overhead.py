@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import leakmagic
 
-SECONDS, ROUNDS = 60, 3
+SECONDS, ROUNDS = 60, 2
 
 
 def small():

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CodeType, TracebackType
 
 from leakmagic.analysis.ignore import as_patterns
-from leakmagic.analysis.thresholds import ANNOUNCED_STEPS
+from leakmagic.analysis.thresholds import ANNOUNCED_NATIVE_BYTES, ANNOUNCED_STEPS
 from leakmagic.engine.alone import alone
 from leakmagic.engine.follow.follower import Follower
 from leakmagic.faults import is_from_a_signal
@@ -112,11 +112,13 @@ class Following:
             self._say(f"that growth has not lasted. Now: {report_text(replace(report, _notes=()))}")
 
     def _announce_leak(self, report: Report) -> None:
-        """Loading a dataset looks like a leak too, so growth by the second must last longer."""
         leaks = {
             (finding._holder or finding.kind, finding.cell_line or finding.source_line) for finding in report.findings
         }
-        if report.executions >= ANNOUNCED_STEPS and leaks - self._leaks:
+        is_early = all(finding.kind == "native" for finding in report.findings) and (
+            report.executions * (report.bytes_per_run or 0) < ANNOUNCED_NATIVE_BYTES
+        )
+        if report.executions >= ANNOUNCED_STEPS and not is_early and leaks - self._leaks:
             self._leaks |= leaks
             self._say(f"so far: {report_text(replace(report, _notes=()))}")
 

@@ -9,6 +9,10 @@ from support import run_script, without_faults
 
 import leakmagic
 
+# Steps here take microseconds, so how many of them are read would otherwise depend on the machine's speed.
+UNHURRIED = (
+    "import leakmagic, leakmagic.analysis.thresholds as t; t.SPARE_COUNTING_SECONDS = t.SPARE_GAUGING_SECONDS = 2"
+)
 TRAIN = """
 def train():
     {before}
@@ -24,7 +28,7 @@ def followed(tmp_path):
 
     def followed(code, call="train()", arguments="", after=""):
         block = f"with leakmagic.follow({arguments}) as job:\n    {call}\njob.report.export('report.json')"
-        run_script(tmp_path, "\n".join(["import leakmagic", textwrap.dedent(code), block, textwrap.dedent(after)]))
+        run_script(tmp_path, "\n".join([UNHURRIED, textwrap.dedent(code), block, textwrap.dedent(after)]))
         return without_faults(leakmagic.load(tmp_path / "report.json"))
 
     return followed
@@ -129,6 +133,63 @@ def test_leak_stands_when_its_function_has_returned_and_another_takes_the_steps(
 
     assert (report.verdict, report.findings[0].path) == ("leak", "train() → local 'seen'[-1]")
     assert followed(code, "for _ in range(5): train()").verdict == "bounded"
+
+
+def test_local_of_each_epochs_function_is_bounded_though_other_steps_lie_between(followed):
+    code = loop("seen = []", "seen.append(bytes(16_000))", 200) + "def test():\n    for _ in range(122): job.tick()"
+
+    report = followed(code, "for _ in range(4): train(); test()")
+
+    assert report.verdict == "bounded", report
+    assert re.search(r"'seen' climbs by 3.\d+ MB and falls back, every 32\d steps", report.findings[0].summary)
+
+
+def test_each_function_in_turn_has_its_own_leak(followed):
+    code = loop("seen = []", "seen.append(bytes(40_000))", 500)
+
+    report = followed(code + code.replace("train", "tune"), "train(); tune()")
+
+    assert sorted(one.path for one in report.findings) == [f"{name}() → local 'seen'[-1]" for name in ("train", "tune")]
+
+
+@pytest.mark.parametrize(
+    ("before", "noise"),
+    [
+        ("data = [bytes(16_000) for _ in range(3000)]", "if step == 300: del data"),
+        ("pass", "if step % 200 == 0: outputs = []\noutputs.append(bytes(160_000))"),
+    ],
+    ids=["freed", "sawtooth"],
+)
+def test_late_leak_is_found_below_an_earlier_peak(followed, before, noise):
+    report = followed(loop(f"seen = []; {before}", f"{noise}\nif step > 700: seen.append(bytes(8000))", steps=2400))
+
+    assert (report.verdict, [one.path for one in report.findings]) == ("leak", ["train() → local 'seen'[-1]"]), report
+
+
+def test_list_that_is_cleared_is_not_blamed_for_its_neighbour(followed):
+    body = "model.outputs.append(bytes(100_000))\nif step % 250 == 249: model.outputs.clear(); model.means.append(0.5)"
+
+    report = followed("import types" + loop("model = types.SimpleNamespace(outputs=[], means=[])", body, steps=1250))
+
+    assert [(one.path, one.bytes_per_run) for one in report.findings] == [("train() → local 'model'.means[-1]", 1)]
+
+
+def test_short_pause_at_the_end_is_no_limit(followed):
+    assert followed(loop("seen = []", "if step < 1000: seen.append(bytes(9000))", steps=1030)).verdict == "leak"
+
+
+@pytest.mark.parametrize(("close", "verdict"), [("os.close", "clean"), ("int", "leak")])
+def test_descriptor_once_an_epoch(followed, close, verdict):
+    report = followed(loop("import os", f"if step % 100 == 99: {close}(os.dup(1))", steps=3000))
+
+    assert (report.verdict, "descriptor open" in str(report)) == (verdict, verdict == "leak"), report
+
+
+def test_native_cache_that_takes_ever_less_is_bounded(followed):
+    before = "import ctypes, random; libc, shapes = ctypes.CDLL(None), set(); random.seed(0)"
+    body = "shape = int(random.expovariate(0.2))\nif shape not in shapes: shapes.add(shape); libc.malloc(500_000)"
+
+    assert followed(loop(before, body, steps=1500), arguments="ignore='*shapes*'").verdict == "bounded"
 
 
 def test_ignored_growth_leaves_the_verdict(followed):

@@ -10,7 +10,8 @@ from leakmagic.analysis.course import Course, Envelope
 from leakmagic.analysis.history import History, Totals
 from leakmagic.analysis.sparse import sparse_rate, sparse_trend
 from leakmagic.analysis.trend import Shape
-from leakmagic.engine.follow.pace import Expectation, Pace
+from leakmagic.engine.follow.expectation import Expectation
+from leakmagic.engine.follow.pace import Pace
 from leakmagic.units import in_units, parse_bytes, spell_seconds
 
 pytestmark = pytest.mark.fast
@@ -120,7 +121,7 @@ def test_snapshots_take_a_small_share_of_an_hour(cost, is_called_for, share):
 )
 def test_counters_call_for_a_snapshot_only_when_their_floor_rises(level, is_unmet):
     expectation = Expectation()
-    expectation.reset(0, 0, [], [])
+    expectation.reset(0, 0, [])
     for run in range(1, 100):
         expectation.note(run, level(run))
 

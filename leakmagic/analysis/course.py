@@ -5,7 +5,7 @@ from dataclasses import replace
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth
 from leakmagic.analysis.sparse import sparse_trend
-from leakmagic.analysis.trend import Points, Shape, Trend, rate_between
+from leakmagic.analysis.trend import Points, Shape, Trend, deepest_fall, rate_between
 
 Point = tuple[int, int]
 
@@ -40,16 +40,17 @@ class Course:
         self.envelope = Envelope()
         self.envelope.add(run, length)
         self.first = self.last = self._trough = self._peak = run, length
-        self._rises = self._falls = self._wait = 0
+        self._readings = self._rises = self._falls = self._wait = 0
         self._first_rise = self._first_trough = self.first
         self._climb = self.first, self.first
         """From a trough to its peak: the highest that has ended."""
         self._gap = self.tooth = 0
-        """Runs between the last two rises, and between the last two falls."""
+        """Runs between the last two rises, and on average between two falls."""
 
     def add(self, run: int, length: int) -> None:
         point = run, length
         self.envelope.add(*point)
+        self._readings += 1
         if length > self._peak[1]:
             self._gap = run - self._peak[0]
             self._wait = max(self._wait, self._gap * (self._peak != self._trough))
@@ -65,7 +66,7 @@ class Course:
     def _note_fall(self, point: Point) -> None:
         if self._peak[1] - self._trough[1] >= self._climb[1][1] - self._climb[0][1]:
             self._climb = self._trough, self._peak
-        self.tooth = point[0] - self._trough[0] if self._falls else 0
+        self.tooth = round((point[0] - self._first_trough[0]) / self._falls) if self._falls else 0
         self._first_trough = self._first_trough if self._falls else point
         self._falls += 1
         self._trough = self._peak = point
@@ -93,30 +94,41 @@ class Course:
         if self._rises < 2 or self._peak[0] == self._first_rise[0]:
             return None
         start = self._trough if self._falls else self._first_rise
+        if start[0] == self._peak[0]:
+            return None
         period = round((self._peak[0] - self._first_rise[0]) / (self._rises - 1))
+        if self._rises > self._readings / 2:  # runs that were not read would pass for pauses
+            period = min(period, max(1, round(1 / max(rate_between(start, self._peak), 1 / period))))
         found = Trend(Shape.GROWING, False, period, self._wait, self._rises)
-        if quiet > max(3 * self._wait, limits.LONG_QUIET, (self._peak[0] - start[0]) // limits.ALWAYS_READ):
+        if quiet > max(3 * self._wait, limits.LONG_QUIET, limits.PLATEAU_SHARE * (self._peak[0] - start[0])):
             found = found._replace(shape=Shape.PLATEAU, is_settled=True)
         elif self._rises < (limits.SURE_RISES if period == 1 else 2):
             return None
         return found, rate_between(start, self._peak)
 
 
-def with_course(growth: Growth, course: Course, is_dense: bool) -> Growth:
-    """Its entries are counted by the course, and weighed by the snapshots. `is_dense` says that no run was skipped."""
+def with_course(growth: Growth, course: Course) -> Growth:
+    """Its entries are counted by the course, and weighed by the snapshots."""
     figures, known = growth.figures, course.trend()
     if figures is None:
         return growth
     if known is None:
         return _with_latest(growth, figures.points(figures.entries), course)
-    (found, pace), low, high = known, figures.entries.argmin(), figures.entries.argmax()
+    (found, pace), low, high = known, int(figures.entries.argmin()), int(figures.entries.argmax())
+    before = [point for point in figures.points(figures.entries) if point[0] <= course.first[0]]
+    if found.shape is Shape.GROWING:
+        record = max(count for _, count in before)
+        has_fallen = deepest_fall(before) > limits.NOISE_SHARE * record
+        if has_fallen and before[-1][1] + course.last[1] - course.first[1] <= 2 * record:  # it has seen only one tooth
+            return growth
+        # The later entries are those that the next will be like.
+        halfway = (figures.entries[low] + figures.entries[high]) / 2
+        low = max((at for at in range(low, high) if figures.entries[at] <= halfway), default=low)
     entries = int(figures.entries[high] - figures.entries[low])
     is_slowing = growth.shape is Shape.DOUBTFUL and growth.trend.rises >= limits.SURE_RISES
     if entries <= 0 or (found.shape is Shape.GROWING and is_slowing and found.wait > 2 * found.period):
         return growth
     each = {device: max(0, int(sizes[high] - sizes[low])) / entries for device, sizes in figures.by_device.items()}
-    if found.shape is Shape.GROWING and not is_dense:
-        found = found._replace(period=min(found.period, max(1, round(1 / pace))))
     # The course starts at a snapshot, which gives the level.
     level = next((size for run, size in growth.points if run >= course.first[0]), 0)
     later = [

@@ -11,7 +11,18 @@ from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Place, Source
 from leakmagic.analysis.signatures import Explained
 from leakmagic.analysis.sparse import sparse_rate, sparse_trend
-from leakmagic.analysis.trend import UNSETTLED, Points, Shape, Trend, counter_trend, rate, slope, trend
+from leakmagic.analysis.trend import (
+    UNSETTLED,
+    Points,
+    Shape,
+    Trend,
+    are_even,
+    counter_trend,
+    rate,
+    rate_between,
+    slope,
+    trend,
+)
 
 MALLOC = Source("malloc", "native")
 BLOCKS = Source("blocks", "Python's small blocks")
@@ -92,17 +103,30 @@ def sparse_growths(ledger: Ledger, explained: Explained) -> Iterator[Growth]:
         points = [point for point in readings if point[0] in explained.runs]
         if source.kind == "resource":
             found = sparse_trend(points)
-            if found.shape is Shape.GROWING:
+            if found.shape >= Shape.DOUBTFUL:
                 yield Growth(Place.RESOURCE, found, points, count=sparse_rate(points, found), source=source)
         elif len(points) > 1:
             account = _account(source, ledger, explained)
             sizes = _beyond_noise(points, dict(zip(explained.runs, account.explained.tolist(), strict=True)), account)
-            if (found := sparse_trend(sizes)).shape >= Shape.PLATEAU:
+            if (found := _sparse_remainder_trend(sizes)).shape >= Shape.PLATEAU:
                 per_run = sparse_rate(sizes, found)
                 found = found._replace(period=0, wait=1)
                 yield Growth(
                     Place.NATIVE, found, sizes, {source.device: per_run}, per_run / account.unit, source=source
                 )
+
+
+def _sparse_remainder_trend(sizes: Points) -> Trend:
+    """Caches by input shape take ever less, and unevenly, as shapes repeat. The later half of the job shows that."""
+    found, (runs, values) = sparse_trend(sizes), zip(*sizes, strict=True)
+    if found.shape < Shape.DOUBTFUL or found.rises < limits.FEWEST_RUNS:
+        return found
+    whole, later = values[-1], values[-1] - np.interp((runs[0] + runs[-1]) / 2, runs, values)
+    rates = [rate_between(*pair) for pair in pairwise(sizes[-1 - limits.FEWEST_RUNS :])]
+    if later < min(limits.DRIFT_BYTES, limits.NOISE_SHARE * whole) and not are_even(rates, limits.EVEN_COUNTER):
+        return found._replace(shape=Shape.PLATEAU, is_settled=True)
+    is_going_on = found.rises >= limits.SURE_RISES and later >= max(limits.DRIFT_BYTES, limits.SLOWING * whole)
+    return found._replace(shape=Shape.GROWING) if is_going_on else found
 
 
 def _beyond_noise(points: Points, explained: Mapping[int, float], account: _Account) -> Points:

@@ -160,7 +160,7 @@ class Changes:
             entries = self._series(own if is_container[anchor] and not multiplies else own[:0], LENGTH)
             by_device = {name: self._series(rows[on[who]], BYTES) for name, on in devices.items() if on[who].any()}
             figures = Figures(
-                self._history.runs,
+                tuple(self._history.runs),
                 entries,
                 self._series(rows, COUNT),
                 self._series(rows[is_node[who]], COUNT),
@@ -209,12 +209,12 @@ class Changes:
 
 def _pooled(alike: list[Growth], is_regular: Any) -> list[Growth]:
     """Stores that go now to one of several holders and now to another show as growth only in the sum."""
-    # Between snapshots that are far apart, many a variable takes one step for reasons of its own.
-    least = 2 if alike[0].figures and alike[0].figures.is_sparse else 0
-    rising = [one for one in alike if one.shape >= Shape.PLATEAU and one.trend.rises >= least]
+    is_sparse = bool(alike[0].figures and alike[0].figures.is_sparse)
+    rising = [one for one in alike if one.shape >= Shape.PLATEAU]
     unsure = [one for one in rising if one.shape is not Shape.GROWING or not is_regular(one)]
     is_crowd = len(rising) > limits.MOST_APART and len({one.root for one in rising}) == 1
-    parts = rising if is_crowd else unsure
+    # Between snapshots that are far apart each of a few holders shows its own growth, and a sum would hide a sawtooth.
+    parts = rising if is_crowd else [] if is_sparse else unsure
     if len(parts) < 2 or (whole := merged(parts)).shape < max(one.shape for one in parts):
         return alike
     return [whole, *(one for one in alike if one not in parts)]

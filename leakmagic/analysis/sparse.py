@@ -43,7 +43,8 @@ def _rising_trend(points: Points) -> Trend:
     wait = max(pauses, default=min(late[0] - early[0] for early, late in steps))
     quiet = points[-1][0] - points[tops[-1]][0]
     found = Trend(Shape.DOUBTFUL, False, 0 if pauses else 1, wait if pauses else 1, len(tops))
-    if quiet > 2 * wait + 1 or (quiet and len(tops) == 1):
+    climb = points[tops[-1]][0] - points[tops[0]][0]
+    if quiet > max(2 * wait + 1, limits.PLATEAU_SHARE * climb) or (quiet and len(tops) == 1):
         return found._replace(shape=Shape.PLATEAU, is_settled=True)
     if len(tops) < limits.FEWEST_RUNS:
         return found

@@ -58,6 +58,8 @@ MOST_SNAPSHOTS, MOST_GAUGES, CHART_POINTS = 40, 8, 128
 """What we keep of a job, however long it is."""
 RISE_BYTES, RISE_READINGS = 64_000, 3
 """The counters call for a snapshot once they have stayed so far above their record for so many readings."""
+PLATEAU_SHARE = 1 / 8
+"""Growth has a limit only once it has stood still for this share of its climb. A shorter pause may be a final test."""
 IRREGULAR_BYTES = 1_000_000
 """Over a long job libraries import, compile and cache. Less than this counts only if it is regular, or the user's."""
 DRIFT_BYTES = 8_000_000
@@ -65,7 +67,9 @@ DRIFT_BYTES = 8_000_000
 PILED_GARBAGE = 32_000_000
 """Garbage that piles up so high is reported, however little of it each step leaves."""
 ANNOUNCED_STEPS = 64
-"""Native caches fill for 40 steps, so a leak is announced only from here, unless memory would not last."""
+"""Native caches fill for 40 steps, so a leak is announced only from here."""
+ANNOUNCED_NATIVE_BYTES = 64_000_000
+"""With inputs of many shapes they fill for hundreds, so native growth alone is announced only from this size."""
 
 # Trends
 

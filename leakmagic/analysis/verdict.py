@@ -117,8 +117,10 @@ def is_worth_telling(growth: Growth) -> bool:
         return is_users or growth.place is Place.RESOURCE or growth.height > limits.NOTABLE_BYTES
     if growth.source and growth.source.kind == "child":  # a forked worker's pages become its own when we touch ours
         return growth.trend.rises >= limits.FEWEST_RUNS
-    if growth.shape is Shape.FLAT:
-        return False
+    if growth.place is Place.RESOURCE:  # pools start, and logs are opened
+        return growth.trend.rises >= limits.FEWEST_RUNS and growth.height > limits.MOST_APART
+    if growth.shape is Shape.FLAT or (growth.source and growth.source.kind == "resident" and growth.trend.rises < 2):
+        return False  # pages become resident when they are first used
     is_repeated = growth.trend.rises > 1 or growth.shape is Shape.SAWTOOTH
     least = limits.NOTABLE_BYTES if is_users and is_repeated else limits.IRREGULAR_BYTES
     return growth.place is Place.GARBAGE or (is_users and growth.limit is not None) or growth.height > least

@@ -90,6 +90,11 @@ class Counters:
         ours = self._offsets[MALLOC] + BLOCK_BYTES * self._offsets[BLOCKS]
         return sum(rough_bytes(BLOCK_BYTES).values()) - ours
 
+    def slow_levels(self, left_out: Collection[Source | None]) -> Levels:
+        """What `rough_total` does not show."""
+        readers = _RESOURCES | ({RESIDENT: self.resident.read} if self.resident.is_available else {})
+        return {source: read() - self._offsets[source] for source, read in readers.items() if source not in left_out}
+
     def record_resources(self, run: int) -> None:
         self._record(run, {source: read() for source, read in _RESOURCES.items()})
 

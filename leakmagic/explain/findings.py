@@ -50,7 +50,7 @@ def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
     total: Counter[str] = Counter()
     for growth in growths:
         total.update(growth.by_device)
-    return {device: round(size) for device, size in total.items()} or {"cpu": 0}
+    return {device: max(round(size), int(size > 0)) for device, size in total.items()} or {"cpu": 0}
 
 
 class Explainer:

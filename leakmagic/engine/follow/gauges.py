@@ -1,5 +1,6 @@
 """The lengths of the containers that have grown, read between snapshots."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -24,8 +25,11 @@ class Gauges:
         self._courses: dict[int, Course] = {}
         self._teeth: dict[int, Course] = {}
         """For a sawtooth that has no length to read: the counters, which fall with it."""
+        self._absent: dict[int, int] = {}
+        """Since which run a path has led nowhere, as a local's does between two calls of its function."""
+        self._thread = 0
         self._shapes: list[object] = []
-        self._last_run = self._skipped = 0
+        self._last_run = 0
 
     def __bool__(self) -> bool:
         return bool(self._trails)
@@ -33,7 +37,7 @@ class Gauges:
     def choose(self, names: Names, growths: Sequence[Growth], run: int, level: int) -> None:
         """The first few that are one container each, with a path that can be followed."""
         wanted = [one for one in growths if one.place is Place.NAMED and len(one.anchors) == 1 and _has_gained(one)]
-        self._trails = {}
+        earlier, self._trails, self._thread = self._trails, {}, threading.get_ident()
         for growth, region in zip(wanted, regions(names.snapshot, [one.anchors for one in wanted]), strict=True):
             if len(region.members) == 1 and len(self._trails) < limits.MOST_GAUGES:
                 nodes = names.snapshot.lineage(int(region.members[0]))
@@ -43,7 +47,12 @@ class Gauges:
                     if trail.objects()[-1] is container:
                         self._trails[growth.anchors[0]] = trail
                         self._courses.setdefault(growth.anchors[0], Course(run, self._reader.length(container)))
+        for anchor, trail in earlier.items():
+            if anchor in self._courses and len(self._trails) < limits.MOST_GAUGES and trail.objects()[-1] is None:
+                self._trails.setdefault(anchor, trail)
+                self._absent.setdefault(anchor, run)
         self._courses = {anchor: self._courses[anchor] for anchor in self._trails}
+        self._absent = {anchor: since for anchor, since in self._absent.items() if anchor in self._trails}
         self._last_run, self._shapes = run, self._present_shapes()
         teeth = [one for one in growths if one.shape is Shape.SAWTOOTH and one.anchors and not self.course(one)]
         self._teeth = {
@@ -60,27 +69,39 @@ class Gauges:
 
     def read(self, run: int, rises_only: bool = False) -> bool:
         """Whether a trend has changed its shape, or has just begun."""
-        self._skipped, self._last_run = self._skipped + max(0, run - self._last_run - 1), run
+        self._last_run = run
         with self._reader.reading():
             for anchor, trail in self._trails.items():
-                container = trail.objects()[-1]
-                if self._reader.is_container(container) and run > self._courses[anchor].last[0]:
+                container, course = trail.objects()[-1], self._courses[anchor]
+                if not self._reader.is_container(container):
+                    if threading.get_ident() == self._thread:
+                        self._absent.setdefault(anchor, run)
+                elif run > course.last[0]:
+                    # It has fallen only if it comes back. If not, it has leaked until its function returned.
+                    if course.last[0] < (since := self._absent.pop(anchor, run)) < run:
+                        course.add(since, 0)
                     length = self._reader.length(container)
-                    if not rises_only or length > self._courses[anchor].last[1]:
-                        self._courses[anchor].add(run, length)
+                    if not rises_only or length > course.last[1]:
+                        course.add(run, length)
         before, self._shapes = self._shapes, self._present_shapes()
         return self._shapes != before
 
     def _present_shapes(self) -> list[object]:
         return [
-            known[0].shape.name if (known := course.trend()) else course.next_rise is None
-            for course in self._courses.values()
+            (known[0].shape, bool(course.tooth), anchor in self._absent and known[0].shape is Shape.GROWING)
+            if (known := course.trend())
+            else course.next_rise is None
+            for anchor, course in self._courses.items()
         ]
 
     def course(self, growth: Growth) -> Course | None:
-        """None too if its path has led nowhere for long, as when another thread takes the steps."""
+        """None too if it has not been read for long, as when another thread takes the steps."""
         course = self._courses.get(growth.anchors[0]) if len(growth.anchors) == 1 else None
-        return course if course and self._last_run - course.last[0] <= limits.LONG_QUIET else None
+        is_read = course and (self._last_run - course.last[0] <= limits.LONG_QUIET or self.is_absent(growth))
+        return course if is_read else None
+
+    def is_absent(self, growth: Growth) -> bool:
+        return any(anchor in self._absent for anchor in growth.anchors)
 
     def next_rise(self, growth: Growth) -> int | None:
         course = self.course(growth)
@@ -88,7 +109,7 @@ class Gauges:
 
     def refined(self, growth: Growth) -> Growth:
         if course := self.course(growth):
-            return with_course(growth, course, is_dense=not self._skipped)
+            return with_course(growth, course)
         if growth.shape is Shape.SAWTOOTH and (course := self._teeth.get(next(iter(growth.anchors), -1))):
             return replace(growth, trend=growth.trend._replace(period=course.tooth))
         return growth

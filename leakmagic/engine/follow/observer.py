@@ -11,15 +11,18 @@ from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.course import Envelope
 from leakmagic.analysis.growth import Growth, Place
+from leakmagic.analysis.trend import Shape
 from leakmagic.blame.lines import IN_PYTHON
 from leakmagic.blame.steps import Displaced
-from leakmagic.engine.follow.pace import Budget, Expectation, Pace
+from leakmagic.engine.follow.expectation import Expectation
+from leakmagic.engine.follow.pace import Budget, Pace
 from leakmagic.engine.follow.survey import Survey
 from leakmagic.engine.outcome import Outcome
 from leakmagic.heap.frames import running_stacks
 from leakmagic.heap.names import Names
 
 _SECONDS_BETWEEN_REPORTS = 2.0
+_READINGS_PER_SLOW = 16
 _FREE_TRIES, _MOST_TRIES = 2, 6
 _LEAD, _WINDOW = 2, 8
 """Tracing starts so many steps before a periodic store is due, and lasts for so many."""
@@ -51,7 +54,7 @@ class Observer:
         self._published_at, self._published = now, self._gist()
         self._tries: list[tuple[Growth, int]] = []
         """Each with the run in which it was traced."""
-        self._tracing, self._has_news = ExitStack(), False
+        self._tracing, self._has_news, self._readings = ExitStack(), False, 0
         self._trace_run = self.due_time = math.inf
         self.due_run: float = 0
         self.displaced: Displaced | None = None
@@ -106,6 +109,9 @@ class Observer:
             level = survey.counters.rough_total()
             for note in (self.expectation.note, self.levels.add, survey.gauges.note_level):
                 note(run, level)
+            self._readings += 1
+            if self._readings % _READINGS_PER_SLOW == 0:
+                self._read_slow(is_at_snapshot=False)
             self._counting.charge(time.thread_time() - started)
             started = time.thread_time()
         if survey.gauges and (now >= self._gauging.opens_at or survey.lines.is_tracing):
@@ -116,11 +122,15 @@ class Observer:
                 self._expect(run)
                 self._plan_tracing(run)
 
+    def _read_slow(self, is_at_snapshot: bool) -> None:
+        known = [one.source for one in self.outcome.assessment.having(Shape.GROWING)]
+        self.expectation.note_slow(self._survey.counters.slow_levels(known), is_at_snapshot)
+
     def _expect(self, run: int) -> None:
         assessment = self.outcome.assessment
-        growths = [*assessment.growths, *assessment.ignored]
+        growths = [one for one in (*assessment.growths, *assessment.ignored) if not self._survey.is_over(one)]
         unread = [one for one in growths if not self._survey.gauges.course(one)]
-        self.expectation.reset(run, self._survey.counters.rough_total(), growths, unread)
+        self.expectation.expect(run, growths, unread)
 
     def _snapshot(self, run: int) -> None:
         survey, started = self._survey, time.monotonic()
@@ -129,7 +139,9 @@ class Observer:
         now, self._has_news = time.monotonic(), False
         self._pace.note_snapshot(run, now, now - started, survey.is_rising, survey.is_in_doubt)
         self._expect(run)
-        self.levels.add(run, survey.counters.rough_total())
+        self.expectation.reset(run, level := survey.counters.rough_total(), self.outcome.assessment.growths)
+        self._read_slow(is_at_snapshot=True)
+        self.levels.add(run, level)
         self._plan_tracing(run)
 
     def _when_to_trace(self, growth: Growth, run: int) -> float:

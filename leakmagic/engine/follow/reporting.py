@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.trend import Shape
 from leakmagic.counters import headroom
 from leakmagic.engine.follow.observer import Observer
 from leakmagic.engine.outcome import Outcome
@@ -65,9 +66,9 @@ def followed_report(observer: Observer, circumstances: Circumstances) -> Report:
     return replace(
         report,
         _series=tuple(series),
-        _notes=tuple(_notes(outcome, circumstances, report)),
+        _notes=tuple(_notes(observer, circumstances, report)),
         _forecast=_forecast(report, observer.seconds_per_run),
-        _is_finished=not outcome.cut_short and (not reason or is_doubt_alone),
+        _is_finished=not outcome.cut_short and (is_doubt_alone if reason else not _uncounted(outcome)),
         _is_live=not circumstances.is_over and not circumstances.stopped_at,
     )
 
@@ -94,6 +95,12 @@ def _reason(observer: Observer, circumstances: Circumstances, is_in_doubt: bool)
     return ""
 
 
+def _uncounted(outcome: Outcome) -> int:
+    """What has risen beside a leak, but is in doubt; 0 if that is little."""
+    size = sum(one.height for one in outcome.assessment.having(Shape.DOUBTFUL) if one.by_device)
+    return size if size >= limits.IRREGULAR_BYTES else 0
+
+
 def _climb(circumstances: Circumstances) -> str:
     return (
         f"memory climbed by {spell_bytes(circumstances.climb)} or more over calls of {circumstances.module} with no "
@@ -101,8 +108,8 @@ def _climb(circumstances: Circumstances) -> str:
     )
 
 
-def _notes(outcome: Outcome, circumstances: Circumstances, report: Report) -> Iterator[str]:
-    unit = outcome.unit
+def _notes(observer: Observer, circumstances: Circumstances, report: Report) -> Iterator[str]:
+    outcome, unit = observer.outcome, observer.outcome.unit
     if unit == "step":
         yield f"Each step was {circumstances.step}. Nothing was repeated."
     else:
@@ -115,14 +122,16 @@ def _notes(outcome: Outcome, circumstances: Circumstances, report: Report) -> It
     if circumstances.climb and (circumstances.has_stepped_since or report.verdict == "leak"):
         yield f"Besides, {_climb(circumstances)}."
     if report.verdict == "leak":
+        if doubtful := _uncounted(outcome):
+            yield f"Other memory has risen by {spell_bytes(doubtful)}, but not yet steadily. It is not counted here."
         yield "A cache with a higher limit, or a list that is emptied later, would look the same."
         yield from ignoring_note(outcome)
     elif report.verdict != "inconclusive":
-        yield _sensitivity(outcome)
+        yield _sensitivity(outcome, observer.expectation.blind_bytes)
     yield from measuring_notes(outcome, report.verdict)
 
 
-def _sensitivity(outcome: Outcome) -> str:
+def _sensitivity(outcome: Outcome, blind_bytes: int) -> str:
     """What a quiet job could have hidden. A container that gains once is read at each step from the next snapshot."""
     unit, last = outcome.unit, outcome.measured_runs
     period = last // limits.QUIET_SPACING
@@ -130,7 +139,7 @@ def _sensitivity(outcome: Outcome) -> str:
     return (
         f"Snapshots up to {unit} {outcome.warmups + last:,} would have shown one more entry in a container of yours "
         f"{rhythm}. The counters were read to the end. Growth that is irregular, late or native could be missed up to "
-        f"{spell_bytes(limits.IRREGULAR_BYTES)} in all."
+        f"{spell_bytes(blind_bytes)} in all, or {spell_bytes(limits.RESIDENT_TOTAL)} outside malloc."
     )
 
 

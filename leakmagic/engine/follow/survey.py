@@ -51,7 +51,7 @@ class Survey:
         self.lines = StepLines(outcome.target, self.counters, outcome.faults)
         self._growths: list[Growth] = []
         self._returned: list[Growth] = []
-        """Leaks into the locals of functions that have returned since."""
+        """As they last were, those in the locals of functions that were not running at the last snapshot."""
         self._explained: list[Explained] = []
         self._garbage: dict[int, int] = {}
         self._before_naming: tuple[np.ndarray, np.ndarray] | None = None
@@ -124,7 +124,7 @@ class Survey:
         self.lines.rename(lambda one: replace(one, anchors=tuple(moves.get(anchor, anchor) for anchor in one.anchors)))
 
     def _assess(self, names: Names, run: int) -> None:
-        outcome, history = self._outcome, self._outcome.history
+        history = self._outcome.history
         assert history
         changes = Changes(history)
         is_distributed = any(adapter.is_distributed() for adapter in adapters.loaded())
@@ -132,18 +132,24 @@ class Survey:
         garbage = tier_region(names.snapshot, Tier.UNCOLLECTED).bytes_by_device()
         self._garbage = {one: self._garbage[one] for one in history.runs if one in self._garbage}
         self._garbage[run] = garbage.total()
+        counts = history.latest.by_signature[:, COUNT]
+        if self._before_naming is None:
+            self._returned = [
+                one
+                for one in (*self._growths, *self._returned)
+                if one.root and one.root.is_local and not counts[one.anchors[0] : one.anchors[0] + 1].any()
+                if self.gauges.refined(one).shape in (Shape.GROWING, Shape.SAWTOOTH)
+            ][:MOST_TRACED]
         self._growths = [
             *changes.growths(),
             *sparse_growths(ledger, changes.explained()),
             *uncollected_growth(list(self._garbage.items()), garbage),
         ]
-        counts = history.latest.by_signature[:, COUNT]
-        if self._before_naming is None:
-            self._returned = [
-                one
-                for one in outcome.assessment.having(Shape.GROWING)
-                if one.root and one.root.is_local and not counts[one.anchors[0] : one.anchors[0] + 1].any()
-            ]
+
+    def is_over(self, growth: Growth) -> bool:
+        """Whether it is a leak into a local whose function has returned."""
+        has_returned = self.gauges.is_absent(growth) if self.gauges.course(growth) else growth in self._returned
+        return has_returned and growth.shape is Shape.GROWING
 
     def _suspects(self) -> list[Growth]:
         """Those that may come to be reported before the next snapshot. What grows comes first."""
@@ -187,8 +193,8 @@ class Survey:
     def judge(self) -> None:
         """By the last snapshot, and by the gauges since."""
         outcome = self._outcome
-        growths = (self._holders.with_limit(self.gauges.refined(one)) for one in self._growths)
-        assessment = Assessment([*filter(is_worth_telling, growths), *self._returned])
+        growths = (self._holders.with_limit(self.gauges.refined(one)) for one in (*self._growths, *self._returned))
+        assessment = Assessment(list(filter(is_worth_telling, growths)))
         outcome.assessment = assessment.ignoring(self._holders.is_ignored)
         left, explained = outcome.assessment.to_explain, []
         for one in self._explained:
@@ -199,7 +205,7 @@ class Survey:
 
     def untraced(self) -> list[Growth]:
         verdict, growths = self._outcome.heeded().judge()
-        wanted = [one for one in growths if verdict in ("leak", "cycle") and one not in self._returned]
+        wanted = [one for one in growths if verdict in ("leak", "cycle") and not self.is_over(one)]
         # A store that may come once an epoch is traced on suspicion, since the job may have few epochs left.
         rare = (one for one in self._suspects() if self.gauges.next_rise(one))
         wanted += (one for one in rare if one.shape is Shape.DOUBTFUL and is_worth_telling(one))
