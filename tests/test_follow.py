@@ -95,6 +95,14 @@ def test_list_that_is_emptied_each_epoch_has_a_height_and_a_period(followed):
     assert re.search(r"'outputs' climbs by 69\d kB and falls back, every 70 steps", report.findings[0].summary)
 
 
+def test_long_epochs_list_is_bounded_though_its_steady_climb_is_read_ever_more_seldom(followed):
+    report = followed(loop("seen = []", "if step % 3000 == 0: seen.clear()\nseen.append(bytes(5000))", steps=10_000))
+
+    (finding,) = report.findings
+    assert (report.verdict, finding.path) == ("bounded", "train() → local 'seen'[-1]")
+    assert int(re.search(r"every ([\d,]+) steps", str(report))[1].replace(",", "")) == pytest.approx(3000, rel=0.01)
+
+
 def test_string_that_starts_again_each_epoch_is_bounded(followed):
     report = followed(loop("pass", "if step % 70 == 0: log = ''\nlog = log + 'x' * 10_000", steps=600))
 

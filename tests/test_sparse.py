@@ -116,6 +116,17 @@ def test_snapshots_take_a_small_share_of_an_hour(cost, is_called_for, share):
     assert 0.002 < spent / 3600 < share
 
 
+def test_routine_snapshots_pause_while_a_leak_lasts():
+    pace, taken = Pace(0), []
+    for run in range(5000):
+        pace.is_leaking = 5 < run < 4000
+        if pace.is_due(run, run / 100, is_called_for=False):
+            taken.append(run)
+            pace.note_snapshot(run, run / 100, 0.3, is_rising=False, is_in_doubt=False)
+
+    assert taken == [0, 5, 40, 320, 4000]
+
+
 @pytest.mark.parametrize(
     ("level", "is_unmet"), [(lambda run: 10**7 * (run % 3), False), (lambda run: 1000 * run, True)]
 )

@@ -72,6 +72,11 @@ class Course:
         self._trough = self._peak = point
 
     @property
+    def steady_runs(self) -> int:
+        """For how long it has been read, if it has risen at every reading; else 0."""
+        return self.last[0] - self.first[0] if self._rises == self._readings else 0
+
+    @property
     def next_rise(self) -> int | None:
         """The run in which it should rise again, if it comes at a period."""
         if self._gap <= 1:

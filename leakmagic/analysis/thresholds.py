@@ -44,6 +44,10 @@ ALWAYS_READ = 64
 
 QUIET_SPACING, RISING_SPACING = 8, 3
 """Each routine snapshot comes this many times later than the last; sooner while something of the user's has risen."""
+LEAKING_ROUTINE_RUNS = 256
+"""A leak makes each snapshot dearer than the last. After so many runs of one, they come by the clock alone."""
+STEADY_READINGS = 128
+"""A container that has grown in every run is read at gaps of its age divided by this."""
 SNAPSHOT_SHARE, SPARE_SNAPSHOTS = 0.015, 10
 """Of the job's time, for snapshots that are called for. A short job needs some before it has earned them."""
 ROUTINE_SHARE = 0.005

@@ -1,5 +1,6 @@
 """The lengths of the containers that have grown, read between snapshots."""
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,8 @@ class Gauges:
         self._thread = 0
         self._shapes: list[object] = []
         self._last_run = 0
+        self.next_run = math.inf
+        """The next in which they are worth reading."""
 
     def __bool__(self) -> bool:
         return bool(self._trails)
@@ -54,6 +57,7 @@ class Gauges:
         self._courses = {anchor: self._courses[anchor] for anchor in self._trails}
         self._absent = {anchor: since for anchor, since in self._absent.items() if anchor in self._trails}
         self._last_run, self._shapes = run, self._present_shapes()
+        self._plan()
         teeth = [one for one in growths if one.shape is Shape.SAWTOOTH and one.anchors and not self.course(one)]
         self._teeth = {
             one.anchors[0]: self._teeth.get(one.anchors[0]) or Course(run, level, one.height // 2)
@@ -84,7 +88,12 @@ class Gauges:
                     if not rises_only or length > course.last[1]:
                         course.add(run, length)
         before, self._shapes = self._shapes, self._present_shapes()
+        self._plan()
         return self._shapes != before
+
+    def _plan(self) -> None:
+        gaps = (course.steady_runs // limits.STEADY_READINGS for course in self._courses.values())
+        self.next_run = self._last_run + max(1, min(gaps, default=math.inf))
 
     def _present_shapes(self) -> list[object]:
         return [

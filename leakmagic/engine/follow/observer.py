@@ -92,9 +92,11 @@ class Observer:
                     self._tracing.enter_context(self._survey.counters.excluded())
                 lines.start()
         self._own_seconds += time.monotonic() - now
-        gauging = self._gauging.opens_at if self._survey.gauges else math.inf
+        gauging_run = self._survey.gauges.next_run
+        gauging = self._gauging.opens_at if gauging_run <= run + 1 else math.inf
         self.due_time = 0 if lines.is_tracing else min(self._counting.opens_at, gauging)
-        self.due_run = min((one for one in (self._pace.next_run, self._trace_run) if one > run), default=math.inf)
+        runs = self._pace.next_run, self._trace_run, gauging_run if gauging_run > run + 1 else math.inf
+        self.due_run = min((one for one in runs if one > run), default=math.inf)
 
     def _wants_snapshot(self, run: int, now: float) -> bool:
         """The first few attempts to find a line are made whatever they cost."""
@@ -114,7 +116,8 @@ class Observer:
                 self._read_slow(is_at_snapshot=False)
             self._counting.charge(time.thread_time() - started)
             started = time.thread_time()
-        if survey.gauges and (now >= self._gauging.opens_at or survey.lines.is_tracing):
+        is_due = run >= survey.gauges.next_run and now >= self._gauging.opens_at
+        if survey.gauges and (is_due or survey.lines.is_tracing):
             has_changed = survey.gauges.read(run)
             self._gauging.charge(time.thread_time() - started)
             if has_changed:
@@ -131,6 +134,7 @@ class Observer:
         growths = [one for one in (*assessment.growths, *assessment.ignored) if not self._survey.is_over(one)]
         unread = [one for one in growths if not self._survey.gauges.course(one)]
         self.expectation.expect(run, growths, unread)
+        self._pace.is_leaking = any(one.shape is Shape.GROWING for one in growths) and not self._survey.is_rising
 
     def _snapshot(self, run: int) -> None:
         survey, started = self._survey, time.monotonic()
