@@ -23,6 +23,8 @@ from leakmagic.targets.block import block_target
 from leakmagic.targets.target import Target
 
 Step = str | Callable[..., object] | None
+_SHOWN_SECONDS, _UNSHOWN_SECONDS = 2.0, 15.0
+"""Between reports. One that is shown nowhere serves only to announce native growth."""
 _running: list[Follower] = []
 
 
@@ -54,7 +56,8 @@ class Following:
         """`on_report` gets each live report, and `announce` what the user should hear of at once."""
         paths = [export] if isinstance(export, str | os.PathLike) else export
         self._exports = [writable_target(with_process(path)) for path in paths]
-        self._follower: Follower | None = Follower(target, step, as_patterns(ignore), self._publish)
+        interval = _SHOWN_SECONDS if self._exports or on_report else _UNSHOWN_SECONDS
+        self._follower: Follower | None = Follower(target, step, as_patterns(ignore), self._publish, interval)
         self._report = self._follower.report
         self._handles: list[Sequence[Handle]] = []
         self._on_report, self._announce = on_report, announce

@@ -361,6 +361,34 @@ def test_exports_are_live_and_an_exception_leaves_the_evidence(tmp_path, capsys)
     assert re.search(r"leakmagic: so far: LEAK .* stored by ", capsys.readouterr().err, re.DOTALL)
 
 
+def test_slow_diagram_does_not_hold_the_live_report_still(tmp_path):
+    """The job's clock is a fake, on which a step or a snapshot takes 0.1 s, and a diagram 1 s."""
+    code = """
+import os, subprocess, time, leakmagic
+from leakmagic.engine.follow.survey import Survey
+now, seen, page, rewrites = 0.0, [], 0, 0
+time.monotonic = lambda: now
+
+def taking(seconds, function):
+    def slowly(*arguments, **options):
+        global now
+        now += seconds
+        return function(*arguments, **options)
+    return slowly
+
+subprocess.run, Survey.snapshot = taking(1, subprocess.run), taking(0.1, Survey.snapshot)
+with leakmagic.follow(export="live.html") as job:
+    for step in range(300):
+        taking(0.1, job.tick)()
+        seen.append(bytes(5000))
+        page, earlier = os.stat("live.html").st_ino, page
+        rewrites += step >= 100 and page != earlier
+assert job.report.verdict == "leak"
+assert 9 <= rewrites <= 12, rewrites
+"""
+    run_script(tmp_path, code)
+
+
 def test_fault_of_ours_stops_following_and_not_the_job(monkeypatch, capsys):
     monkeypatch.setattr("leakmagic.heap.snapshot.frame_roots", lambda: 1 / 0)
 

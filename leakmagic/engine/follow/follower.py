@@ -43,8 +43,10 @@ class Follower:
         step: str | Callable[..., object] | None,
         ignore: Sequence[str],
         publish: Callable[[Report], None],
+        interval: float,
     ) -> None:
-        """Raises ValueError or TypeError for a step that cannot be watched."""
+        """Raises ValueError or TypeError for a step that cannot be watched. See `Observer` for `interval`."""
+        self._interval = interval
         self._target, self._ignore, self._publish, self._faults = target, ignore, publish, Faults()
         self._named = None if step is None else NamedStep(step, self._on_named, target, self._faults)
         self._training = TrainingSteps(self._on_iteration, self._on_module_call, self._faults)
@@ -60,7 +62,7 @@ class Follower:
         warmups = _MODULE_WARMUP if sort is Sort.MODULE_CALL else DEFAULT_WARMUP
         unit: RunUnit = "second" if sort is Sort.SECOND else "step"
         self.outcome = Outcome(self._target, warmups, self._ignore, [], unit, faults=self._faults)
-        self._observer = Observer(self.outcome, self, self._publish_now)
+        self._observer = Observer(self.outcome, self, self._publish_now, self._interval)
         self._observer.displaced = self._named if sort is Sort.NAMED else None
         self._sort, self._circumstances = sort, Circumstances(description)
 

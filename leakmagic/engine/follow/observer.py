@@ -21,7 +21,6 @@ from leakmagic.engine.outcome import Outcome
 from leakmagic.heap.frames import running_stacks
 from leakmagic.heap.names import Names
 
-_SECONDS_BETWEEN_REPORTS = 2.0
 _READINGS_PER_SLOW = 16
 _FREE_TRIES, _MOST_TRIES = 2, 6
 _LEAD, _WINDOW = 2, 8
@@ -43,9 +42,9 @@ def _collector_paused() -> Iterator[list[object]]:
 class Observer:
     """Call `work` at each step that has reached `due_run` or `due_time`. Whatever happens, call `close` afterwards."""
 
-    def __init__(self, outcome: Outcome, owner: object, publish: Callable[[], None]) -> None:
-        """What `owner` holds is ours, and not the user's."""
-        self.outcome, self._publish = outcome, publish
+    def __init__(self, outcome: Outcome, owner: object, publish: Callable[[], None], interval: float) -> None:
+        """What `owner` holds is ours, and not the user's. Reports with no news are `interval` seconds apart."""
+        self.outcome, self._publish, self._interval = outcome, publish, interval
         self._survey, now = Survey(outcome, owner), time.monotonic()
         self._pace, self.expectation, self.levels = Pace(now), Expectation(), Envelope()
         self._counting = Budget(now, limits.COUNTING_SHARE, limits.SPARE_COUNTING_SECONDS)
@@ -172,19 +171,19 @@ class Observer:
 
     def _gist(self) -> object:
         findings = (one.finding for one in self.outcome.explained)
-        is_early = [self.outcome.measured_runs < least for least in (1, limits.USUAL_RUNS)]
-        is_early.append(self.outcome.executions < limits.ANNOUNCED_STEPS and bool(self.outcome.explained))
-        return is_early, self.outcome.assessment.judge()[0], [(one.kind, one.cell_line) for one in findings]
+        is_early = self.outcome.executions < limits.ANNOUNCED_STEPS and bool(self.outcome.explained)
+        causes = [(one.kind, one.cell_line) for one in findings]
+        return is_early, self.outcome.measured_runs, self.outcome.assessment.judge()[0], causes
 
     def _publish_if_due(self) -> None:
+        """News is not charged: it may need a new diagram, whose cost would hold the chart still for a minute."""
         now, gist = time.monotonic(), self._gist()
-        if gist != self._published or now >= max(
-            self._publishing.opens_at, self._published_at + _SECONDS_BETWEEN_REPORTS
-        ):
+        is_news = gist != self._published
+        if is_news or now >= max(self._publishing.opens_at, self._published_at + self._interval):
             with _collector_paused(), self._survey.counters.excluded(symmetric=True):
                 self._publish()
             self._published_at, self._published = time.monotonic(), gist
-            self._publishing.charge(self._published_at - now)
+            self._publishing.charge(0 if is_news else self._published_at - now)
 
 
 def _is_in_backward_elsewhere() -> bool:
