@@ -1,5 +1,6 @@
 """`@pytest.mark.no_leaks`, in pytest sessions of their own."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -146,7 +147,8 @@ def session(folder, source, *options):
     """By test: "passed", or the kind of its outcome and its text. And all that was printed."""
     (folder / "test_it.py").write_text(source)
     command = [sys.executable, "-m", "pytest", "--strict-markers", "--junitxml=result.xml", *options]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
+    env = {**os.environ, "PYTEST_ADDOPTS": ""}  # the outer run's options would change what is printed
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=TIMEOUT)
     cases = ElementTree.parse(folder / "result.xml").iter("testcase")
     outcomes = {case.get("name"): f"{case[0].tag}: {case[0].text}" if len(case) else "passed" for case in cases}
     return outcomes, done.stdout + done.stderr
