@@ -1,10 +1,9 @@
 """A check repeats no more than it must, and says what the repeats did."""
 
 import os
-import time
 
 import pytest
-from support import MODEL, needs_torch, without_faults
+from support import MODEL, needs_torch, run_script, without_faults
 
 import leakmagic
 from leakmagic.analysis.growth import Growth, Place
@@ -144,18 +143,30 @@ def train():
     assert ("inside the call, use %%leakcheck --follow" in str(report)) == keeps
 
 
+@pytest.mark.parametrize("free_chunks", [0, 15_000])
 @pytest.mark.parametrize("keeps", [True, False])
-def test_any_function_that_climbs_points_to_following(keeps):
-    def serve():
-        seen = []
-        for _ in range(150):
-            seen[len(seen) * keeps :] = [bytearray(100_000)]
-            time.sleep(0.002)
+def test_any_function_that_climbs_points_to_following(tmp_path, keeps, free_chunks):
+    """malloc visits each free chunk to count, so a fragmented heap allows fewer readings."""
+    source = f"""
+        import time
+        import leakmagic
 
-    report = without_faults(leakmagic.check(serve, runs=3))
+        fragments = [bytes(600 + at % 900) for at in range({2 * free_chunks})]
+        del fragments[::2]
 
-    assert report.verdict == "clean"
-    assert ("inside the call, use leakmagic.follow()" in str(report)) == keeps
+        def serve():
+            seen = []
+            for _ in range(150):
+                seen[len(seen) * {keeps} :] = [bytearray(100_000)]
+                time.sleep(0.002)
+
+        print(leakmagic.check(serve, runs=3))
+    """
+
+    text = without_faults(run_script(tmp_path, source))
+
+    assert text.startswith("CLEAN")
+    assert ("inside the call, use leakmagic.follow()" in text) == keeps
 
 
 @pytest.mark.fast

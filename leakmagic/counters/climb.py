@@ -9,7 +9,9 @@ from leakmagic.counters import sources
 
 _NOTABLE_CLIMB = 1_000_000
 _BYTES_PER_BLOCK = 48
-_MOST_SAMPLES, _FIRST_INTERVAL, _SAMPLING_SHARE = 128, 0.001, 0.02
+_MOST_SAMPLES, _FIRST_INTERVAL = 64, 0.01
+_FIRST_SHARE = 0.2
+"""Of the time, at most. A reading takes milliseconds on a fragmented heap. It halves as the samples are thinned."""
 _PARTS = 6
 
 
@@ -61,7 +63,7 @@ class ClimbSampler:
             while not self._running.acquire(timeout=max(interval, pause)):
                 started = time.thread_time()
                 self._levels.append(_level())
-                pause = (time.thread_time() - started) / _SAMPLING_SHARE
+                pause = (time.thread_time() - started) / _FIRST_SHARE
                 if len(self._levels) == _MOST_SAMPLES:
                     self._levels, interval = self._levels[::2], 2 * max(interval, pause)
 
