@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def cases(is_wanted):
 
 
 def report_on(case, folder):
-    if missing := [name for name in case["needs"] if not (find_spec(name) or shutil.which(name))]:
+    if missing := [name for name in case["needs"] if not find_spec(name)]:
         pytest.skip(f"needs {', '.join(missing)}")
     imported = ["torch"] * ("torch" in case["needs"])
     if imported and has_torch("2.1") and "optim" in case["setup"] + case["cell"]:
