@@ -14,6 +14,8 @@ from support import SHOWS_SAVED, has_torch, needs_torch, run_script
 
 import leakmagic
 from leakmagic.counters import malloc
+from leakmagic.heap.classes import attributes
+from leakmagic.heap.interpreter import referents
 from leakmagic.targets.cell import Cell
 
 SHELL = """
@@ -577,3 +579,13 @@ def test_pytests_capture_is_not_a_leak_without_its_fixtures():
         warnings.warn("old option", DeprecationWarning, stacklevel=1)
 
     leakmagic.assert_no_leaks(step)
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("make", [lambda: lambda: None, ValueError])
+def test_asking_for_attributes_gives_no_object_an_empty_dict_that_it_shows_the_collector(make):
+    obj = make()
+    before = list(map(id, referents(obj)))
+
+    assert attributes(obj) == {}
+    assert list(map(id, referents(obj))) == before

@@ -7,6 +7,7 @@ import pytest
 
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.course import Course, Envelope
+from leakmagic.analysis.growth import Figures, measured
 from leakmagic.analysis.history import History, Totals
 from leakmagic.analysis.sparse import sparse_rate, sparse_trend
 from leakmagic.analysis.trend import Shape
@@ -162,3 +163,11 @@ def test_words():
     assert in_units("each run's graph, every 3 runs, until it runs", "step") == (
         "each step's graph, every 3 steps, until it runs"
     )
+
+
+def test_one_step_in_a_length_does_not_hide_objects_that_keep_coming():
+    runs, objects = (0, 5, 7, 13, 32, 68), np.array([0, 0, 0, 16, 40, 82])
+    figures = Figures(runs, 4 * (objects > 0), objects, 0 * objects, {"cpu": 1400 * objects}, is_sparse=True)
+
+    assert measured(figures)["trend"].shape is Shape.DOUBTFUL
+    assert measured(figures._replace(objects=16 * (objects > 0), by_device={"cpu": 0 * objects}))["manner"] == "entries"

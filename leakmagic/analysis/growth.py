@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from leakmagic.analysis.history import RootInfo
 from leakmagic.analysis.sparse import sparse_rate, sparse_trend
+from leakmagic.analysis.thresholds import FEWEST_RUNS
 from leakmagic.analysis.trend import Points, Shape, Trend, height, rate, trend
 
 Manner = Literal["entries", "structure", "larger"]
@@ -115,7 +116,9 @@ def measured(figures: Figures) -> dict[str, Any]:
     }
     trends = {manner: trend_of(points) for manner, points in series.items()}
     manner = max(trends, key=lambda manner: (trends[manner].shape, not trends[manner].is_settled))
-    if trends["entries"].shape and trends[manner].shape < Shape.GROWING:  # sizes vary where counts do not
+    # Sizes vary where counts do not. But one step in a length must not hide objects that keep coming.
+    keeps_coming = trends["entries"].rises == 1 and manner == "structure" and trends[manner].rises >= FEWEST_RUNS
+    if trends["entries"].shape and trends[manner].shape < Shape.GROWING and not keeps_coming:
         manner = "entries"
     found = trends[manner]
     rates = {device: rate_of(figures.points(values), found) for device, values in figures.by_device.items()}

@@ -49,7 +49,8 @@ def attributes(obj: object) -> dict[Any, Any]:
     """The object's own `__dict__`, or an empty one. Asking for it by name would let a proxy forward the question."""
     if type(obj) is ModuleType:
         return obj.__dict__
-    if not _TYPE["__dictoffset__"].__get__(type(obj)) or is_a(obj, type):
-        return {}
+    offset = _TYPE["__dictoffset__"].__get__(type(obj))
+    if not offset or is_a(obj, type) or (offset > 0 and not ctypes.c_void_p.from_address(id(obj) + offset).value):
+        return {}  # asking would give it an empty dict, which changes what the collector sees of it
     found = _generic_get_dict(ctypes.py_object(obj), None)  # wrapped here, or ctypes would ask for its __class__
     return found if type(found) is dict else {}

@@ -213,7 +213,9 @@ class Names:
         """Give those on its path their `__dict__`, as naming will. True if that changes their signatures."""
         objects = [self._objects[one] for one in self.snapshot.lineage(node)[-_NAMED_AT_EACH_END:]]
         before = [(obj, list(map(id, referents(obj)))) for obj in objects if self._reader.kind(obj).rule.dict_at]
-        return sum(bool(attributes(obj)) and list(map(id, referents(obj))) != held for obj, held in before) > 0
+        for obj, _ in before:
+            attributes(obj)
+        return any(list(map(id, referents(obj))) != held for obj, held in before)
 
     def bare_steps(self, nodes: Sequence[int]) -> list[Step]:
         """One for each reference, for `links.follow`."""
