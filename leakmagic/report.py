@@ -51,6 +51,14 @@ class SourceLine:
 
 
 @dataclass(frozen=True)
+class NativeFrame:
+    """A function in C, C++ or Rust, and the file that it is in."""
+
+    function: str
+    library: str
+
+
+@dataclass(frozen=True)
 class Series:
     """A line of a chart."""
 
@@ -178,6 +186,10 @@ class Finding:
     _period: int | None = field(default=None, repr=False)
     """Runs from one store to the next; None if it was not measured."""
     _run_unit: RunUnit = field(default="execution", repr=False)
+    native_stack: tuple[NativeFrame, ...] = field(default=(), repr=False)
+    """That allocates it, the innermost first; empty if it was not measured."""
+    _verb: str = field(default="", repr=False)
+    """What its line does, where the kind does not say."""
 
     def export(self, path: StrPath) -> None:
         """Write this finding to a .svg, .png, .pdf, .dot, .html or .json file."""

@@ -137,3 +137,12 @@ SENSITIVITY_MARGIN = 1.5
 """A clean report claims only growth that is this far above a floor, since noise can take a leak just below one."""
 LINE_NOISE = 20_000
 """One traced run cannot place less native growth than this on a line."""
+
+# Traced allocations
+
+ACCOUNTED, MATCHING = 0.5, 0.25
+"""Stacks explain a remainder if they add up to within the first share of it, or one is within the second."""
+SLOWEST_TRACED_SECONDS = 10
+"""tracemalloc can make a run ten times slower, so a longer one is spared it."""
+PINNED_FACTOR = 10
+"""An object pins native memory if that is so many times its own size."""

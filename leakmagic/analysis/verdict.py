@@ -63,6 +63,14 @@ def limited(growth: Growth, limit: Limit, free: int) -> Growth:
     return replace(growth, trend=growth.trend._replace(shape=Shape.PLATEAU, is_settled=True), limit=limit)
 
 
+def with_block_size(growth: Growth, size: int) -> Growth:
+    """Of Python's small blocks, which were charged as numbers. A size of 0 was not measured."""
+    if not size:
+        return growth
+    points = [(run, value * size // limits.BLOCK_BYTES) for run, value in growth.points]
+    return replace(growth, points=points, by_device={"cpu": growth.count * size})
+
+
 def garbage_growth(freed: Points, by_device: dict[str, int], objects: int) -> list[Growth]:
     """`freed` is a generous estimate of each run's garbage, and the others are one run's, as it was weighed."""
     large = sum(size >= limits.CYCLE_BYTES for _, size in freed)

@@ -131,6 +131,21 @@ def can_store(spot: Spot) -> bool:
     )
 
 
+def loaded_names(spot: Spot) -> set[object]:
+    row = instructions(spot.code)[spot.line]
+    is_variable = re.compile("LOAD_(?:NAME|GLOBAL|FAST|DEREF)").match
+    return {name for one in row if is_variable(one.opname) for name in _arguments(one)}
+
+
+def line_of_call(code: CodeType, line: int) -> int:
+    """For a line that only has an argument, that of the call which it belongs to."""
+    by_line = instructions(code)
+    if not by_line[line] or not all(one.opname.startswith(("LOAD_", "KW_NAMES")) for one in by_line[line]):
+        return line
+    calls = ((one.offset, at) for at, row in by_line.items() for one in row if one.opname.startswith("CALL"))
+    return min((call for call in calls if call[0] > by_line[line][-1].offset), default=(0, line))[1]
+
+
 def only_store(code: CodeType, variable: str) -> Spot | None:
     """The one line of a function that stores into a local, for a thread that we do not trace."""
     lines = [

@@ -9,18 +9,19 @@ import numpy as np
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.ledger import MALLOC
 from leakmagic.analysis.trend import Shape
 from leakmagic.blame import bytecode
-from leakmagic.blame.operators import CounterTracer, OperatorTracer
 from leakmagic.blame.probes import BindingProbe, ContainerProbe, CounterProbe, InstanceProbe, NodeProbe
+from leakmagic.blame.remainders import Remainders, Traced
 from leakmagic.blame.source import Site, Spot
+from leakmagic.blame.threads import ThreadsTracer
 from leakmagic.blame.trace import Tracer, Visit
 from leakmagic.counters.sources import Counters
 from leakmagic.faults import Faults
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
 from leakmagic.heap.origin import is_users_class
+from leakmagic.heap.reader import Reader
 from leakmagic.heap.region import Region, regions
 from leakmagic.targets.target import Target
 
@@ -45,7 +46,7 @@ class Blamed:
     """A container that was there before took the entries."""
     replaced: int | None = None
     """The depth of the first object on the path whose place another took."""
-    operator: str = ""
+    traced: Traced = field(default_factory=Traced)
     other_lines: Sequence[tuple[int, float]] = ()
     probes: list[ContainerProbe | BindingProbe | InstanceProbe | CounterProbe] = field(default_factory=list)
     """The surest first."""
@@ -85,19 +86,14 @@ class Lines:
         self._probes: list[object] = []
         self._run_starts: list[int] = []
         self._nodes: NodeProbe | None = None
-        self._recording_lines: set[int] = set()
+        self.remainders = Remainders(target.is_top, faults)
         self._visits: list[Visit] = []
         self._may_own_native = False
 
     def runs_needed(self, growths: Sequence[Growth]) -> int:
         in_python = [_runs(growth) for growth in growths if growth.place in IN_PYTHON]
         in_counters = [_runs(growth) for growth in growths if growth.place not in IN_PYTHON]
-        return max(in_python, default=0) + max(in_counters, default=0) + any(map(self.may_be_an_operators, growths))
-
-    def may_be_an_operators(self, growth: Growth) -> bool:
-        if growth.source != MALLOC or growth.shape is not Shape.GROWING or _runs(growth) > 1:
-            return False
-        return any(adapter.operator_watch(int, lambda *_: None, self._faults) for adapter in adapters.loaded())
+        return max(in_python, default=0) + max(in_counters, default=0) + self.remainders.runs_needed(growths)
 
     def note_run_start(self) -> None:
         if (number := next_node_number()) is not None:
@@ -128,6 +124,7 @@ class Lines:
         return self._probes
 
     def release(self) -> None:
+        self.remainders.close()
         self._probes.clear()
         for one in self._blamed:
             one.probes = []
@@ -137,17 +134,27 @@ class Lines:
         collections = _COLLECTIONS if growth.place is Place.NATIVE and _runs(growth) == 1 else 0
         return CounterProbe(read, per_store, _runs(growth) if growth.trend.wait == 1 else 1, collections)
 
-    def tracers(self) -> Iterator[Tracer]:
+    def tracers(self, runs_left: Callable[[], float], reader: Reader) -> Iterator[Tracer]:
         """One for each run to trace. Counters are traced apart, since tracing in depth would move them."""
-        objects = self._trace_lines(in_python=True)
-        counters = chain(self._trace_lines(in_python=False), self._trace_operators())
         growths = [one.growth for one in self._blamed]
+        objects = self._trace_lines(in_python=True)
+        counters = chain(self.remainders.native_tracers(growths, runs_left), self._trace_lines(in_python=False))
         native = sum(growth.bytes_per_run for growth in growths if growth.place is Place.NATIVE and _runs(growth) == 1)
         is_nearly_all_native = native > _DWARFS * sum(one.bytes_per_run for one in growths if one.place in IN_PYTHON)
         # The runs may not last for both.
-        return (
-            chain(counters, objects) if is_nearly_all_native and not self._may_own_native else chain(objects, counters)
-        )
+        order = (counters, objects) if is_nearly_all_native and not self._may_own_native else (objects, counters)
+        return chain(*order, self.remainders.python_tracers(growths, runs_left, reader))
+
+    def trace_remainders(self, names: Names) -> None:
+        """Call with the snapshot that follows the traced runs."""
+        for one in self._blamed:
+            if one.growth.place in (Place.NATIVE, Place.UNNAMED):
+                with self._faults.losing("where the memory is allocated"):
+                    one.traced = self.remainders.traced(names.snapshot, one.growth, one.site)
+                allocated = one.traced.allocated if one.growth.source else None
+                # What a native thread allocates has no line, though the counter shows which one waited for it.
+                one.site = one.traced.taken or (allocated if allocated and allocated.top else one.site)
+                one.statement = one.site.top if one.site else None
 
     def _trace_lines(self, in_python: bool) -> Iterator[Tracer]:
         group = [one for one in self._blamed if (one.growth.place in IN_PYTHON) is in_python]
@@ -165,22 +172,21 @@ class Lines:
         if in_python:
             nodes = [NodeProbe(next_node_number, self._run_starts)] if self._run_starts else []
             lists_visits = any(one.growth.place is not Place.NAMED for one in group)
-            yield (tracer := Tracer(is_top, self._faults, probes, nodes, lists_visits=lists_visits))
+            yield (tracer := ThreadsTracer(is_top, self._faults, probes, nodes, lists_visits=lists_visits))
             self._nodes = nodes[0] if nodes else None
-            self._visits += tracer.visits.values()
+            self._visits += [*tracer.visits.values(), *tracer.other_visits()]
         else:
-            yield (counting := CounterTracer(is_top, self._faults, probes))
-            self._recording_lines |= counting.recording_lines
+            yield Tracer(is_top, self._faults, probes, top_only=True)
         for one in group:
             with self._faults.losing("the storing line"):
                 one.conclude()
+                if in_python and (store := tracer.store(one.probes)) and not _stores(one.site):
+                    one.site = Site(one.site.top if one.site else None, store.calls)
 
-    def _trace_operators(self) -> Iterator[Tracer]:
-        for one in self._blamed:
-            top = one.site.top if one.site else None
-            if top and top.line not in self._recording_lines and self.may_be_an_operators(one.growth):
-                yield (tracer := OperatorTracer(self._target.is_top, self._faults, top.line))
-                one.operator, one.site = tracer.blame(one.growth.bytes_per_run) or ("", one.site)
+
+def _stores(site: Site | None) -> bool:
+    spot = site and (site.calls[-1] if site.calls else site.top)
+    return bool(spot and bytecode.can_store(spot))
 
 
 def next_node_number() -> int | None:

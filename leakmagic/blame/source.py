@@ -1,15 +1,19 @@
 """Places in source code, and whose code they are."""
 
 import linecache
+from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
 from leakmagic.heap.labels import file_name
-from leakmagic.heap.origin import is_library
+from leakmagic.heap.origin import is_library, is_our_file
 from leakmagic.report import CellLine, SourceLine
 from leakmagic.targets.target import Target
 
 _LONGEST_LINE = 300
+_EMPTY = compile("", "", "exec")
+Stack = tuple[tuple[str, int], ...]
+"""Files and lines, the outermost first."""
 
 
 class Spot(NamedTuple):
@@ -26,6 +30,15 @@ class Site(NamedTuple):
     """In the cell or the step."""
     calls: tuple[Spot, ...] = ()
     """The frames below it, the innermost last."""
+
+
+def site_of(places: Stack, tops: Sequence[CodeType]) -> Site:
+    """From a stack that a tool gives without its code objects. They get empty stand-ins."""
+    lines = {(code.co_filename, line): code for code in tops for _, _, line in code.co_lines()}
+    start = next((at for at, place in enumerate(places) if place in lines), None)
+    top = None if start is None else Spot(lines[places[start]], places[start][1])
+    below = (place for place in places[0 if start is None else start + 1 :] if not is_our_file(place[0]))
+    return Site(top, tuple(Spot(_EMPTY.replace(co_filename=file), line) for file, line in below))
 
 
 def _text(target: Target, spot: Spot) -> str:

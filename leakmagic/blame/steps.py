@@ -99,15 +99,12 @@ class StepTracer(Tracer):
 
 
 class StepLines(Lines):
-    """It keeps what each spell of tracing has found. It never collects, and never watches operators."""
+    """It keeps what each spell of tracing has found. It never collects, and never traces allocations."""
 
     _tracer: StepTracer | None = None
     _sought: Sequence[Blamed] = ()
     lists_visits = False
     """For what no probe can watch. That takes memory."""
-
-    def may_be_an_operators(self, growth: Growth) -> bool:
-        return False
 
     def _counter_probe(self, growth: Growth, read: Callable[[], int]) -> CounterProbe:
         return CounterProbe(read, max(1, growth.count), _COUNTER_STEPS)

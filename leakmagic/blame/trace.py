@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Protocol
 
 from leakmagic.adapters import hidden_from_compilers
@@ -67,6 +67,7 @@ class Tracer:
         """`users_probes` are not read inside libraries."""
         self.visits: dict[tuple[int, int, int], Visit] = {}
         """By code address, line, and line of the top frame."""
+        self.top_codes: dict[int, CodeType] = {}
         self._is_top, self._faults = is_top, faults
         self._probes = list(probes)
         self._all_probes = [*probes, *users_probes]
@@ -147,6 +148,7 @@ class Tracer:
         self._lines[id(frame)] = frame.f_lineno
         if level == TOP_FRAME:
             self._top = Spot(frame.f_code, frame.f_lineno)
+            self.top_codes[id(frame.f_code)] = frame.f_code
         return self._on_events[level]
 
     def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.trend import Shape
+from leakmagic.analysis.verdict import with_block_size
 from leakmagic.blame.lines import Lines
 from leakmagic.blame.trace import Tracer
 from leakmagic.engine.recorder import Recorder
@@ -44,7 +46,9 @@ class Measurement:
         self._lines.note_run_start()
         started = time.monotonic()
         yield from self._runner.execute(tracer)
-        self._schedule.note_run(time.monotonic() - started)
+        self._schedule.note_run(seconds := time.monotonic() - started)
+        if not tracer:
+            self._lines.remainders.seconds_per_run = seconds
         if self._runner.optimizer_steps:
             self._schedule.note_training(self._outcome.warmups)
         if self._collector.interrupted:
@@ -127,7 +131,7 @@ class Measurement:
     def _traced_runs(self) -> Iterator[None]:
         recorder, self._traces = self._recorder, False
         with nullcontext() if recorder.is_final else recorder.counters.excluded():
-            for tracer in self._lines.tracers():
+            for tracer in self._lines.tracers(lambda: self._schedule.runs_to_trace(self._run), recorder.reader):
                 self._outcome.ran_out_of_runs = not self._may_trace()
                 if self._outcome.ran_out_of_runs:
                     break
@@ -155,6 +159,9 @@ class Measurement:
     def _explain(self, names: Names) -> None:
         outcome, recorder = self._outcome, self._recorder
         recorder.find_enforced_limits(names, self._lines)
+        self._lines.trace_remainders(names)
+        sized = [with_block_size(one, self._lines.of(one).traced.block_bytes) for one in outcome.assessment.growths]
+        outcome.assessment = replace(outcome.assessment, growths=sized)
         explainer = Explainer(self._outcome.target, outcome.warmups, self._lines, recorder.holders.earlier_weights)
         explainer.garbage = recorder.garbage_facts
         outcome.explained = explainer.explain(names, outcome.assessment.to_explain)

@@ -37,7 +37,8 @@ class Recorder:
     def __init__(self, outcome: Outcome, collector: Collector, owner: object, is_distributed: bool) -> None:
         """What `owner` holds is ours, and not the user's."""
         self._outcome, self._collector, self._owner, self._is_distributed = outcome, collector, owner, is_distributed
-        self._heap = Heap(Reader(adapters.loaded, outcome.faults))
+        self.reader = Reader(adapters.loaded, outcome.faults)
+        self._heap = Heap(self.reader)
         self.counters = Counters()
         self._released: dict[Source, int] = {}
         self.holders = Holders(outcome)

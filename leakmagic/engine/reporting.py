@@ -10,7 +10,9 @@ from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Place
 from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.blame.allocations import has_memray
 from leakmagic.blame.lines import MOST_TRACED
+from leakmagic.blame.remainders import is_native
 from leakmagic.counters import malloc
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.findings import bytes_by_device
@@ -112,6 +114,8 @@ def _notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
         yield from ignoring_note(outcome)
     if verdict in ("clean", "bounded", "cycle"):
         yield _sensitivity(outcome)
+    if verdict == "leak" and any(map(is_native, outcome.heeded().judge()[1])) and not has_memray():
+        yield "To see which C function allocates the native memory, run `pip install memray` (Linux and macOS)."
     yield from measuring_notes(outcome, verdict)
 
 

@@ -104,10 +104,13 @@ class Schedule:
     def _has_steady_growth(assessment: Assessment) -> bool:
         return any(growth.trend.wait == 1 for growth in assessment.having(Shape.GROWING))
 
-    def may_trace(self, run: int) -> bool:
+    def runs_to_trace(self, run: int) -> float:
         """A loop goes on as long as tracing takes: the iterations that it was given rest on an estimated period."""
         last = self._training_runs if self._training_runs and not self._was_in_doubt else self._most_runs
-        return self.is_open_loop or run < last
+        return math.inf if self.is_open_loop else last - run
+
+    def may_trace(self, run: int) -> bool:
+        return self.runs_to_trace(run) > 0
 
     def _remaining(self, run: int, assessment: Assessment) -> int:
         if not self.is_open_loop:

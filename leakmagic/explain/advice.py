@@ -49,6 +49,10 @@ class Case:
     def goes_through(self, family: Family) -> bool:
         return family in self.facts.families
 
+    def pins_native(self) -> bool:
+        is_the_users = self.is_by("entries") and not (self.facts.is_in_library or self.facts.is_held_from_c)
+        return is_the_users and self.facts.native_bytes > 0 and not self.goes_through(Family.TENSOR)
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -61,8 +65,15 @@ class Rule:
 
 
 _NUMBERS = ("int", "float", "bool", "float32", "float64", "int64")
+FUTURES = ("_asyncio.Future", "asyncio.futures.Future")
+_THEIRS = "the bug is probably theirs: try its latest release, or send them this report"
 _GRAD = Step(Via.ATTRIBUTE, "grad")
 _RING_SUMMARY = "each run leaves {stored} in a reference cycle{fate}"
+_SMALL_OBJECTS = "each run leaves small Python objects, such as numbers or strings, that nothing refers to"
+_NATIVE = "native memory grows{culprits}, and no Python object or tensor accounts for it"
+_LOST = "each run leaves {a_stored} that no Python object holds"
+_PINS = "{holder} keeps {a_stored} each run, which pins {native} of native memory"
+_COPY_OUT = "store a copy of the values that you need, as plain lists or strings (its own clone may share them)"
 _CREATE_GRAPH = (
     "backward(create_graph=True) ties .grad to a graph that holds its own tensor: "
     "use torch.autograd.grad, or set .grad = None after each step"
@@ -85,14 +96,28 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "native",
+        lambda case: case.is_by("native") and case.facts.source == "blocks" and bool(case.facts.library),
+        _SMALL_OBJECTS,
+        "C code in {library} made them and never released them, so " + _THEIRS,
+    ),
+    Rule(
+        "native",
         lambda case: case.is_by("native") and case.facts.source == "blocks",
-        "each run leaves small Python objects, such as numbers or strings, that nothing refers to",
+        _SMALL_OBJECTS,
         "C code made them and never released them: look for a missing Py_DECREF, or try another release of the library",
     ),
     Rule(
         "native",
+        lambda case: case.is_by("native") and bool(case.facts.library),
+        _NATIVE,
+        "native code in {library} keeps or loses this memory: unless you have missed a close or free call, "
+        + _THEIRS
+        + "; until then make that call less often, in another way, or in a subprocess",
+    ),
+    Rule(
+        "native",
         lambda case: case.is_by("native"),
-        "native memory grows{operator}, and no Python object or tensor accounts for it",
+        _NATIVE,
         "C or C++ code keeps or loses this memory: look for a missing free or close call, or a cycle of "
         "shared_ptr; in a library, try another release or operation, or do this work in a subprocess",
     ),
@@ -109,8 +134,21 @@ _WITHOUT_A_NAME = [
         "stop and join the thread or shut down its pool, or start it once outside the cell",
     ),
     Rule(
+        "cycle",
+        lambda case: case.is_by("lost") and bool(case.facts.hiding) and bool(case.facts.library),
+        "each run leaves {stored} in a cycle through {hiding}, which the collector cannot free",
+        "unlink the {hiding} from the {stored} when you are done: it hides its references from the collector, "
+        "having no tp_traverse that shows them; it is from {library}, and " + _THEIRS,
+    ),
+    Rule(
+        "cycle",
+        lambda case: case.is_by("lost") and bool(case.facts.hiding),
+        "each run leaves {stored} in a cycle through {hiding}, which the collector cannot free",
+        "unlink the {hiding} from the {stored} when you are done, or give it a tp_traverse that shows that reference",
+    ),
+    Rule(
         "closure",
-        lambda case: case.is_by("lost") and case.keeps(Family.FUNCTION),
+        lambda case: case.is_by("lost") and case.keeps(Family.FUNCTION) and not case.facts.library,
         "each run leaves a function {stored} that only an unexplained reference count keeps alive",
         "no Python object holds it, so C code took a reference and never released it: "
         "make the function only when it is needed, or add the missing Py_DECREF",
@@ -124,8 +162,16 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "native",
+        lambda case: case.is_by("lost") and bool(case.facts.library),
+        _LOST,
+        "a reference to the {stored} is taken by {library} and never released: unless it has a call that lets go, "
+        + _THEIRS
+        + "; until then pass it the same object each time, or avoid that call",
+    ),
+    Rule(
+        "native",
         lambda case: case.is_by("lost"),
-        "each run leaves {a_stored} that no Python object holds",
+        _LOST,
         "C code or a running function has the reference: look for a missing release or Py_DECREF where it is passed on",
     ),
     Rule(
@@ -264,7 +310,7 @@ _WITH_A_NAME = [
     ),
     Rule(
         "resource",
-        lambda case: case.stores("_asyncio.Future", "asyncio.futures.Future"),
+        lambda case: case.stores(*FUTURES),
         "{holder} keeps a task or a future each run",
         "cancel the tasks that you no longer wait for, and drop those that are done",
     ),
@@ -384,6 +430,19 @@ _WITH_A_NAME = [
         "store a copy of the slice: {copy}",
     ),
     Rule(
+        "tensor-view",
+        lambda case: case.pins_native() and case.facts.is_cut_out,
+        _PINS,
+        "a slice or an element keeps the whole of what it came from: " + _COPY_OUT + "; "
+        "if it is the whole, remove entries from {holder} when you are done with them",
+    ),
+    Rule(
+        "container",
+        lambda case: case.pins_native(),
+        _PINS,
+        "drop entries from {holder} when you are done with them; if they are parts of something larger, " + _COPY_OUT,
+    ),
+    Rule(
         "tensor",
         lambda case: case.keeps(Family.TENSOR) and case.facts.holder_steps[-1:] == (_GRAD,),
         "{holder} is larger each run",
@@ -473,7 +532,10 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
         "copy": ".clone()" if next(views, None) is Family.TENSOR else ".copy()",
         "fate": ", until the collector runs" if case.is_garbage else ", which the collector cannot free",
         "place": facts.place,
-        "operator": f" in {facts.operator}" if facts.operator else "",
+        "culprits": f" in {' → '.join(facts.culprits)}" if facts.culprits else "",
+        "library": facts.library,
+        "hiding": facts.hiding,
+        "native": spell_bytes(facts.native_bytes),
     }
 
 

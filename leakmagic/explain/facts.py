@@ -66,7 +66,16 @@ class Facts:
     has_pack_hook: bool = False
     may_be_saved: bool = False
     """A lost tensor, on a torch that does not show what a node saves."""
-    operator: str = ""
+    culprits: Sequence[str] = ()
+    """The native functions that allocate it, the outermost first."""
+    library: str = ""
+    """With its version: the one that allocates it, or that took the reference."""
+    hiding: str = ""
+    """The extension class whose instances refer back to what is lost, unseen by the collector."""
+    native_bytes: int = 0
+    """What is kept pins so much each run, which is far more than it shows."""
+    is_cut_out: bool = False
+    """Another line allocated that."""
     source: str = ""
     place: str = ""
     """The kind and the name of a counter."""

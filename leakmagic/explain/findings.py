@@ -3,19 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from inspect import CO_COROUTINE
 from typing import NamedTuple
 
+from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.graph import Integers
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.signatures import merged
 from leakmagic.analysis.trend import Shape
 from leakmagic.blame import bytecode
 from leakmagic.blame.lines import Lines, most_telling
+from leakmagic.blame.remainders import Traced
 from leakmagic.blame.source import Site, cell_line, deeper_spot, source_line, users_spot
-from leakmagic.explain.advice import Case, advise
+from leakmagic.explain.advice import FUTURES, Case, advise
 from leakmagic.explain.causes import Cause, are_siblings, join
 from leakmagic.explain.facts import NAMED, Facts
 from leakmagic.explain.named import describe_holder, locate
+from leakmagic.explain.native import describe_counter, line_graph, trace_remarks
 from leakmagic.explain.unnamed import describe_unnamed
 from leakmagic.heap.handle import Handle
 from leakmagic.heap.kinds import Family
@@ -23,7 +27,7 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.origin import is_library
 from leakmagic.heap.paths import common_path
 from leakmagic.heap.region import regions
-from leakmagic.report import Arrow, Box, CellLine, Finding, Graph, Series, SourceLine
+from leakmagic.report import Finding, Series
 from leakmagic.targets.target import Target
 from leakmagic.units import plural, spell_bytes
 
@@ -39,7 +43,7 @@ class Explained(NamedTuple):
     handles: Sequence[Handle]
     """To the objects on its path."""
     is_traced: bool
-    """It has its line, and its operator if it can have one."""
+    """It has its line."""
     as_leak: tuple[str, str]
     """Its summary and advice, were it not bounded."""
     name: str
@@ -106,15 +110,7 @@ class Explainer:
             return cause.facts or (self.garbage if growth.place is Place.GARBAGE else None) or Facts("unknown")
         if growth.place is Place.RESOURCE:
             return Facts("resource")
-        facts = Facts("native", operator=cause.blamed.operator, source=growth.source.kind)
-        facts.place = "" if growth.source.kind == "malloc" else growth.source.name
-        unit = growth.bytes_per_run / growth.count if growth.count else 1
-        facts.remarks += (
-            f"line {line} takes {spell_bytes(unit * size)} of it" for line, size in cause.blamed.other_lines
-        )
-        if growth.source.kind == "blocks":
-            facts.remarks.append(f"{plural(growth.count, 'block')} per run, charged as numbers: they may be larger")
-        return facts
+        return describe_counter(growth, cause.blamed)
 
     def _site(self, names: Names, cause: Cause, facts: Facts) -> Site | None:
         site = next(
@@ -122,7 +118,12 @@ class Explainer:
             None,
         )
         if not cause.holder:
-            return site or self._lines.last_match(facts.patterns) or self._lines.maker_of(facts.newest_node)
+            site = site or self._lines.last_match(facts.patterns) or self._lines.maker_of(facts.newest_node)
+            return site or cause.blamed.traced.allocated
+        if site and site.calls and (code := site.calls[0].code).co_flags & CO_COROUTINE:
+            # A task that waits for good was stored by its own `await`. The line that started it can cancel it.
+            started = self._lines.last_match([bytecode.Pattern("LOAD_", code.co_name, beside="CALL")])
+            site = Site(site.top, started.calls) if started and not facts.stored_classes.isdisjoint(FUTURES) else site
         if site and facts.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
             site = bytecode.skip_registrars(site)
         root = names.snapshot.roots.get(cause.holder.route.nodes[0])
@@ -145,6 +146,13 @@ class Explainer:
         growths = [cause.growth, *(one.growth for one in cause.joined)]
         in_cell, deeper = cell_line(target, site), source_line(target, deeper_spot(site))
         resources = {one.source.name: one for one in growths if one.place is Place.RESOURCE and one.source}
+        hidden = [one for one in cause.joined if not one.holder]
+        unseen = sum(one.growth.bytes_per_run for one in hidden) if cause.holder else 0
+        traced = next((one.blamed.traced for one in (cause, *hidden) if one.blamed.traced != Traced()), Traced())
+        facts.culprits, facts.library = traced.culprits, facts.library or traced.library
+        if unseen >= max(limits.CYCLE_BYTES, limits.PINNED_FACTOR * growth.bytes_per_run):
+            facts.native_bytes = round(unseen)
+            facts.is_cut_out = any(one.blamed.statement not in (None, cause.blamed.statement) for one in hidden)
         case = Case(facts, growth.place is Place.GARBAGE, growth.nodes > 0, growth.count, tuple(resources))
         kind, *as_leak = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
         remarks, name = list(facts.remarks), facts.holder or facts.place
@@ -152,10 +160,12 @@ class Explainer:
         if growth.limit and growth.shape >= Shape.DOUBTFUL:
             most, size = plural(growth.limit.entries, "entry"), growth.limit.size
             remarks.append(f"it would stop at {most}, but those take {spell_bytes(size)}: more than is free")
-        if cause.holder and (unseen := sum(one.growth.bytes_per_run for one in cause.joined if not one.holder)):
+        if unseen:
             remarks.append(
                 f"{spell_bytes(unseen)} per run is held from C or C++, likely by the objects that are kept here"
             )
+        counted = next((one.blamed.site for one in hidden if one.growth.place is Place.NATIVE), None)
+        remarks += trace_remarks(target, replace(traced, allocated=traced.allocated or counted), site)
 
         if suspects := [one.holder.path.spell() for one in cause.suspects[:_MOST_OTHERS] if one.holder]:
             remarks.append(f"the objects that are kept in {' or '.join(suspects)} may hold this: fix those first")
@@ -181,14 +191,15 @@ class Explainer:
             _chain=tuple(facts.chain),
             _graph=facts.graph
             if facts.graph.boxes
-            else _line_graph(facts, in_cell, deeper, taken or spell_bytes(size)),
+            else line_graph(facts, in_cell, deeper, traced, taken or spell_bytes(size)),
             _series=tuple(
                 _series(one, facts.holder, self._warmups) for one in dict.fromkeys([growth, *resources.values()])
             ),
             _period=_period(growth),
+            native_stack=traced.stack,
+            _verb="reference taken" if site and site is traced.taken else "",
         )
-        is_traced = site is not None and (bool(facts.operator) or not self._lines.may_be_an_operators(growth))
-        return Explained(finding, growths, facts.handles, is_traced, (as_leak[0], as_leak[1]), name)
+        return Explained(finding, growths, facts.handles, site is not None, (as_leak[0], as_leak[1]), name)
 
 
 def restated(one: Explained, growths: Sequence[Growth], warmups: int) -> Explained:
@@ -254,17 +265,3 @@ def _bounded(name: str, growth: Growth) -> tuple[str, str] | None:
             "nothing, unless that level is too high",
         )
     return f"{name} grew by {height}, then stopped", "nothing, unless that level is too high"
-
-
-def _line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None, amount: str) -> Graph:
-    """With no objects to draw, show the calls that lead to the loss."""
-    boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,)) if in_cell else Box("line", "line not found")]
-    if deeper:
-        boxes.append(Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
-    if facts.operator:
-        boxes.append(Box("operator", facts.operator))
-    title = {"native": "native memory", "resource": "the operating system"}.get(facts.manner, "holder not found")
-    boxes.append(Box("native", facts.place or title, (f"{amount} per run",)))
-    last = len(boxes) - 1
-    arrows = [Arrow(end - 1, end, "never freed" if end == last else "calls", end == last) for end in range(1, last + 1)]
-    return Graph(tuple(boxes), tuple(arrows), len(boxes))

@@ -96,6 +96,9 @@ def _describe_lost(names: Names, region: Region, node: int) -> Facts:
     else:
         facts = Facts("lost", may_be_saved=Trait.MAY_BE_SAVED in names.traits(node))
         origin = Box("native", "no Python object holds it", ("C code has a reference",))
+        if (hider := names.hider(node, region.from_node(node).nodes)) is not None:
+            facts.hiding, facts.library = names.name(hider), names.library(hider)
+            origin = Box("native", f"the {facts.hiding} below", ("refers back to it, unseen by the collector",))
     facts.note_contents(names, line)
     facts.patterns = list(_hook_patterns(names, line) if facts.manner == "hook" else _making_patterns(names, line[0]))
     source = drawing.add_line(drawing.stops(line[:1]), drawing.add(origin), grows=True)

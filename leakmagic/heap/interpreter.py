@@ -6,12 +6,13 @@ import io
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import chain, compress, repeat
-from operator import is_not, itemgetter
+from functools import partial
+from itertools import accumulate, chain, compress, filterfalse, repeat, takewhile
+from operator import eq, is_not, itemgetter
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
-from leakmagic.heap.classes import attributes, class_flags, members
+from leakmagic.heap.classes import attributes, class_flags, class_sizes, members
 
 OLDEST = 2
 HAS_MANAGED_DICT = 1 << 4
@@ -79,9 +80,10 @@ def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> in
     return ends[0]
 
 
-def stream_words(stream: io.StringIO) -> list[int]:
-    """Its C struct. Up to 3.11 that points to lists of what was written, which the collector is not shown."""
-    return memoryview(ctypes.string_at(id(stream), io.StringIO.__basicsize__)).cast("P").tolist()
+def struct_words(obj: object) -> list[int]:
+    """Its C struct, which may point to objects that the collector is not shown."""
+    word = ctypes.sizeof(ctypes.c_void_p)
+    return memoryview(ctypes.string_at(id(obj), class_sizes(type(obj))[0] // word * word)).cast("P").tolist()
 
 
 def tracked(pick: Callable[[list[Any]], list[Any]], generation: int) -> list[Any]:
@@ -118,3 +120,37 @@ def local_variables(frame: FrameType, is_observed: bool = False) -> list[tuple[s
     if type(copy) is dict and not is_observed and sys.getrefcount(copy) <= sys.getrefcount(held_twice):
         deque(map(copy.pop, code.co_varnames + code.co_cellvars + code.co_freevars, repeat(None)), maxlen=0)
     return variables
+
+
+def _call_in_thread(function: Any, frame: FrameType, what: int, argument: int | None) -> int:
+    function(frame, "line", None)
+    return 0
+
+
+_C_TRACE = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_int, ctypes.c_void_p)
+_in_thread = _C_TRACE(_call_in_thread)
+
+
+def trace_all_threads(function: Callable[[FrameType, str, object], Any] | None) -> None:
+    """But for this one, which is left untraced. `function` must replace itself, with `sys.settrace`, when called."""
+    if sys.version_info >= (3, 12):
+        sys._settraceallthreads(function)  # type: ignore[attr-defined]
+        sys.settrace(None)
+        return
+    pointer = ctypes.c_void_p
+
+    def api(name: str, *arguments: Any) -> Any:
+        return ctypes.PYFUNCTYPE(pointer, *arguments)((name, ctypes.pythonapi))
+
+    # What 3.12 does. No thread may end on the way, so it is one C call, in which the collector must not run.
+    first = map(api("PyInterpreterState_ThreadHead", pointer), [api("PyInterpreterState_Get")()])
+    states = takewhile(bool, accumulate(chain(first, repeat(None)), api("PyThreadState_Next", pointer, pointer)))
+    others = filterfalse(partial(eq, api("PyThreadState_Get")()), states)
+    hook = (ctypes.cast(_in_thread, pointer), id(function)) if function else (None, None)
+    set_trace, was_enabled = api("_PyEval_SetTrace", pointer, pointer, pointer), gc.isenabled()
+    try:
+        gc.disable()
+        deque(map(set_trace, others, *map(repeat, hook)), maxlen=0)
+    finally:
+        if was_enabled:
+            gc.enable()

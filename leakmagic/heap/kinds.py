@@ -107,13 +107,6 @@ class Layout(NamedTuple):
     is_opaque: bool = False
 
 
-class OperatorWatch:
-    """Sees each of a library's operators run, on this thread, while it is on."""
-
-    def switch(self, on: bool) -> None:
-        raise NotImplementedError
-
-
 OnOptimizerStep = Callable[[object, Hashable, bool], None]
 """Gets the optimizer, a key for what it optimizes, and whether this is inside a backward pass."""
 OnModuleCall = Callable[[object, str], None]
@@ -210,19 +203,17 @@ class Adapter:
     def is_distributed(self) -> bool:
         return False
 
-    def operator_watch(
-        self, read: Callable[[], int], note: Callable[[str, int], None], faults: Faults
-    ) -> OperatorWatch | None:
-        """`note` gets each operator's name, and the rise in `read` that its results do not explain."""
-        return None
+    def native_names(self, functions: list[str]) -> list[str]:
+        """For each function on a native stack, the innermost first, the name to show; empty if it says nothing."""
+        return functions
+
+    def native_culprits(self, functions: list[str]) -> list[str]:
+        """The operator on such a stack, and then any function of another library in which it loses the memory."""
+        return []
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks | None:
         """`on_step` is called after a step, and `on_call` before a call."""
         return None
-
-    def records_operators(self, code: CodeType) -> bool:
-        """Whether this function starts a trace of its own, which must not see an `OperatorWatch`."""
-        return False
 
     def frees_graphs(self, code: CodeType) -> bool:
         """Whether a thread that waits in this function may be freeing parts of an autograd graph."""

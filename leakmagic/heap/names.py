@@ -14,8 +14,9 @@ from leakmagic.analysis.graph import Integers
 from leakmagic.heap import labels, walk
 from leakmagic.heap.classes import attributes, class_module, class_name, mro
 from leakmagic.heap.handle import Handle, handles_along
-from leakmagic.heap.interpreter import referents
+from leakmagic.heap.interpreter import referents, struct_words
 from leakmagic.heap.kinds import Family, Trait
+from leakmagic.heap.libraries import package_of, with_version
 from leakmagic.heap.links import LONGEST_LINK, OWN_DICT, Step, Via, bare_links, links
 from leakmagic.heap.origin import is_library, is_users_class, is_users_module
 from leakmagic.heap.paths import Path, excerpt
@@ -26,7 +27,7 @@ from leakmagic.report import Box
 # Of a longer path, only the ends can be shown.
 _NAMED_AT_EACH_END = 60
 _SKIPPED = Step(Via.UNNAMED, ("…", 0))
-_LAST_ENTRIES = 4
+_LAST_ENTRIES, _MOST_STRUCTS = 4, 200
 _TABLES = frozenset(map(id, (dict, tuple, CellType)))
 
 
@@ -106,6 +107,21 @@ class Names:
             or self.snapshot.family(node) is not Family.TENSOR
         ]
         return any(Trait.OPAQUE in self.traits(node) for node in examples)
+
+    def hider(self, node: int, among: Integers) -> int | None:
+        """An extension's object whose C struct points to this node, and that does not show that to the collector."""
+        wanted = self._objects[node]
+        for other in among[self.snapshot.are(among, Family.OTHER)][:_MOST_STRUCTS].tolist():
+            obj = self._objects[other]
+            is_suspect = other != node and Trait.OPAQUE in self.traits(other)
+            if is_suspect and id(wanted) in struct_words(obj) and id(wanted) not in map(id, referents(obj)):
+                return int(other)
+        return None
+
+    def library(self, node: int) -> str:
+        """The installed one that its class is from, with its version."""
+        package = package_of(type(self._objects[node]))
+        return package and with_version(package)
 
     def data_bytes(self, storage: int) -> int:
         return int(self.snapshot.nodes["size"][storage]) - self._reader.kind(self._objects[storage]).layout.extra

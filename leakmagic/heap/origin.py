@@ -42,6 +42,10 @@ def is_our_code(code: CodeType) -> bool:
     return code.co_filename.startswith(_OUR_FOLDER)
 
 
+def is_our_file(filename: str) -> bool:
+    return filename.startswith(_OUR_FOLDER)
+
+
 @lru_cache(maxsize=4096)
 def is_library(filename: str) -> bool:
     return filename.startswith((_STANDARD_LIBRARY, *_GENERATED)) or _INSTALLED.match(filename) is not None

@@ -18,7 +18,7 @@ from leakmagic.analysis.history import NAMESPACE, RootInfo, Totals
 from leakmagic.faults import pinning_nothing
 from leakmagic.heap import walk
 from leakmagic.heap.classes import class_module, class_name
-from leakmagic.heap.interpreter import OLDEST, item_at, referents, stream_words, tracked
+from leakmagic.heap.interpreter import OLDEST, item_at, referents, struct_words, tracked
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.origin import is_our_code, is_our_module, is_users_class
 from leakmagic.heap.reader import Reader
@@ -321,7 +321,8 @@ class _Walk:
         if self._since is not None:
             self._unheld = list(compress(unreached[:-1], (~is_held).tolist()))
         streams = np.flatnonzero(np.isin(self._heap.array(walk.NODES)["kind"], list(self._reader.text_streams)))
-        buffers = {word for node in streams.tolist() for word in stream_words(self._snapshot.objects[node])}
+        # Up to 3.11 a stream has lists of what was written.
+        buffers = {word for node in streams.tolist() for word in struct_words(self._snapshot.objects[node])}
         held = [obj for obj in held if id(obj) not in buffers]
         for adapter in self._reader.adapters:
             held = list(filterfalse(adapter.is_incidental, held))

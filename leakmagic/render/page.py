@@ -132,6 +132,8 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
     if finding._chain:
         parts.append('<p class="lm-faint">held by:</p><pre>' + "\n".join(map(markup, chain_lines(finding))) + "</pre>")
     parts.append(_faint(*finding._remarks))
+    if stack := wording.stack_lines(finding):
+        parts.append('<p class="lm-faint">allocated in:</p><pre>' + "\n".join(map(markup, stack)) + "</pre>")
     if report is None or len(report.findings) > 1:
         warmups = report._warmups if report else 0
         parts.append(

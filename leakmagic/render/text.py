@@ -48,4 +48,6 @@ def _details(finding: Finding) -> Iterator[str]:
     yield from chain_lines(finding)
     yield from finding._remarks
     yield from (f"{introduction}  {code}".rstrip() for introduction, code in wording.blamed_lines(finding))
+    if stack := wording.stack_lines(finding):
+        yield from ("allocated in:", *(f"  {line}" for line in stack))
     yield f"fix: {finding.advice}"

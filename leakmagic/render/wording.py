@@ -80,7 +80,7 @@ def finding_amount(finding: Finding, report: Report | None = None) -> str:
 
 def blamed_lines(finding: Finding) -> Iterator[tuple[str, str]]:
     """Each line's introduction and its code."""
-    verb = "made" if finding.kind in ("native", "cycle") or not finding.path else "stored"
+    verb = finding._verb or ("made" if finding.kind in ("native", "cycle") or not finding.path else "stored")
     if finding.cell_line:
         yield f"{verb} by line {finding.cell_line.line}:", finding.cell_line.code
     elif not finding.source_line:
@@ -90,6 +90,12 @@ def blamed_lines(finding: Finding) -> Iterator[tuple[str, str]]:
     if built := finding._built_by:
         place = "" if built.file == THIS_CELL else f"{built.file}, "
         yield f"graph built by {place}line {built.line}:", built.code
+
+
+def stack_lines(finding: Finding) -> list[str]:
+    """As a traceback reads, the innermost last."""
+    width = max((len(frame.function) for frame in finding.native_stack), default=0)
+    return [f"{frame.function:{width}}  {frame.library}".rstrip() for frame in reversed(finding.native_stack)]
 
 
 def ignored_lines(report: Report) -> list[str]:

@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from leakmagic.adapters.torch import devices
+from leakmagic.adapters.torch import devices, operators
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
-from leakmagic.adapters.torch.operators import DispatchMode, ModeStack
 from leakmagic.adapters.torch.steps import TorchSteps
 from leakmagic.adapters.torch.storages import STORAGE_OVERHEAD, DeviceMemory, Storages
 from leakmagic.adapters.torch.tensors import REFUSALS, TENSOR_OVERHEAD, Tensors
@@ -22,14 +21,11 @@ from leakmagic.heap.kinds import (
     Mode,
     OnModuleCall,
     OnOptimizerStep,
-    OperatorWatch,
     StepHooks,
     Trait,
 )
 
 _AUTOGRAD = re.compile(r"[/\\]torch[/\\]autograd[/\\]")
-# These record the operators that they see.
-_RECORDERS = re.compile(r"[/\\]torch[/\\](?:_export|_functorch|export|fx|jit|onnx)[/\\]")
 
 
 class Torch(Adapter):
@@ -155,18 +151,14 @@ class Torch(Adapter):
         distributed = self._module.distributed
         return bool(distributed.is_available() and distributed.is_initialized())
 
-    def operator_watch(
-        self, read: Callable[[], int], note: Callable[[str, int], None], faults: Faults
-    ) -> OperatorWatch | None:
-        stack = ModeStack(self._module)
-        return DispatchMode(stack, self._tensors, read, note, faults) if stack.works and stack.is_safe else None
+    def native_names(self, functions: list[str]) -> list[str]:
+        return operators.respelled(functions)
+
+    def native_culprits(self, functions: list[str]) -> list[str]:
+        return operators.culprits(functions)
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks:
         return TorchSteps(self._module, self.hidden_from_compiler, on_step, on_call, faults)
-
-    def records_operators(self, code: CodeType) -> bool:
-        # Libraries often ask `is_tracing()` and the like, which starts nothing.
-        return bool(_RECORDERS.search(code.co_filename)) and not code.co_name.lstrip("_").startswith("is_")
 
     def frees_graphs(self, code: CodeType) -> bool:
         return code.co_name in ("_engine_run_backward", "backward", "grad") and bool(_AUTOGRAD.search(code.co_filename))
@@ -175,7 +167,6 @@ class Torch(Adapter):
         lacks = {
             "what each autograd node saves": has_nodes and not self._nodes.shows_saved,
             "the line that built the graph": has_nodes and self._nodes.next_number() is None,
-            "the operator that takes native memory": has_native and not ModeStack(self._module).works,
             "the CUDA allocator's own count, and how much of the device is free": devices.hides_counts(self._module),
         }
         details = "; ".join(detail for detail, is_lacking in lacks.items() if is_lacking)

@@ -1,0 +1,161 @@
+"""Traces two runs with the tool that sees a heap. What the first allocates and the second does not free is lost."""
+
+import gc
+import json
+import mmap
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from leakmagic.blame.source import Site, Stack, site_of
+from leakmagic.blame.trace import Tracer
+from leakmagic.faults import Faults
+
+RUNS = 2
+NATIVE_STACK, ALLOCATING_LINE = "the native stack", "the line that allocates"
+_MARK = 7_777_777
+_READING_SECONDS = 120
+_DEEPEST = 100
+
+
+class Survivors(NamedTuple):
+    """What one stack allocated in a run, and still has a run later."""
+
+    places: Stack
+    size: int
+    blocks: int = 0
+    examples: Sequence[tuple[int, int]] = ()
+    """Addresses and sizes."""
+    frames: Sequence[tuple[str, str]] = ()
+    """Native functions and their files, the innermost first."""
+    is_mapped: bool = False
+
+
+class Allocations:
+    """Two traced runs. Whatever happens, call `close` afterwards."""
+
+    detail = ALLOCATING_LINE
+
+    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults) -> None:
+        self._is_top, self._faults = is_top, faults
+        self._tops: list[CodeType] = []
+        self._open = ExitStack()
+        self.survivors: list[Survivors] = []
+
+    def tracers(self, first: Tracer | None = None) -> Iterator[Tracer]:
+        first, is_on = first or Tracer(self._is_top, self._faults, top_only=True), False
+        with self._faults.losing(self.detail):
+            is_on = self._start()
+        if is_on:
+            yield first
+            self._tops = list(first.top_codes.values())
+            with self._faults.losing(self.detail):
+                self._end_first_run()
+            yield Tracer(self._is_top, self._faults, top_only=True)
+            with self._faults.losing(self.detail):
+                self._finish()
+        self.close()
+
+    def site(self, places: Stack) -> Site:
+        return site_of(places, self._tops)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _start(self) -> bool:
+        raise NotImplementedError
+
+    def _end_first_run(self) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> None:
+        raise NotImplementedError
+
+
+class PythonAllocations(Allocations):
+    """By tracemalloc, which also sees numpy's data. If the user has started it, it is only read."""
+
+    def _start(self) -> bool:
+        if not tracemalloc.is_tracing():
+            self._open.callback(tracemalloc.stop)
+            tracemalloc.start(_DEEPEST)
+        return True
+
+    def _end_first_run(self) -> None:
+        gc.collect()
+        self._open.callback(vars(self).pop, "_before", None)
+        self._before = tracemalloc.take_snapshot()
+
+    def _finish(self) -> None:
+        gc.collect()
+        before, after = self._before, tracemalloc.take_snapshot()
+        self.close()
+        self.survivors = [
+            Survivors(places(one.traceback), one.size_diff, one.count_diff)
+            for one in after.compare_to(before, "traceback")
+            if one.count_diff > 0 and one.traceback[-1].filename != tracemalloc.__file__
+        ]
+
+
+def places(traceback: tracemalloc.Traceback | None) -> Stack:
+    return tuple((frame.filename, frame.lineno) for frame in traceback or ())
+
+
+def has_memray() -> bool:
+    return find_spec("memray") is not None
+
+
+class NativeAllocations(Allocations):
+    """By memray."""
+
+    detail = NATIVE_STACK
+
+    @staticmethod
+    def is_possible() -> bool:
+        """It takes every thread's profile function, and so would end a profiler's work, or another tracker's."""
+        return sys.getprofile() is None and threading.getprofile() is None and has_memray()
+
+    def _start(self) -> bool:
+        import memray
+
+        self._capture = Path(self._open.enter_context(tempfile.TemporaryDirectory()), "capture")
+        self._tracking = self._open.enter_context(ExitStack())
+        destination: Any = memray.FileDestination(self._capture, compress_on_exit=False)
+        self._tracking.enter_context(memray.Tracker(destination=destination, native_traces=True))
+        return True
+
+    def _end_first_run(self) -> None:
+        mmap.mmap(-1, _MARK).close()
+
+    def _finish(self) -> None:
+        gc.collect()
+        self._tracking.close()
+        # With those servers named, memray would download symbols.
+        environment = {**os.environ, "DEBUGINFOD_URLS": "", "PYTHONPATH": _folder_of("memray")}
+        script = Path(__file__).with_name("capture.py")
+        done = subprocess.run(
+            [sys.executable, script, self._capture, str(_MARK)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=True,
+            cwd=self._capture.parent,
+            env=environment,
+            timeout=_READING_SECONDS,
+        )
+        self.survivors = [
+            Survivors(tuple(map(tuple, one["python"])), one["size"], 0, one["blocks"], one["native"], one["is_mapped"])
+            for one in json.loads(done.stdout)
+        ]
+
+
+def _folder_of(package: str) -> str:
+    return str(Path(sys.modules[package].__path__[0]).parent)

@@ -1,0 +1,178 @@
+"""Finds the line on which an object's reference count rises by more than its referrers explain."""
+
+import inspect
+import sys
+import time
+import tracemalloc
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from leakmagic.blame import bytecode
+from leakmagic.blame.allocations import places
+from leakmagic.blame.source import Site, Spot, Stack
+from leakmagic.blame.trace import USERS_FRAMES, Probe, Tracer
+from leakmagic.faults import Faults
+from leakmagic.heap.classes import class_name, is_a
+from leakmagic.heap.interpreter import referents
+from leakmagic.heap.kinds import Family, Mode
+from leakmagic.heap.libraries import package_of, package_of_file
+from leakmagic.heap.reader import Reader
+
+_MOST_OBJECTS, _DEEPEST, _LONGEST, _ENDS = 400, 3, 20_000, 8
+_VISITS = 2
+"""A line in a loop is measured only so often."""
+_UNWATCHED = (Family.CLASS, Family.MODULE, Family.FRAME, Family.NODE, Family.STORAGE)
+_CALLED = (Family.CLASS, Family.MODULE, Family.FUNCTION)
+
+
+class Rise(NamedTuple):
+    """A reference to an object that we could not see, and that was still there when we last looked."""
+
+    site: Site
+    address: int
+    name: str
+    """Of the object's class."""
+    origin: Stack
+    """Where the object was allocated, if tracemalloc saw that."""
+    is_new: bool
+    """The line that made the object left it so."""
+
+
+class ReferenceTracer(Tracer):
+    """Watches what the variables of the user's code lead to within a few steps. Between lines it holds none of it."""
+
+    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults, reader: Reader) -> None:
+        super().__init__(is_top, faults)
+        self._level, self._reader = USERS_FRAMES, reader
+        self._before: dict[int, tuple[int, dict[int, int]]] = {}  # by frame address, its line and the counts
+        self._seen = Counter[Spot]()
+        self._rises: dict[tuple[int, str], list[Rise]] = defaultdict(list)
+        self._result: list[object] = []
+        self._called: dict[Spot, set[str]] = defaultdict(set)
+        self._named: dict[Spot, set[str]] = defaultdict(set)
+
+    @property
+    def rises(self) -> list[Rise]:
+        """Of each object, the earliest and so the innermost first."""
+        return [rise for rises in self._rises.values() for rise in rises]
+
+    def packages(self, place: tuple[str, int]) -> list[str]:
+        """The libraries that a line calls or, if we saw none, whose objects it uses."""
+        for table in (self._called, self._named):
+            found = (packages for spot, packages in table.items() if (spot.code.co_filename, spot.line) == place)
+            if packages := sorted(set().union(*found) - {""}):
+                return packages
+        return []
+
+    def _start_frame(self, frame: FrameType) -> Any:
+        if (caller := frame.f_back) is not None and id(caller) in self._before:
+            self._called[Spot(caller.f_code, caller.f_lineno)].add(package_of_file(frame.f_code.co_filename))
+        return super()._start_frame(frame)
+
+    def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._with_result(super()._on_top_event, frame, event, argument)
+
+    def _on_users_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._with_result(super()._on_users_event, frame, event, argument)
+
+    def _with_result(self, handle: Callable[..., None], frame: FrameType, event: str, argument: object) -> None:
+        self._result = [argument] * (event == "return")
+        try:
+            handle(frame, event, None)
+        finally:
+            self._result = []
+
+    def _on_line(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
+        if event != "exception":  # the operands of the call that raised are still on the stack
+            started, spot = time.perf_counter(), Spot(frame.f_code, frame.f_lineno or 0)
+            self._seen[spot] += event == "line"
+            is_measured = event == "line" and self._seen[spot] <= _VISITS
+            if is_measured or id(frame) in self._before:
+                with self._reader.reading():
+                    self._measure(frame, spot if is_measured else None)
+            self._spend(time.perf_counter() - started)
+        super()._on_line(frame, event, level, probes)
+
+    def _measure(self, frame: FrameType, coming: Spot | None) -> None:
+        objects, counts = self._unexplained(frame)
+        line, before = self._before.pop(id(frame), (0, None))
+        for obj in objects if before is not None else ():
+            assert before is not None
+            if change := counts[id(obj)] - before.get(id(obj), 0):
+                self._note(frame, line, obj, change, is_new=id(obj) not in before)
+        if coming:
+            self._before[id(frame)] = coming.line, counts
+            self._note_libraries(frame, coming)
+
+    def _note(self, frame: FrameType, line: int, obj: object, change: int, is_new: bool) -> None:
+        """A fall undoes the latest rise, as when a call over several lines takes its arguments off the stack."""
+        if any(obj is result for result in self._result):
+            return
+        rises = self._rises[id(obj), name := class_name(type(obj))]
+        if change < 0 and not is_new:
+            del rises[change:]
+        elif change > 0 and ((origin := places(tracemalloc.get_object_traceback(obj))) or not is_new):
+            line = bytecode.line_of_call(frame.f_code, line)
+            site = Site(Spot(frame.f_code, line)) if self._is_top(frame) else self._site(frame, line)
+            rises += [Rise(site, id(obj), name, origin, is_new)] * min(change, _ENDS)
+
+    def _note_libraries(self, frame: FrameType, spot: Spot) -> None:
+        names = bytecode.loaded_names(spot)
+        for name, value, _ in _variables(frame):
+            if name in names:
+                is_called = self._reader.family(value) in _CALLED or callable(value)
+                (self._called if is_called else self._named)[spot].add(package_of(value))
+
+    def _unexplained(self, frame: FrameType) -> tuple[list[object], dict[int, int]]:
+        objects, known = self._near(frame)
+        objects.append([])  # for its count, which has our own references alone
+        counts = list(map(sys.getrefcount, objects))
+        pairs = zip(map(id, objects), counts, strict=True)
+        return objects[:-1], {address: count - counts[-1] - known[address] for address, count in pairs}
+
+    def _near(self, frame: FrameType) -> tuple[list[object], Counter[int]]:
+        """With the references to each that lie among them."""
+        known, found, level = Counter[int](), dict[int, object](), self._result[:]
+        for _, value, references in _variables(frame):
+            known[id(value)] += references
+            level.append(value)
+        for depth in range(_DEEPEST + 1):
+            below: list[object] = []
+            for obj in level:
+                kind = self._reader.kind(obj)
+                is_watched = kind.layout.family not in _UNWATCHED and kind.rule.mode > Mode.INT and obj is not None
+                if is_watched and id(obj) not in found and len(found) < _MOST_OBJECTS:
+                    found[id(obj)] = obj
+                    children = self._children(obj) if depth < _DEEPEST else []
+                    known.update(map(id, children))
+                    below += children if len(children) <= 8 * _ENDS else children[:_ENDS] + children[-_ENDS:]
+            level = below
+        return list(found.values()), known
+
+    def _children(self, obj: object) -> list[object]:
+        kind = self._reader.kind(obj)
+        if kind.layout.family is Family.FUNCTION:  # its globals would crowd out all else
+            return [obj.__closure__]  # type: ignore[attr-defined]
+        if kind.layout.family is Family.TENSOR or self._reader.length(obj) > _LONGEST * (kind.rule.mode > Mode.LEAF):
+            return []
+        return (referents(obj) if kind.rule.mode > Mode.LEAF else []) + (kind.rule.hidden or _nothing)(obj)
+
+
+def _nothing(obj: object) -> list[Any]:
+    return []
+
+
+def _variables(frame: FrameType) -> Iterator[tuple[str, object, int]]:
+    """Those that its code names, with the references that each has. Before 3.13 a frame keeps a copy of its locals."""
+    code, own = frame.f_code, frame.f_locals
+    if _is_function(code):
+        yield from ((name, value, 1 + (type(own) is dict)) for name, value in list(own.items()))
+    scopes: Sequence[Any] = [frame.f_globals] + [own] * (not _is_function(code) and own is not frame.f_globals)
+    for scope in (one for one in scopes if is_a(one, dict)):
+        yield from ((name, dict.get(scope, name), 1) for name in code.co_names if dict.__contains__(scope, name))
+
+
+def _is_function(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_OPTIMIZED)

@@ -1,0 +1,222 @@
+"""What traced allocations and reference counts say of growth that no holder explains."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import TypeVar
+
+import numpy as np
+
+from leakmagic import adapters
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.growth import Growth, Place
+from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.analysis.trend import Shape
+from leakmagic.blame import stacks
+from leakmagic.blame.allocations import RUNS, Allocations, NativeAllocations, PythonAllocations, Survivors
+from leakmagic.blame.references import ReferenceTracer, Rise
+from leakmagic.blame.source import Site, Spot, Stack, users_spot
+from leakmagic.blame.trace import Tracer
+from leakmagic.faults import Faults
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.libraries import package_of_file, with_version
+from leakmagic.heap.origin import is_our_file
+from leakmagic.heap.reader import Reader
+from leakmagic.heap.region import regions
+from leakmagic.heap.snapshot import Snapshot
+from leakmagic.report import NativeFrame
+
+T = TypeVar("T")
+_SMALL_BLOCK, _ALIGNMENT = 512, 16
+"""Python's own allocator serves up to this size, in such steps."""
+_MOST_LIBRARIES = 3
+
+
+@dataclass
+class Traced:
+    """Of one growth."""
+
+    allocated: Site | None = None
+    taken: Site | None = None
+    """Where the reference that keeps it was taken."""
+    lost: str = ""
+    """The class of the object that it was taken to."""
+    others: Sequence[Spot] = ()
+    """More lines on which that object's count rose."""
+    library: str = ""
+    """With its version."""
+    stack: tuple[NativeFrame, ...] = ()
+    culprits: Sequence[str] = ()
+    """The functions that sum up the stack, the outermost first."""
+    is_an_operators: bool = False
+    """It is lost inside an operator, and so is none of its results."""
+    block_bytes: int = 0
+
+
+def _is_steady(growth: Growth) -> bool:
+    return growth.shape is Shape.GROWING and growth.trend.wait == 1
+
+
+def is_native(growth: Growth) -> bool:
+    return growth.source in (MALLOC, RESIDENT) and _is_steady(growth)
+
+
+def _may_be_objects(growth: Growth) -> bool:
+    is_lost = growth.place is Place.UNNAMED and not growth.nodes
+    return (is_lost or growth.source in (MALLOC, BLOCKS)) and _is_steady(growth)
+
+
+class Remainders:
+    """Whatever happens, call `close` afterwards."""
+
+    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults) -> None:
+        self._is_top, self._faults = is_top, faults
+        self._native, self._python = NativeAllocations(is_top, faults), PythonAllocations(is_top, faults)
+        self._references: ReferenceTracer | None = None
+        self.seconds_per_run = 0.0
+
+    def wants_stack(self, growth: Growth) -> bool:
+        return is_native(growth) and NativeAllocations.is_possible()
+
+    def _wants_objects(self, growth: Growth) -> bool:
+        return _may_be_objects(growth) and self.seconds_per_run < limits.SLOWEST_TRACED_SECONDS
+
+    def runs_needed(self, growths: Sequence[Growth]) -> int:
+        return RUNS * (any(map(self.wants_stack, growths)) + any(map(self._wants_objects, growths)))
+
+    def native_tracers(self, growths: Sequence[Growth], runs_left: Callable[[], float]) -> Iterator[Tracer]:
+        if any(map(self.wants_stack, growths)) and runs_left() >= RUNS:
+            yield from self._native.tracers()
+
+    def python_tracers(
+        self, growths: Sequence[Growth], runs_left: Callable[[], float], reader: Reader
+    ) -> Iterator[Tracer]:
+        if any(map(self._wants_objects, growths)) and runs_left() >= RUNS:
+            self._references = ReferenceTracer(self._is_top, self._faults, reader)
+            yield from self._python.tracers(self._references)
+
+    def close(self) -> None:
+        self._native.close()
+        self._python.close()
+
+    def traced(self, snapshot: Snapshot, growth: Growth, counted: Site | None) -> Traced:
+        """`counted` is where the counter rose. The snapshot tells which survivors have a holder."""
+        found = Traced()
+        if is_native(growth) and self._native.survivors:
+            self._add_stack(found, snapshot, growth)
+        if _may_be_objects(growth) and self._references:
+            self._add_objects(found, snapshot, growth, found.allocated or counted)
+        if site := found.taken or (None if found.library else found.allocated or counted):
+            found.library = " or ".join(map(with_version, self._packages(site)[:_MOST_LIBRARIES]))
+        return found
+
+    def _packages(self, site: Site) -> list[str]:
+        if site.calls and (package := package_of_file(site.calls[-1].code.co_filename)):
+            return [package]
+        spot = site.calls[-1] if site.calls else site.top
+        return self._references.packages((spot.code.co_filename, spot.line)) if spot and self._references else []
+
+    def _add_stack(self, found: Traced, snapshot: Snapshot, growth: Growth) -> None:
+        held, groups = _addresses(snapshot), defaultdict(list)
+        for one in _users(self._native):
+            if one.is_mapped is (growth.source == RESIDENT) and not _is_held(one, held):
+                frames = stacks.own_frames(one.frames)
+                functions = [name for name, _ in frames]
+                named = (adapter.native_culprits(functions) for adapter in adapters.loaded())
+                culprits = next(filter(None, named), None) or [*filter(None, [stacks.entry_point(frames)])]
+                groups[one.places, tuple(culprits)].append((one.size, frames))
+        sizes = {key: sum(size for size, _ in rows) for key, rows in groups.items()}
+        if (key := _accounting_for(growth.bytes_per_run, sizes)) is None:
+            return
+        frames, found.culprits = max(groups[key], key=lambda row: row[0])[1], key[1]
+        found.allocated, found.is_an_operators = self._native.site(key[0]), len(found.culprits) > 1
+        if package := next(filter(None, (package_of_file(file) for _, file in frames[:1])), ""):
+            found.library = with_version(package)
+        functions = [name for name, _ in frames]
+        for adapter in adapters.loaded():
+            functions = adapter.native_names(functions)
+        frames = [(name, file) for name, (_, file) in zip(functions, frames, strict=True) if name]
+        found.stack = stacks.folded(list(dict.fromkeys(frames)), found.culprits)
+
+    def _add_objects(self, found: Traced, snapshot: Snapshot, growth: Growth, site: Site | None) -> None:
+        survivors = {one.places: one for one in _users(self._python)}
+        if rises := self._lost(snapshot, growth, survivors, site):
+            found.taken, found.lost, found.stack = rises[0].site, rises[0].name, ()
+            lines = {*rises[0].site.calls, rises[0].site.top}
+            others = (users_spot(one.site) for one in rises if one.address == rises[0].address)
+            found.others = [spot for spot in dict.fromkeys(others) if spot and spot not in lines]
+            found.allocated = self._python.site(rises[0].origin) if rises[0].origin else found.allocated
+        elif growth.source == BLOCKS:
+            small = {key: one.blocks for key, one in survivors.items() if one.size <= _SMALL_BLOCK * one.blocks}
+            if (key := _accounting_for(growth.count, small)) is not None:
+                found.allocated = self._python.site(key)
+                found.block_bytes = _ALIGNMENT * math.ceil(round(survivors[key].size / small[key]) / _ALIGNMENT)
+        elif found.allocated is None:
+            key = _accounting_for(growth.bytes_per_run, {key: one.size for key, one in survivors.items()})
+            # What a holder keeps survives too, so only the counter's own line will do.
+            if key is not None and (growth.source is None or (site and _is_on(self._python.site(key), site))):
+                found.allocated = self._python.site(key)
+
+    def _lost(
+        self,
+        snapshot: Snapshot,
+        growth: Growth,
+        survivors: dict[Stack, Survivors],
+        site: Site | None,
+    ) -> list[Rise]:
+        """The rises of objects that are part of this growth."""
+        rises = sorted(self._references.rises if self._references else (), key=lambda one: one.is_new)
+        if growth.place is Place.UNNAMED:
+            (region,) = regions(snapshot, [growth.anchors])
+            addresses = set(snapshot.addresses[region.members].tolist())
+            return [one for one in rises if one.address in addresses and _is_still(snapshot, one)]
+        # No walk finds one that the collector does not track. Such objects pile up where it was allocated.
+        return [
+            one
+            for one in rises
+            if (alike := survivors.get(one.origin)) and not _is_still(snapshot, one)
+            if alike.size >= limits.ACCOUNTED * growth.bytes_per_run
+            or (site and _is_on(self._python.site(one.origin), site))
+        ]
+
+
+def _users(allocations: Allocations) -> Iterator[Survivors]:
+    """Less our own, from within a run or between the two."""
+    for one in allocations.survivors:
+        own = one.places[-1:] if allocations.site(one.places).top else one.places
+        if not any(is_our_file(file) for file, _ in own):
+            yield one
+
+
+def _is_on(first: Site, second: Site) -> bool:
+    """A counter is read only on the top lines."""
+    return first.top is not None and first.top == second.top
+
+
+def _is_still(snapshot: Snapshot, rise: Rise) -> bool:
+    node = snapshot.find(rise.address)
+    return node is not None and snapshot.reader.kind(snapshot.objects[node]).name == rise.name
+
+
+def _addresses(snapshot: Snapshot) -> np.ndarray:
+    """Of every object and buffer, in order."""
+    buffers = (snapshot.host_buffers(family, 0).values() for family in (Family.ARRAY, Family.STORAGE))
+    starts = np.array([address for found in buffers for address, _, _ in found], np.uint64)
+    return np.sort(np.concatenate([snapshot.addresses, starts]))
+
+
+def _is_held(survivors: Survivors, addresses: np.ndarray) -> bool:
+    starts, sizes = np.array(survivors.examples, np.uint64).T
+    return bool((addresses.searchsorted(starts + sizes) > addresses.searchsorted(starts)).mean() > 1 / 2)
+
+
+def _accounting_for(growth: float, sizes: dict[T, int]) -> T | None:
+    """The largest, if all add up to the growth. If they are more than that, the only one that matches it."""
+    if sum(sizes.values()) > (1 + limits.ACCOUNTED) * growth:
+        sizes = {key: size for key, size in sizes.items() if abs(size - growth) <= limits.MATCHING * growth}
+        return next(iter(sizes)) if len(sizes) == 1 else None
+    largest = max(sizes, key=sizes.__getitem__, default=None)
+    is_enough = largest is not None and sizes[largest] >= limits.MATCHING * growth
+    return largest if is_enough and sum(sizes.values()) >= limits.ACCOUNTED * growth else None

@@ -1,0 +1,59 @@
+"""Explains memory that no walk reaches, from its counter and from what tracing showed."""
+
+from collections.abc import Iterator
+
+from leakmagic.analysis.growth import Growth
+from leakmagic.blame.lines import Blamed
+from leakmagic.blame.remainders import Traced
+from leakmagic.blame.source import Site, Spot, source_line, users_spot
+from leakmagic.explain.facts import Facts
+from leakmagic.report import THIS_CELL, Arrow, Box, CellLine, Graph, SourceLine
+from leakmagic.targets.target import Target
+from leakmagic.units import plural, spell_bytes
+
+
+def describe_counter(growth: Growth, blamed: Blamed) -> Facts:
+    assert growth.source
+    traced = blamed.traced
+    facts = Facts("lost" if traced.lost else "native", stored=traced.lost, source=growth.source.kind)
+    facts.place = "" if growth.source.kind == "malloc" else growth.source.name
+    unit = growth.bytes_per_run / growth.count if growth.count else 1
+    facts.remarks += (f"line {line} takes {spell_bytes(unit * size)} of it" for line, size in blamed.other_lines)
+    if growth.source.kind == "blocks":
+        each = f" of {traced.block_bytes} B" if traced.block_bytes else ""
+        guess = "" if each else ", charged as numbers: they may be larger"
+        facts.remarks.append(f"{plural(growth.count, 'block')}{each} per run{guess}")
+    return facts
+
+
+def trace_remarks(target: Target, traced: Traced, site: Site | None) -> Iterator[str]:
+    """On the lines other than the one that is blamed."""
+    made = users_spot(traced.allocated) if traced.allocated else None
+    if made and site and _place(made) != _place(users_spot(site) or made):
+        yield f"it is allocated by {_spelled(target, made)}"
+    yield from (f"its reference count also rose on {_spelled(target, spot)}" for spot in traced.others)
+
+
+def _place(spot: Spot) -> tuple[str, int]:
+    return spot.code.co_filename, spot.line
+
+
+def _spelled(target: Target, spot: Spot) -> str:
+    line = source_line(target, spot)
+    assert line
+    return f"{'' if line.file == THIS_CELL else line.file + ', '}line {line.line}:  {line.code}"
+
+
+def line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None, traced: Traced, amount: str) -> Graph:
+    """With no objects to draw, show the calls that lead to the loss."""
+    boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,)) if in_cell else Box("line", "line not found")]
+    if deeper:
+        boxes.append(Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
+    for frame in reversed(traced.stack):
+        kind = "operator" if frame.function in traced.culprits else "object" if frame.library else "repeat"
+        boxes.append(Box(kind, frame.function, (frame.library,) * bool(frame.library)))  # type: ignore[arg-type]
+    titles = {"native": "native memory", "resource": "the operating system", "lost": facts.stored}
+    boxes.append(Box("native", facts.place or titles.get(facts.manner, "holder not found"), (f"{amount} per run",)))
+    last, loss = len(boxes) - 1, "never released" if traced.taken else "never freed"
+    arrows = [Arrow(end - 1, end, loss if end == last else "calls", end == last) for end in range(1, last + 1)]
+    return Graph(tuple(boxes), tuple(arrows), len(boxes))
