@@ -292,6 +292,16 @@ WITH_TORCH = [
 ]
 # These say where to look, and name no edit. test_native.py, test_faults.py and test_cases.py meet them.
 POINTERS = ("check the code that it runs", "C++ code holds these", "check smaller parts", "free the graphs that other")
+# test_remainders.py and test_threads.py follow these, which need an extension or a library.
+ELSEWHERE = (
+    "C code in {library}",
+    "native code in {library}",
+    "a reference to the {stored} is taken",
+    "unlink the {hiding}",
+    "a slice or an element",
+    "drop entries from",
+    "remove and close each",
+)
 ROWS = [pytest.param(start, PLAIN + setup, *cells, id=start) for start, setup, *cells in WITHOUT_TORCH]
 SINCE = {
     "the collector cannot see this cycle": "2.0",
@@ -327,6 +337,6 @@ def test_following_the_advice_ends_the_leak(kernel, start, setup, leaky, followe
 
 @pytest.mark.fast
 def test_every_rule_is_followed_above():
-    starts = (*POINTERS, *(row[0] for row in WITHOUT_TORCH + WITH_TORCH))
+    starts = (*POINTERS, *ELSEWHERE, *(row[0] for row in WITHOUT_TORCH + WITH_TORCH))
 
     assert [rule.advice for rule in RULES if not rule.advice.startswith(starts)] == []

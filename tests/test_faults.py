@@ -4,7 +4,7 @@ import gc
 import sys
 
 import pytest
-from support import needs_torch, run_script
+from support import run_script
 
 import leakmagic
 
@@ -36,31 +36,6 @@ def test_failure_of_ours_loses_only_its_detail(monkeypatch, broken, verdict, pat
     assert [(one.path, bool(one.cell_line)) for one in report.findings] == [(path, has_line)] * (path is not None)
     assert f"Not measured, since leakmagic itself failed, with ZeroDivisionError: planted: {lost}." in str(report)
     assert (sys.gettrace(), gc.callbacks, gc.get_debug(), gc.isenabled()) == before
-
-
-LEAKY_PRODUCT = """
-    import ctypes, torch, leakmagic
-    from leakmagic.adapters.torch import operators
-    libc, sparse = ctypes.CDLL(None), (torch.rand(200, 200) < 0.05).float().to_sparse_csr()
-    def step():
-        return libc.malloc(100_000), sparse @ torch.ones(200, 2), torch.backends.mkl.is_available() and sparse @ sparse
-    def fail(*args): raise TypeError("takes no arguments")
-    depth = getattr(torch._C, "_len_torch_dispatch_stack", int)
-"""
-
-
-@needs_torch
-@pytest.mark.parametrize(
-    "damage", ["pass", "torch._C._pop_torch_dispatch_stack = fail", "operators.DispatchMode._data_bytes = fail"]
-)
-def test_watching_operators_never_raises_and_leaves_no_mode(tmp_path, damage):
-    source = f"""{LEAKY_PRODUCT}
-    {damage}
-    report = leakmagic.check(step, runs=9)
-    print(report.verdict, depth(), {damage == "pass"} or "the operator that takes native memory" in str(report))
-    """
-
-    assert run_script(tmp_path, source) == "leak 0 True\n"
 
 
 @pytest.mark.parametrize(

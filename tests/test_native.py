@@ -84,49 +84,42 @@ table, scores = rows(), rows()[["score"]]
 
 @pytest.fixture
 def leaky_csr_product(kernel):
+    pytest.importorskip("memray")
     if kernel.ok("import torch; print(torch.backends.mkl.is_available())").stdout != "True\n":
         pytest.skip("only MKL builds have this leak")
 
 
 @needs_torch("2.1")
-def test_operator_and_its_layouts_are_named(kernel, leaky_csr_product):
+def test_operator_and_the_function_that_it_calls_are_named(kernel, leaky_csr_product):
     kernel.ok("import sys, torch; dense = (torch.rand(200, 200) < 0.05).float(); sparse = dense.to_sparse_csr()")
 
-    report = kernel.check("mixed = sparse @ dense\nboth = (sparse @ sparse) @ dense")
+    report = kernel.check("mixed = sparse @ dense\nboth = (sparse @ sparse) @ dense", "-n 8")
 
-    assert "aten.mm(sparse_csr, sparse_csr)" in report.findings[0].summary
+    assert "aten.mm → mkl_sparse_spmm" in report.findings[0].summary, str(report)
     assert report.findings[0].cell_line.line == 3
-    state = "print(torch._C._len_torch_dispatch_stack(), 'torch._dynamo' in sys.modules)"
-    assert kernel.ok(state).stdout == "0 False\n"
+    assert {frame.library for frame in report.findings[0].native_stack} - {""} == {"libtorch_cpu.so"}
+    assert kernel.ok("print('torch._dynamo' in sys.modules)").stdout == "False\n"
 
 
-@needs_torch("2.1")
-def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel, leaky_csr_product):
-    kernel.ok("import torch; sparse = (torch.rand(400, 400) < 0.05).float().to_sparse_csr(); log = []")
+def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel):
+    pytest.importorskip("memray")
+    kernel.ok(LIBC + "log, text = [], b'x' * 500_000")
+    cell = "libc.strdup(text)\nlog.append([])"
 
-    short, ample = (kernel.check("both = sparse @ sparse\nlog.append([])", f"-n {runs}") for runs in (8, 12))
+    short, ample, ignoring = (kernel.check(cell, options) for options in ("-n 8", "-n 12", "-n 8 --ignore log"))
 
     for report in (short, ample):
-        assert "aten.mm(sparse_csr, sparse_csr)" in report.findings[0].summary, str(report)
+        assert report.findings[0].summary.startswith("native memory grows in strdup"), str(report)
         assert report.findings[1].path.startswith("log"), str(report)
     assert short.findings[1].cell_line is None
     assert "Too few runs were left to trace every finding: try -n 16." in str(short)
     assert ample.findings[1].cell_line.line == 3
-    assert "Too few runs" not in str(ample)
-
-
-@needs_torch("2.1")
-def test_more_runs_are_advised_only_for_a_listed_finding(kernel, leaky_csr_product):
-    kernel.ok("sparse = (torch.rand(400, 400) < 0.05).float().to_sparse_csr(); log = []")
-
-    report = kernel.check("both = sparse @ sparse\nlog.append([])", "-n 8 --ignore log")
-
-    assert ["aten.mm(sparse_csr, sparse_csr)" in finding.summary for finding in report.findings] == [True], str(report)
-    assert "Too few runs" not in str(report)
+    assert "Too few runs" not in str(ample) + str(ignoring)
+    assert [finding.cell_line.line for finding in ignoring.findings] == [2]
 
 
 @needs_torch
-def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel):
+def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel, leaky_csr_product):
     pytest.importorskip("torch_geometric")
     case = tomli.loads((ROOT / "tests" / "cases" / "core_sparse_addmetapaths_csr_matmul.toml").read_text("utf-8"))
     kernel.ok(case["setup"])
@@ -134,13 +127,13 @@ def test_library_line_and_operator_are_found_under_a_tensor_subclass(kernel):
     report = kernel.check(case["cell"], "-n 12")
 
     finding = report.findings[0]
-    assert "aten.mm(sparse_csr, sparse_csr)" in finding.summary, str(report)
+    assert "aten.mm → mkl_sparse_spmm" in finding.summary, str(report)
     assert finding.source_line.file.startswith("torch_geometric")
     assert "torch.matmul(" in finding.source_line.code
 
 
 @needs_torch("2.1")
-def test_compiled_code_is_never_watched_by_operator(kernel):
+def test_tracing_native_memory_compiles_nothing_anew(kernel):
     kernel.ok(LIBC + "import torch\nfast = torch.compile(lambda x: x.sin() + 1, backend='eager', fullgraph=True)")
 
     report = kernel.check("y = fast(torch.ones(3)), libc.malloc(100_000)", "-n 12")

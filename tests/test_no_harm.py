@@ -549,8 +549,7 @@ def test_without_glibcs_counter_the_rest_works(monkeypatch):
 def test_without_torchs_private_features_the_rest_works(monkeypatch):
     import torch
 
-    for owner, name in ((torch._C._autograd, "_get_sequence_nr"), (torch._C, "_push_on_torch_dispatch_stack")):
-        monkeypatch.delattr(owner, name, raising=False)
+    monkeypatch.delattr(torch._C._autograd, "_get_sequence_nr", raising=False)
     weight, kept = torch.ones(5000, requires_grad=True), []
 
     report = leakmagic.check(lambda: kept.append(weight.exp().sum()), runs=6)

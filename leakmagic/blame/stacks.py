@@ -25,7 +25,8 @@ def plain_name(function: str) -> str:
     name, count = function.replace("(anonymous namespace)::", ""), 1
     while count and not name.startswith("<"):  # in Rust, what is in the first brackets is the type itself
         name, count = _BRACKETED.subn("", name)
-    name = name if name.startswith("<") else (name.removesuffix(" const").split() or [UNKNOWN])[-1]
+    if not name.startswith("<"):
+        name = (name.strip().removesuffix(" const").split() or [UNKNOWN])[-1].replace("::::", "::")
     return _DECORATION.sub("", name)[:_LONGEST_NAME]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Source
+from leakmagic.analysis.growth import Growth, Source
 from leakmagic.analysis.history import History
 from leakmagic.analysis.ledger import Ledger, balance
 from leakmagic.analysis.signatures import Changes
@@ -184,7 +184,7 @@ class Recorder:
         changes, earlier = Changes(outcome.history), [*outcome.assessment.growths, *outcome.assessment.ignored]
         growths = changes.growths()
         if self.is_final:
-            growths = [one for one in growths if one.shape is Shape.GROWING or any(map(one.is_like, earlier))]
+            growths = [one for one in growths if _is_beyond_tracing(one) or any(map(one.is_like, earlier))]
         else:
             ledger = Ledger(self.counters.readings(), self._released, malloc.is_exact(), self._is_distributed)
             outcome.balance = balance(ledger, changes.explained())
@@ -196,6 +196,12 @@ class Recorder:
         garbage = garbage_growth(self.counters.garbage.points(), *self._garbage)
         assessment = Assessment([*map(self.holders.with_limit, growths), *outcome.balance.growths, *garbage])
         outcome.assessment = assessment.ignoring(self.holders.is_ignored)
+
+
+def _is_beyond_tracing(growth: Growth) -> bool:
+    """Whether it grows by more than the libraries' caches do when we trace."""
+    is_users = growth.root is not None and growth.root.is_users
+    return growth.shape is Shape.GROWING and (is_users or growth.trend.rises >= limits.FEWEST_RUNS)
 
 
 def _bytes_in_use() -> int:

@@ -289,6 +289,12 @@ _WITH_A_NAME = [
     ),
     Rule(
         "resource",
+        lambda case: case.facts.owns_threads and case.is_by("entries") and case.facts.stored != "Thread",
+        "{holder} keeps {a_stored} each run, with a thread that is still running",
+        "remove and close each {stored} when you are done with it, so that its thread ends, or make it only once",
+    ),
+    Rule(
+        "resource",
         lambda case: case.stores("threading.Thread") or "thread" in case.resources,
         "each run leaves a thread running, with all that it uses",
         "stop and join the thread or shut down its pool, or start it once outside the cell",

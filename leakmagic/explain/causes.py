@@ -18,6 +18,7 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.region import Region
 
 _MOST_EXAMPLES = 50
+_THREAD_TABLES = ("threading", "concurrent.futures.thread")
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class Cause:
     joined: list["Cause"] = field(default_factory=list)
     suspects: list["Cause"] = field(default_factory=list)
     """Those whose objects may hold it, if there are several."""
+    owns_threads: bool = False
 
 
 def join(names: Names, causes: Sequence[Cause]) -> list[Cause]:
@@ -80,10 +82,44 @@ def join(names: Names, causes: Sequence[Cause]) -> list[Cause]:
         else:
             cause.suspects = [one for one in ranked if one in keepers]
 
+    for threads in (one for one in ranked if takes_threads(one.growth)):
+        for cause in ranked:
+            if _is_per_thread(cause) and (_are_on_one_line(threads, cause) or not cause.blamed.statement):
+                follow(threads, cause)
+        # Whoever keeps the threads' owners can stop them. Python's own tables of threads tell the user nothing.
+        group = [one for one in ranked if leader[one] is leader[threads]]
+        tables = list(filter(_is_per_thread, group))
+        owners = [
+            one for one in group if one not in tables and _has_threads(names, one, [strong[one, it] for it in tables])
+        ]
+        if owner := next((one for one in owners if one in named), next(iter(owners), None)):
+            leader.update(dict.fromkeys(group, owner))
+            owner.owns_threads = True
+
     for cause, top in leader.items():
         if top is not cause:
             top.joined.append(cause)
     return [cause for cause in ranked if leader[cause] is cause]
+
+
+def takes_threads(growth: Growth) -> bool:
+    return growth.source == ("resource", "thread", "cpu")
+
+
+def _is_per_thread(cause: Cause) -> bool:
+    """A table that Python keeps of its threads, or a local that each of them has."""
+    root, holder = cause.growth.root, cause.holder
+    if not (root and holder):
+        return False
+    return root.is_unnamed or root.name in _THREAD_TABLES or (root.is_local and holder.number > 1)
+
+
+def _has_threads(names: Names, cause: Cause, links: Sequence[int]) -> bool:
+    """`links` are its references into each table of threads."""
+    if not (cause.holder and cause.region):
+        return False
+    _, examples = np.unique(cause.region.rows["kind"], return_index=True)
+    return max(links, default=0) > 1 or "threading.Thread" in names.classes(cause.region.nodes[examples].tolist())
 
 
 def _references(
@@ -165,7 +201,7 @@ def _may_hide(names: Names, named: Cause, cause: Cause) -> bool:
         return cause.facts.manner == "lost" and (has_hooks or names.has_opaque(kept, least))
     if growth.place is not Place.NATIVE or not growth.source or growth.source.kind == "child":
         return False
-    if cause.blamed.traced.is_an_operators or cause.blamed.traced.lost:
+    if cause.blamed.traced.is_an_operators:
         return False
     if growth.source.kind == "device" and not (keeper.nodes > 0 or growth.source.device in keeper.by_device):
         return False

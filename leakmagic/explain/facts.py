@@ -46,6 +46,8 @@ class Facts:
     is_in_history: bool = False
     is_held_from_c: bool = False
     is_appended: bool = False
+    owns_threads: bool = False
+    """What is kept has the threads that grow with it, and is no mere record of them."""
     stored: str = ""
     """The class or function name of what is kept."""
     stored_classes: frozenset[str] = frozenset()

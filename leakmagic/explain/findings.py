@@ -6,20 +6,18 @@ from dataclasses import replace
 from inspect import CO_COROUTINE
 from typing import NamedTuple
 
-from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.graph import Integers
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.signatures import merged
 from leakmagic.analysis.trend import Shape
 from leakmagic.blame import bytecode
 from leakmagic.blame.lines import Lines, most_telling
-from leakmagic.blame.remainders import Traced
 from leakmagic.blame.source import Site, cell_line, deeper_spot, source_line, users_spot
 from leakmagic.explain.advice import FUTURES, Case, advise
-from leakmagic.explain.causes import Cause, are_siblings, join
+from leakmagic.explain.causes import Cause, are_siblings, join, takes_threads
 from leakmagic.explain.facts import NAMED, Facts
 from leakmagic.explain.named import describe_holder, locate
-from leakmagic.explain.native import describe_counter, line_graph, trace_remarks
+from leakmagic.explain.native import describe_counter, line_graph, note_traced, trace_remarks, traced_with
 from leakmagic.explain.unnamed import describe_unnamed
 from leakmagic.heap.handle import Handle
 from leakmagic.heap.kinds import Family
@@ -32,6 +30,8 @@ from leakmagic.targets.target import Target
 from leakmagic.units import plural, spell_bytes
 
 _MOST_OTHERS = 3
+_THREAD_BYTES = 12_000
+"""An idle thread makes 15 kB resident on Linux. This is the part that is no Python object: its stacks and its state."""
 _DETAIL = "what holds some of the growth"
 
 
@@ -53,7 +53,7 @@ class Explained(NamedTuple):
 def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
     total: Counter[str] = Counter()
     for growth in growths:
-        total.update(growth.by_device)
+        total.update({"cpu": _THREAD_BYTES * growth.count} if takes_threads(growth) else growth.by_device)
     return {device: max(round(size), int(size > 0)) for device, size in total.items()} or {"cpu": 0}
 
 
@@ -146,13 +146,10 @@ class Explainer:
         growths = [cause.growth, *(one.growth for one in cause.joined)]
         in_cell, deeper = cell_line(target, site), source_line(target, deeper_spot(site))
         resources = {one.source.name: one for one in growths if one.place is Place.RESOURCE and one.source}
-        hidden = [one for one in cause.joined if not one.holder]
-        unseen = sum(one.growth.bytes_per_run for one in hidden) if cause.holder else 0
-        traced = next((one.blamed.traced for one in (cause, *hidden) if one.blamed.traced != Traced()), Traced())
-        facts.culprits, facts.library = traced.culprits, facts.library or traced.library
-        if unseen >= max(limits.CYCLE_BYTES, limits.PINNED_FACTOR * growth.bytes_per_run):
-            facts.native_bytes = round(unseen)
-            facts.is_cut_out = any(one.blamed.statement not in (None, cause.blamed.statement) for one in hidden)
+        unseen = sum(one.growth.bytes_per_run for one in cause.joined if not one.holder) if cause.holder else 0
+        traced = traced_with(cause)
+        note_traced(facts, traced, site, unseen, growth.bytes_per_run)
+        facts.owns_threads = cause.owns_threads
         case = Case(facts, growth.place is Place.GARBAGE, growth.nodes > 0, growth.count, tuple(resources))
         kind, *as_leak = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
         remarks, name = list(facts.remarks), facts.holder or facts.place
@@ -164,9 +161,10 @@ class Explainer:
             remarks.append(
                 f"{spell_bytes(unseen)} per run is held from C or C++, likely by the objects that are kept here"
             )
-        counted = next((one.blamed.site for one in hidden if one.growth.place is Place.NATIVE), None)
-        remarks += trace_remarks(target, replace(traced, allocated=traced.allocated or counted), site)
+        remarks += trace_remarks(target, traced, site)
 
+        if "thread" in resources:
+            remarks.append(f"each thread's own stacks are charged {spell_bytes(_THREAD_BYTES)}, as an idle one's take")
         if suspects := [one.holder.path.spell() for one in cause.suspects[:_MOST_OTHERS] if one.holder]:
             remarks.append(f"the objects that are kept in {' or '.join(suspects)} may hold this: fix those first")
 

@@ -1,11 +1,14 @@
 """Explains memory that no walk reaches, from its counter and from what tracing showed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from leakmagic.analysis.growth import Growth
+from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.growth import Growth, Place
 from leakmagic.blame.lines import Blamed
 from leakmagic.blame.remainders import Traced
 from leakmagic.blame.source import Site, Spot, source_line, users_spot
+from leakmagic.explain.causes import Cause
 from leakmagic.explain.facts import Facts
 from leakmagic.report import THIS_CELL, Arrow, Box, CellLine, Graph, SourceLine
 from leakmagic.targets.target import Target
@@ -26,10 +29,32 @@ def describe_counter(growth: Growth, blamed: Blamed) -> Facts:
     return facts
 
 
+def traced_with(cause: Cause) -> Traced:
+    """What tracing showed of it or, failing that, of the largest growth with no holder that has joined it."""
+    hidden = [one for one in cause.joined if not one.holder and one.growth.place is not Place.RESOURCE]
+    first = cause if not cause.holder else max(hidden, key=lambda one: one.growth.bytes_per_run, default=cause)
+    counted = first.blamed.site if first.growth.place is Place.NATIVE else None
+    return replace(first.blamed.traced, allocated=first.blamed.traced.allocated or counted)
+
+
+def note_traced(facts: Facts, traced: Traced, site: Site | None, unseen: float, seen: float) -> None:
+    """Of the bytes that a holder gains each run, its objects show `seen`."""
+    facts.culprits, facts.library = traced.culprits, facts.library or traced.library
+    if unseen >= max(limits.CYCLE_BYTES, limits.PINNED_FACTOR * seen):
+        facts.native_bytes, facts.is_cut_out = round(unseen), _allocated_elsewhere(traced, site) is not None
+
+
+def _allocated_elsewhere(traced: Traced, site: Site | None) -> Spot | None:
+    """A counter gives only the top line, which then says nothing of the lines below it."""
+    if not (traced.allocated and site):
+        return None
+    made, stored = users_spot(traced.allocated), users_spot(site) if traced.allocated.calls else site.top
+    return made if made and stored and _place(made) != _place(stored) else None
+
+
 def trace_remarks(target: Target, traced: Traced, site: Site | None) -> Iterator[str]:
     """On the lines other than the one that is blamed."""
-    made = users_spot(traced.allocated) if traced.allocated else None
-    if made and site and _place(made) != _place(users_spot(site) or made):
+    if made := _allocated_elsewhere(traced, site):
         yield f"it is allocated by {_spelled(target, made)}"
     yield from (f"its reference count also rose on {_spelled(target, spot)}" for spot in traced.others)
 
