@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from leakmagic.analysis.growth import Growth, Limit, Place, Source
-from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT, Ledger, balance
+from leakmagic.analysis.ledger import BLOCKS, GROSS, MALLOC, RESIDENT, Ledger, Quality, balance
 from leakmagic.analysis.signatures import Explained
+from leakmagic.analysis.thresholds import SENSITIVITY_MARGIN
 from leakmagic.analysis.trend import Shape, Trend
 from leakmagic.analysis.verdict import Assessment, garbage_growth, limited
 
@@ -18,12 +19,24 @@ def nothing(run):
     return 0
 
 
-def remainder(source, counted, runs=40, data=nothing, objects=nothing, tensors=nothing, **facts):
+def balanced(counters, runs=40, data=nothing, objects=nothing, tensors=nothing, **facts):
     snapshots = sorted({0, 2, 5, runs // 2, runs})
     data, objects, tensors, zeros = (np.array(list(map(one, snapshots))) for one in (data, objects, tensors, nothing))
     explained = Explained(snapshots, data, zeros, objects, {"cuda:0": (tensors, zeros)})
-    ledger = Ledger({source: [(run, 9 * MB + counted(run)) for run in range(runs + 1)]}, **facts)
-    return [(one.shape, round(one.bytes_per_run)) for one in balance(ledger, explained).growths if one.shape]
+    readings = {source: [(run, 9 * MB + read(run)) for run in range(runs + 1)] for source, read in counters.items()}
+    return balance(Ledger(readings, **facts), explained)
+
+
+def rates(result):
+    return [(one.shape, round(one.bytes_per_run)) for one in result.growths if one.shape]
+
+
+def remainder(source, counted, **facts):
+    return rates(balanced({source: counted}, **facts))
+
+
+def coarse(counted, ours=nothing, quality=Quality.RESIDENT, **facts):
+    return balanced({MALLOC: lambda run: counted(run) - ours(run), GROSS: counted}, quality=quality, **facts)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +63,74 @@ def test_remainder_is_what_the_snapshots_do_not_explain(source, counted, explain
 
 def test_resident_memory_that_grew_and_stopped_is_a_plateau():
     assert remainder(RESIDENT, lambda run: 4 * MB * min(run, 100), runs=300) == [(Shape.PLATEAU, 4 * MB)]
+
+
+def test_creeping_after_a_plateau_does_not_lower_the_pace_of_its_climb():
+    found = remainder(RESIDENT, lambda run: 4 * MB * min(run, 100) + 4096 * (run // 50), runs=300)
+
+    assert found == [(Shape.PLATEAU, pytest.approx(4 * MB, rel=0.01))]
+
+
+@pytest.mark.parametrize(
+    ("quality", "counted", "expected"),
+    [
+        (Quality.ROUNDED, 125_000, []),
+        (Quality.EXACT, 125_000, [(Shape.GROWING, 25_000)]),
+        (Quality.ROUNDED, 200_000, [(Shape.GROWING, 100_000)]),
+    ],
+)
+def test_size_classes_are_allowed_for(quality, counted, expected):
+    assert remainder(MALLOC, lambda run: counted * run, data=lambda run: 100_000 * run, quality=quality) == expected
+
+
+@pytest.mark.parametrize("quality", [Quality.RESIDENT, Quality.COMMITTED])
+@pytest.mark.parametrize(
+    ("counted", "facts", "expected"),
+    [
+        (lambda run: 2 * MB * run, {}, [(Shape.GROWING, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"runs": 12}, [(Shape.DOUBTFUL, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"runs": 5}, [(Shape.DOUBTFUL, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"ours": lambda run: 10 * MB * (run // 5)}, [(Shape.GROWING, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"data": lambda run: 1_500_000 * run}, []),
+        (lambda run: 40_960 * run, {}, []),
+        (lambda run: 8 * MB * (run > 5), {"runs": 12}, []),
+        (lambda run: 90 * MB * (run > 2), {"ours": lambda run: 90 * MB * (run > 2)}, []),
+    ],
+)
+def test_pages_support_only_a_large_leak_and_no_clean_verdict_while_they_rise(quality, counted, facts, expected):
+    assert rates(coarse(counted, quality=quality, **facts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("quality", "runs", "is_settled"),
+    [(Quality.RESIDENT, 5, False), (Quality.RESIDENT, 16, True), (Quality.COMMITTED, 5, True)],
+)
+def test_quiet_resident_set_settles_a_check_only_after_many_runs(quality, runs, is_settled):
+    assert Assessment(coarse(nothing, quality=quality, runs=runs).growths).is_settled is is_settled
+
+
+@pytest.mark.parametrize("runs", [5, 8, 12, 20, 58])
+def test_pages_that_rise_as_fast_as_a_quiet_check_claims_are_not_clean(runs):
+    claim = round(SENSITIVITY_MARGIN * coarse(nothing, runs=runs).floors[MALLOC])
+
+    assert claim < 2 * MB
+    assert Assessment(coarse(lambda run: claim * run, runs=runs).growths).judge()[0] in ("leak", "inconclusive")
+
+
+def test_count_that_includes_mapped_files_supports_nothing():
+    result = coarse(lambda run: 8 * MB * run, quality=Quality.NONE)
+
+    assert (result.growths, result.floors) == ([], {})
+
+
+def test_device_memory_that_is_charged_to_the_process_counts_once():
+    def rising(run):
+        return 4 * MB * run
+
+    committed = balanced({MALLOC: rising, GROSS: rising, DEVICE: rising}, quality=Quality.COMMITTED)
+    unified = balanced({MALLOC: nothing, RESIDENT: rising, DEVICE: rising})
+
+    assert [one.source for result in (committed, unified) for one in result.growths if one.shape] == [DEVICE, DEVICE]
 
 
 @pytest.mark.parametrize("phase", [0, 20, 45])

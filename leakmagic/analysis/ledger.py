@@ -1,5 +1,6 @@
 """The ledger: what the allocators count, less what the snapshots explain."""
 
+import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -27,6 +28,22 @@ from leakmagic.analysis.trend import (
 MALLOC = Source("malloc", "native")
 BLOCKS = Source("blocks", "Python's small blocks")
 RESIDENT = Source("resident", "memory outside malloc")
+GROSS = Source("resident", "all private memory")
+"""Where malloc keeps no count: `MALLOC`, with what our own work has added."""
+
+
+class Quality(enum.Enum):
+    """What `MALLOC` is."""
+
+    EXACT = enum.auto()  # malloc's own count
+    ROUNDED = enum.auto()  # the same, in size classes
+    COMMITTED = enum.auto()  # the private pages that the process has allocated
+    RESIDENT = enum.auto()  # those that it has used
+    NONE = enum.auto()  # nothing: the system counts mapped files with them
+
+    @property
+    def is_coarse(self) -> bool:
+        return self in (Quality.COMMITTED, Quality.RESIDENT)
 
 
 @dataclass(frozen=True)
@@ -36,9 +53,13 @@ class Ledger:
     readings: Mapping[Source, Points]
     released: Mapping[Source, int] = field(default_factory=dict)
     """What went when garbage from before the check was collected at last."""
-    is_exact: bool = True
-    """Whether `MALLOC` is malloc's own count, and not the resident set."""
+    quality: Quality = Quality.EXACT
     is_distributed: bool = False
+
+    def counters(self) -> dict[Source, Points]:
+        """Those that are judged."""
+        left_out = (GROSS, MALLOC) if self.quality is Quality.NONE else (GROSS,)
+        return {source: points for source, points in self.readings.items() if source not in left_out}
 
 
 class Balance(NamedTuple):
@@ -66,11 +87,15 @@ class _Account(NamedTuple):
 
 def balance(ledger: Ledger, explained: Explained) -> Balance:
     result = Balance([], {}, {}, {})
-    for source, points in ledger.readings.items():
+    for source, points in ledger.counters().items():
         if source.kind == "resource":
             result.growths.extend(_resource_growth(source, points))
             continue
         account = _account(source, ledger, explained)
+        if is_coarse := source == MALLOC and ledger.quality.is_coarse:
+            # A leak fills the pages that a snapshot freed, and the next snapshot takes new ones in its place.
+            gross = ledger.readings[GROSS]
+            points, account = gross, account._replace(total=account.total + _own_pages(gross, points))
         whole = _remainder(points, explained.runs, account.explained)
         # The first run replaces values that are frozen, and that only the collector could free.
         remainder: Points = [point for point in whole if point[0]]
@@ -80,6 +105,8 @@ def balance(ledger: Ledger, explained: Explained) -> Balance:
         floor = max(account.total / (remainder[-1][0] - remainder[0][0]), account.least)
         counted = [point for point in points if point[0] >= remainder[0][0]]
         found = _remainder_trend(remainder, counted, max(floor, account.error), account)
+        if is_coarse:
+            found = _coarse_trend(found, remainder, counted, account.error, ledger.quality)
         kept = whole[-1][1] - whole[0][1] - ledger.released.get(source, 0)
         if kept < (remainder[-1][1] - remainder[0][1]) / 2 and ledger.released.get(source):
             found = Trend()
@@ -87,19 +114,55 @@ def balance(ledger: Ledger, explained: Explained) -> Balance:
         result.sensitivity[source] = max(
             min(floor, max(account.drift, account.total / limits.MOST_RUNS)), account.error
         )
+        if is_coarse:
+            seen = max(limits.RESIDENT_DRIFT, limits.COARSE_TOTAL / (remainder[-1][0] - remainder[0][0]))
+            result.floors[source] = result.sensitivity[source] = max(seen / limits.COARSE_SHOWN, account.error)
         if found != Trend():
-            start = len(remainder) // 3 if found.shape >= Shape.DOUBTFUL and found.wait == 1 else 0
             sizes = [(run, account.unit * (value - remainder[0][1])) for run, value in remainder]
-            per_run = rate(_steps(sizes, account.total * account.unit) if found.wait > 1 else sizes[start:], found)
+            per_run = rate(
+                _steps(sizes, account.total * account.unit) if found.wait > 1 else _climb(sizes, found), found
+            )
             result.growths.append(
                 Growth(Place.NATIVE, found, sizes, {source.device: per_run}, per_run / account.unit, source=source)
             )
     return result
 
 
+def _climb(sizes: Points, found: Trend) -> Points:
+    """The part that shows its pace."""
+    if found.shape is Shape.PLATEAU and found.rises > 1:
+        top = limits.PLATEAU_REACHED * max(size for _, size in sizes)
+        return sizes[: 1 + next(at for at, (_, size) in enumerate(sizes) if size >= top)]
+    return sizes[len(sizes) // 3 :] if found.shape >= Shape.DOUBTFUL else sizes
+
+
+def _own_pages(gross: Points, net: Points) -> float:
+    """The most of the rise in `gross` that can be ours."""
+    ours = [whole - part for (_, whole), (_, part) in zip(gross, net, strict=True)]
+    return limits.OWN_PAGES * max([0, *(late - early for early, late in pairwise(ours))])
+
+
+def _coarse_trend(found: Trend, remainder: Points, counted: Points, error: float, quality: Quality) -> Trend:
+    """A rise in the process's pages that is too small to call a leak is still no ground to call it clean."""
+    if found.shape is not Shape.FLAT:
+        return found
+    if _floor_rises(remainder, error) and _floor_rises(counted, 0):
+        return UNSETTLED._replace(shape=Shape.DOUBTFUL)
+    return UNSETTLED if quality is Quality.RESIDENT and counted[-1][0] < limits.COARSE_RUNS else found
+
+
+def _floor_rises(points: Points, error: float) -> bool:
+    """The first quarter is left out: in it, our snapshots and the code's temporaries take the pages that they reuse."""
+    points = points[len(points) // 4 :]
+    part = max(1, len(points) // 3)
+    early, middle, late = (min(value for _, value in points[at:][:part]) for at in (0, part, -part))
+    least = max(limits.COARSE_TOTAL, (points[-part][0] - points[0][0]) * max(limits.RESIDENT_DRIFT, error))
+    return late - early >= least and late - middle >= limits.NOISE_SHARE * least  # or it was one step
+
+
 def sparse_growths(ledger: Ledger, explained: Explained) -> Iterator[Growth]:
     """The same where the counters were read only with each of a few snapshots."""
-    for source, readings in ledger.readings.items():
+    for source, readings in ledger.counters().items():
         points = [point for point in readings if point[0] in explained.runs]
         if source.kind == "resource":
             found = sparse_trend(points)
@@ -162,11 +225,17 @@ def _account(source: Source, ledger: Ledger, explained: Explained) -> _Account:
         error = limits.DEVICE_BLOCK * per_run(blocks) + limits.ESTIMATE_ERROR * per_run(size)
         return _Account(size, error, 0, limits.DEVICE_BLOCK, limits.DEVICE_BLOCK)
     error = limits.ESTIMATE_ERROR * per_run(explained.estimated) + limits.DATA_ERROR * per_run(explained.data)
-    if source.kind == "malloc" and ledger.is_exact:
+    if source.kind == "malloc" and not ledger.quality.is_coarse:
+        error += limits.SIZE_CLASS_ERROR * per_run(explained.data) * (ledger.quality is Quality.ROUNDED)
         least = limits.NATIVE_LEAST + limits.DISTRIBUTED_DRIFT * ledger.is_distributed
         return _Account(host, error, limits.NATIVE_TOTAL, least, max(least, limits.NATIVE_DRIFT))
-    if source.kind == "resident":
-        host, error = nothing, limits.RESIDENT_FACTOR * (per_run(host) + abs(slope(ledger.readings.get(MALLOC, ()))))
+    # Windows and macOS charge a GPU's memory to the process.
+    on_devices = sum(max(0, slope(points)) for one, points in ledger.readings.items() if one.kind == "device")
+    if source.kind == "malloc":
+        error = limits.RESIDENT_FACTOR * (per_run(host) + on_devices)
+    elif source.kind == "resident":
+        in_malloc = abs(slope(ledger.readings.get(MALLOC, ())))
+        host, error = nothing, limits.RESIDENT_FACTOR * (per_run(host) + in_malloc + on_devices)
     elif source.kind == "child":
         host, error = nothing, 0
     return _Account(host, error, limits.RESIDENT_TOTAL, limits.RESIDENT_DRIFT, limits.RESIDENT_DRIFT)

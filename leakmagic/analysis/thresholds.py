@@ -127,10 +127,22 @@ BLOCKS_PER_OBJECT = 4
 """A container or an instance also has tables, so each object that we see may explain this many."""
 ESTIMATE_ERROR, DATA_ERROR = 0.5, 0.15
 """Sizes of objects and autograd nodes are estimates. Those of buffers are exact, but for spare capacity."""
+SIZE_CLASS_ERROR = 0.25
+"""jemalloc has four size classes to each doubling, so a buffer may take this much more. tcmalloc has finer ones."""
 RESIDENT_TOTAL, RESIDENT_DRIFT = 32_000_000, 500_000
 """A resident set moves in steps of megabytes on healthy code."""
 RESIDENT_FACTOR = 1.5
 """What malloc or Python takes may become resident too, with slack."""
+COARSE_TOTAL = 2_200_000
+"""Where malloc keeps no count, a rise that goes on is in doubt from this size, which is more than one huge page."""
+COARSE_SHOWN = 0.5
+"""The share of a leak that is sure to show there. The rest may lie in pages that the last snapshot freed."""
+COARSE_RUNS = 16
+"""A leak first fills the resident pages that the allocator holds free, so fewer quiet runs settle nothing."""
+OWN_PAGES = 2
+"""Snapshots leave free pages behind: in all, up to this many times as much as the one that left most."""
+PLATEAU_REACHED = 0.95
+"""A counter creeps on after it has levelled off, so its climb ends at this share of its height."""
 DEVICE_BLOCK = 512
 """CUDA's allocator rounds each block up to this."""
 SENSITIVITY_MARGIN = 1.5

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from leakmagic import adapters
-from leakmagic.counters import resident
+from leakmagic.counters import private
 
 _MARGIN = 1.2
 _RESERVE = 64 << 20
@@ -85,16 +85,17 @@ def free_bytes() -> dict[str, int]:
 
 
 def _host_pool(free: int) -> Pool:
-    if "RssFile" in (sizes := resident.sizes()):
+    if "RssFile" in (sizes := private.sizes()):
         return Pool(sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"], free, sizes["RssFile"])
     memory = psutil.Process().memory_info()
     if sys.platform == "win32":
-        peak = memory.peak_wset
+        peak = getattr(memory, "peak_rss", 0) or memory.peak_wset  # renamed in psutil 8
     else:
         import resource
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Pool(memory.rss, peak, free)
+    used = min(memory.rss, private.private_bytes() or memory.rss)
+    return Pool(used, peak, free, memory.rss - used)
 
 
 def host_free() -> int:

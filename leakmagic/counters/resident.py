@@ -1,40 +1,26 @@
-"""Resident memory that malloc does not count: `mmap`, jemalloc, mimalloc. Linux only."""
+"""Memory that malloc does not count: `mmap`, a library's own allocator, or all of it if malloc keeps no count."""
 
 import ctypes
 import mmap
-import re
-from pathlib import Path
 
 import numpy as np
 
-from leakmagic.counters import malloc
-
-_STATUS = Path("/proc/self/status")
-_SIZE_LINE = re.compile(r"^(\w+):\s*(\d+) kB$", re.MULTILINE)
-
-
-def sizes() -> dict[str, int]:
-    """Linux's counts, such as VmRSS and RssFile, in bytes. Elsewhere there are none."""
-    status = _STATUS.read_text(errors="replace") if _STATUS.exists() else ""
-    return {name: int(size) * 1024 for name, size in _SIZE_LINE.findall(status)}
+from leakmagic.counters import malloc, private
 
 
 class Resident:
     """Mapped files are left out, since reading a dataset makes them resident. So is filling an array that was there."""
 
     def __init__(self) -> None:
-        self._libc = ctypes.PyDLL(None) if malloc.is_exact() and sizes() else None
+        self.is_available = malloc.is_exact() and private.private_bytes() is not None
+        """As a counter beside malloc's own."""
+        self._libc = None if private.is_committed() else ctypes.PyDLL(None)
         self.old_buffers: set[tuple[int, int]] = set()
         """Addresses and sizes."""
 
-    @property
-    def is_available(self) -> bool:
-        return self._libc is not None
-
     def read(self) -> int:
-        counts = sizes()
-        anonymous = counts.get("RssAnon", 0) + counts.get("RssShmem", 0)
-        return anonymous - malloc.footprint() - sum(map(self._resident_part, self.old_buffers))
+        filled = sum(map(self._resident_part, self.old_buffers)) if self._libc else 0
+        return (private.private_bytes() or 0) - malloc.footprint() - filled
 
     def _resident_part(self, buffer: tuple[int, int]) -> int:
         assert self._libc

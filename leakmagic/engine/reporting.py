@@ -9,7 +9,7 @@ from importlib import metadata
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Place
-from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT, Quality
 from leakmagic.blame.lines import MOST_TRACED
 from leakmagic.counters import malloc
 from leakmagic.engine.outcome import Outcome
@@ -20,6 +20,13 @@ from leakmagic.report import Finding, Report, RunUnit, Verdict
 from leakmagic.targets.target import Target
 from leakmagic.units import in_units, plural, run_noun, spell_bytes
 
+_NO_COUNT = "This process's malloc keeps no count that can be read, so native memory"
+_QUALITY_NOTES = {
+    Quality.COMMITTED: f"{_NO_COUNT} is measured by private bytes, which are coarse.",
+    Quality.RESIDENT: f"{_NO_COUNT} is measured by the resident set, which is coarse: growth shows only once it has "
+    "filled what malloc holds free. With glibc's malloc, jemalloc or tcmalloc it is exact.",
+    Quality.NONE: f"{_NO_COUNT} was not measured.",
+}
 # Now, since asking imports modules, for which a script's own files could later be taken.
 _VERSIONS = {"leakmagic": metadata.version("leakmagic"), "python": platform.python_version()}
 
@@ -84,6 +91,8 @@ def _reason(outcome: Outcome, verdict: Verdict) -> str:
         return "memory ran short before there were enough runs; try a smaller batch, or free some memory first"
     if verdict == "inconclusive":
         option = _more_runs(outcome, 4)
+        if malloc.quality().is_coarse and all(one.source == MALLOC for one in outcome.heeded().judge()[1]):
+            return f"the process grew, but too little to tell a leak from its allocator; try more runs, with {option}"
         return f"memory rose, but seldom, unevenly or ever more slowly, as a cache may; try more runs, with {option}"
     return ""
 
@@ -128,8 +137,8 @@ def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
     if verdict != "cycle" and cycle:
         garbage = spell_bytes(cycle.bytes_per_run)
         yield f"Each {run_noun(outcome.unit)} also leaves {garbage} that only the cyclic collector frees."
-    if not malloc.is_exact():
-        yield "On this platform, native memory is measured by the resident set, which is coarse."
+    if note := _QUALITY_NOTES.get(malloc.quality()):
+        yield note
     has_nodes, has_native = any(one.nodes > 0 for one in growths), any(one.place is Place.NATIVE for one in growths)
     yield from filter(None, (adapter.unmeasured(has_nodes, has_native) for adapter in adapters.loaded()))
     for detail, cause in outcome.faults.causes.items():
@@ -155,6 +164,8 @@ def _sensitivity(outcome: Outcome) -> str:
         if one == RESIDENT or one.kind == "device"
     )
     unmeasured = "" if MALLOC in least else ", but native growth was not measured"
+    if MALLOC in least and RESIDENT not in least and malloc.is_exact():
+        unmeasured = ", but memory outside malloc was not measured"
     return f"This check would have seen {'; '.join(parts)}{unmeasured}. It could miss less, or what is rarer."
 
 

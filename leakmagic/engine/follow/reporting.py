@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.trend import Shape
-from leakmagic.counters import headroom
+from leakmagic.counters import headroom, malloc, private
 from leakmagic.engine.follow.observer import Observer
 from leakmagic.engine.outcome import Outcome
 from leakmagic.engine.reporting import assemble, ignoring_note, measuring_notes
@@ -136,10 +136,16 @@ def _sensitivity(outcome: Outcome, blind_bytes: int) -> str:
     unit, last = outcome.unit, outcome.measured_runs
     period = last // limits.QUIET_SPACING
     rhythm = f"every {period:,} {unit}s, or more often" if period > 1 else f"per {unit}"
+    blind, coarse = spell_bytes(blind_bytes), spell_bytes(limits.RESIDENT_TOTAL)
+    missed = f"Growth that is irregular or late could be missed up to {blind} in all"
+    if malloc.is_exact():
+        missed = f"Growth that is irregular, late or native could be missed up to {blind} in all"
+        missed += f", or {coarse} outside malloc" if private.private_bytes() else ", or any amount outside malloc"
+    elif malloc.quality().is_coarse:
+        missed += f", and native growth up to {coarse}, besides what fits in the pages that each snapshot frees"
     return (
         f"Snapshots up to {unit} {outcome.warmups + last:,} would have shown one more entry in a container of yours "
-        f"{rhythm}. The counters were read to the end. Growth that is irregular, late or native could be missed up to "
-        f"{spell_bytes(blind_bytes)} in all, or {spell_bytes(limits.RESIDENT_TOTAL)} outside malloc."
+        f"{rhythm}. The counters were read to the end. {missed}."
     )
 
 

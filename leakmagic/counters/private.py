@@ -1,0 +1,60 @@
+"""The process's own memory by the system's count, without the files that it maps."""
+
+import ctypes
+import os
+import re
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_STATUS = Path("/proc/self/status")
+_SIZE_LINE = re.compile(r"^(\w+):\s*(\d+) kB$", re.MULTILINE)
+_RUSAGE_INFO_V0 = 0
+
+
+class _Rusage(ctypes.Structure):
+    """`rusage_info_v0` of macOS's <sys/resource.h>."""
+
+    _fields_ = [
+        ("uuid", ctypes.c_uint8 * 16),
+        ("earlier", ctypes.c_uint64 * 7),
+        ("phys_footprint", ctypes.c_uint64),
+        ("later", ctypes.c_uint64 * 2),
+    ]
+
+
+def sizes() -> dict[str, int]:
+    """Linux's counts, such as VmRSS and RssFile, in bytes. Elsewhere there are none."""
+    status = _STATUS.read_text(errors="replace") if _STATUS.exists() else ""
+    return {name: int(size) * 1024 for name, size in _SIZE_LINE.findall(status)}
+
+
+def is_committed() -> bool:
+    """Whether a page counts once it is allocated, and not once it is used."""
+    return sys.platform == "win32"
+
+
+def private_bytes() -> int | None:
+    """None if the system does not tell mapped files apart."""
+    if is_committed():
+        return int(psutil.Process().memory_info().vms)  # there, psutil's name for private bytes
+    if sys.platform == "darwin":
+        return physical_footprint(_system())
+    if "RssAnon" in (counts := sizes()):
+        return counts["RssAnon"] + counts["RssShmem"]
+    memory: Any = psutil.Process().memory_info()  # before Linux 4.5
+    return int(memory.rss - memory.shared) if getattr(memory, "shared", 0) else None
+
+
+@cache
+def _system() -> Any:
+    return ctypes.PyDLL(None)
+
+
+def physical_footprint(library: Any) -> int | None:
+    """Anonymous pages, compressed or not, and what the GPU's driver maps."""
+    usage = _Rusage()
+    return None if library.proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V0, ctypes.byref(usage)) else usage.phys_footprint
