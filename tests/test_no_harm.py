@@ -13,7 +13,7 @@ import pytest
 from support import SHOWS_SAVED, has_torch, needs_torch, run_script
 
 import leakmagic
-from leakmagic.counters import malloc
+from leakmagic.counters import allocators
 from leakmagic.targets.cell import Cell
 
 SHELL = """
@@ -536,7 +536,7 @@ def test_snapshot_leaves_no_object_among_the_steps(tmp_path):
 
 
 def test_without_glibcs_counter_the_rest_works(monkeypatch):
-    monkeypatch.setattr(malloc, "_glibc", lambda: None)
+    monkeypatch.setattr(allocators, "current", lambda: None)
     kept = []
 
     assert leakmagic.check(lambda: kept.append([]), runs=6).findings[0].path == "kept[-1]"

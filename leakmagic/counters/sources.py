@@ -9,7 +9,7 @@ import numpy as np
 
 from leakmagic import adapters
 from leakmagic.analysis.growth import Source
-from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.analysis.ledger import BLOCKS, GROSS, MALLOC, RESIDENT
 from leakmagic.analysis.thresholds import BLOCK_BYTES
 from leakmagic.analysis.trend import Points
 from leakmagic.counters import malloc, process
@@ -66,6 +66,8 @@ class Counters:
         self._disturbed: dict[Source, Callable[[], int]] = {MALLOC: malloc.exact_bytes, BLOCKS: _blocks}
         if self.resident.is_available:
             self._disturbed[RESIDENT] = self.resident.read
+        elif not malloc.is_exact():
+            self._disturbed[MALLOC] = self.resident.read
         self.garbage = _Series()
 
     def reader(self, source: Source, is_precise: bool = True) -> Callable[[], int]:
@@ -101,6 +103,8 @@ class Counters:
     def record_memory(self, run: int, with_children: bool) -> None:
         self._latest = (levels := self.levels()), self._offsets.copy()
         self._record(run, {source: value - self._offsets[source] for source, value in levels.items()})
+        if not malloc.is_exact():
+            self._record(run, {GROSS: levels[MALLOC]})
         if with_children:
             living = {Source("child", name): size for name, size in process.children().items()}
             self._series = {one: series for one, series in self._series.items() if one.kind != "child" or one in living}

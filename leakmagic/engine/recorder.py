@@ -185,7 +185,7 @@ class Recorder:
         if self.is_final:
             growths = [one for one in growths if one.shape is Shape.GROWING or any(map(one.is_like, earlier))]
         else:
-            ledger = Ledger(self.counters.readings(), self._released, malloc.is_exact(), self._is_distributed)
+            ledger = Ledger(self.counters.readings(), self._released, malloc.quality(), self._is_distributed)
             outcome.balance = balance(ledger, changes.explained())
             self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
             if self.counters.resident.old_buffers:  # new ones may take the addresses of those that go

@@ -128,7 +128,7 @@ class Survey:
         assert history
         changes = Changes(history)
         is_distributed = any(adapter.is_distributed() for adapter in adapters.loaded())
-        ledger = Ledger(self.counters.readings(), {}, malloc.is_exact(), is_distributed)
+        ledger = Ledger(self.counters.readings(), {}, malloc.quality(), is_distributed)
         garbage = tier_region(names.snapshot, Tier.UNCOLLECTED).bytes_by_device()
         self._garbage = {one: self._garbage[one] for one in history.runs if one in self._garbage}
         self._garbage[run] = garbage.total()
