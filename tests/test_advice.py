@@ -298,7 +298,7 @@ ELSEWHERE = (
     "native code in {library}",
     "a reference to the {stored} is taken",
     "unlink the {hiding}",
-    "a slice or an element",
+    "if it is a slice",
     "drop entries from",
     "remove and close each",
 )

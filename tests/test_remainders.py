@@ -108,6 +108,16 @@ def test_lost_reference_to_an_attribute_inside_a_function(notebook):
     assert finding.source_line.code == "leaky.look_at(batch.pixels, False)"
 
 
+def test_library_that_made_an_array_is_not_blamed_for_losing_it(notebook):
+    unnamed = notebook.check("leaky.look_at(numpy.ones(9000), False)", "-n 18")
+    rare = notebook.check("for n in range(8):\n    row = numpy.ones(9000)\n    leaky.look_at(row, n != 5)", "-n 18")
+
+    for report, line in ((unnamed, 2), (rare, 4)):
+        assert report.findings[0].cell_line.line == line, report
+        assert "leaky 1.2" in report.findings[0].advice
+        assert "numpy" not in report.findings[0].advice
+
+
 def test_cycle_through_a_class_with_no_tp_traverse(notebook):
     notebook.ok("class Model:\n    def __init__(self): self.weights = bytes(90_000)")
     cell = "model = Model()\nmodel.handle = leaky.Handle(model)\nsize = len(model.weights)"

@@ -21,8 +21,8 @@ from leakmagic.heap.libraries import package_of, package_of_file
 from leakmagic.heap.reader import Reader
 
 _MOST_OBJECTS, _DEEPEST, _LONGEST, _ENDS = 400, 3, 20_000, 8
-_VISITS = 2
-"""A line in a loop is measured only so often."""
+_VISITS, _LOOP_SECONDS = 2, 1.0
+"""Once we have spent so long, a line in a loop is measured only so often."""
 _UNWATCHED = (Family.CLASS, Family.MODULE, Family.FRAME, Family.NODE, Family.STORAGE)
 _CALLED = (Family.CLASS, Family.MODULE, Family.FUNCTION)
 
@@ -47,7 +47,7 @@ class ReferenceTracer(Tracer):
         super().__init__(is_top, faults)
         self._level, self._reader = USERS_FRAMES, reader
         self._before: dict[int, tuple[int, dict[int, int]]] = {}  # by frame address, its line and the counts
-        self._seen = Counter[Spot]()
+        self._seen, self._measuring = Counter[Spot](), 0.0
         self._rises: dict[tuple[int, str], list[Rise]] = defaultdict(list)
         self._result: list[object] = []
         self._called: dict[Spot, set[str]] = defaultdict(set)
@@ -88,11 +88,12 @@ class ReferenceTracer(Tracer):
         if event != "exception":  # the operands of the call that raised are still on the stack
             started, spot = time.perf_counter(), Spot(frame.f_code, frame.f_lineno or 0)
             self._seen[spot] += event == "line"
-            is_measured = event == "line" and self._seen[spot] <= _VISITS
+            is_measured = event == "line" and (self._seen[spot] <= _VISITS or self._measuring < _LOOP_SECONDS)
             if is_measured or id(frame) in self._before:
                 with self._reader.reading():
                     self._measure(frame, spot if is_measured else None)
-            self._spend(time.perf_counter() - started)
+            self._measuring += (seconds := time.perf_counter() - started)
+            self._spend(seconds)
         super()._on_line(frame, event, level, probes)
 
     def _measure(self, frame: FrameType, coming: Spot | None) -> None:
@@ -104,6 +105,7 @@ class ReferenceTracer(Tracer):
                 self._note(frame, line, obj, change, is_new=id(obj) not in before)
         if coming:
             self._before[id(frame)] = coming.line, counts
+        if coming and self._seen[coming] == 1:
             self._note_libraries(frame, coming)
 
     def _note(self, frame: FrameType, line: int, obj: object, change: int, is_new: bool) -> None:

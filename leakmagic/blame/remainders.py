@@ -32,6 +32,8 @@ T = TypeVar("T")
 _SMALL_BLOCK, _ALIGNMENT = 512, 16
 """Python's own allocator serves up to this size, in such steps."""
 _MOST_LIBRARIES = 3
+_DATA_LIBRARIES = ("numpy", "torch")
+"""They allocate arrays for others to hold, so it proves nothing that what is lost came from them."""
 
 
 @dataclass
@@ -108,15 +110,22 @@ class Remainders:
             self._add_stack(found, snapshot, growth)
         if _may_be_objects(growth) and self._references:
             self._add_objects(found, snapshot, growth, found.allocated or counted)
-        if site := found.taken or (None if found.library else found.allocated or counted):
-            found.library = " or ".join(map(with_version, self._packages(site)[:_MOST_LIBRARIES]))
+        packages = self._packages_on(found.taken) if found.taken else self._suspects(found, found.allocated or counted)
+        found.library = " or ".join(map(with_version, packages[:_MOST_LIBRARIES]))
         return found
 
-    def _packages(self, site: Site) -> list[str]:
-        if site.calls and (package := package_of_file(site.calls[-1].code.co_filename)):
-            return [package]
-        spot = site.calls[-1] if site.calls else site.top
-        return self._references.packages((spot.code.co_filename, spot.line)) if spot and self._references else []
+    def _suspects(self, found: Traced, site: Site | None) -> list[str]:
+        """By the native stack, or else the Python one, or else what the user's line calls."""
+        innermost = [package_of_file(spot.code.co_filename) for spot in (site.calls[-1:] if site else ())]
+        for packages in ([found.library], innermost, self._packages_on(site) if site else []):
+            if kept := [one for one in packages if one and (one not in _DATA_LIBRARIES or found.is_an_operators)]:
+                return kept
+        return []
+
+    def _packages_on(self, site: Site) -> list[str]:
+        spot = users_spot(site)
+        packages = self._references.packages((spot.code.co_filename, spot.line)) if spot and self._references else []
+        return [one for one in packages if one not in _DATA_LIBRARIES] or packages
 
     def _add_stack(self, found: Traced, snapshot: Snapshot, growth: Growth) -> None:
         held, groups = _addresses(snapshot), defaultdict(list)
@@ -132,8 +141,7 @@ class Remainders:
             return
         frames, found.culprits = max(groups[key], key=lambda row: row[0])[1], key[1]
         found.allocated, found.is_an_operators = self._native.site(key[0]), len(found.culprits) > 1
-        if package := next(filter(None, (package_of_file(file) for _, file in frames[:1])), ""):
-            found.library = with_version(package)
+        found.library = package_of_file(frames[0][1]) if frames else ""
         functions = [name for name, _ in frames]
         for adapter in adapters.loaded():
             functions = adapter.native_names(functions)
@@ -148,12 +156,12 @@ class Remainders:
             others = (users_spot(one.site) for one in rises if one.address == rises[0].address)
             found.others = [spot for spot in dict.fromkeys(others) if spot and spot not in lines]
             found.allocated = self._python.site(rises[0].origin) if rises[0].origin else found.allocated
-        elif growth.source == BLOCKS:
+        if growth.source == BLOCKS:
             small = {key: one.blocks for key, one in survivors.items() if one.size <= _SMALL_BLOCK * one.blocks}
             if (key := _accounting_for(growth.count, small)) is not None:
                 found.allocated = self._python.site(key)
                 found.block_bytes = _ALIGNMENT * math.ceil(round(survivors[key].size / small[key]) / _ALIGNMENT)
-        elif found.allocated is None:
+        elif found.allocated is None and not rises:
             key = _accounting_for(growth.bytes_per_run, {key: one.size for key, one in survivors.items()})
             # What a holder keeps survives too, so only the counter's own line will do.
             if key is not None and (growth.source is None or (site and _is_on(self._python.site(key), site))):

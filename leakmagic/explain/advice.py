@@ -439,8 +439,8 @@ _WITH_A_NAME = [
         "tensor-view",
         lambda case: case.pins_native() and case.facts.is_cut_out,
         _PINS,
-        "a slice or an element keeps the whole of what it came from: " + _COPY_OUT + "; "
-        "if it is the whole, remove entries from {holder} when you are done with them",
+        "if it is a slice or an element, it keeps the whole of what it came from: " + _COPY_OUT + "; "
+        "if not, remove entries from {holder} when you are done with them",
     ),
     Rule(
         "container",
@@ -529,7 +529,9 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
     return {
         "holder": facts.holder,
         "stored": stored,
-        "a_stored": _some(case.count if case.is_by("entries") else 1, stored),
+        "a_stored": f"{stored} objects"
+        if facts.source == "blocks"
+        else _some(case.count * case.is_by("entries"), stored),
         "function": facts.function,
         "captured": facts.captured,
         "variable": variable[1] if variable else "tensor",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.analysis.trend import Shape
 from leakmagic.counters import headroom, malloc, private
 from leakmagic.engine.follow.observer import Observer
@@ -125,6 +126,8 @@ def _notes(observer: Observer, circumstances: Circumstances, report: Report) -> 
         if doubtful := _uncounted(outcome):
             yield f"Other memory has risen by {spell_bytes(doubtful)}, but not yet steadily. It is not counted here."
         yield "A cache with a higher limit, or a list that is emptied later, would look the same."
+        if any(one.source in (MALLOC, BLOCKS, RESIDENT) for one in outcome.heeded().judge()[1]):
+            yield "For the C function or the lost reference behind native growth, give one step to leakmagic.check."
         yield from ignoring_note(outcome)
     elif report.verdict != "inconclusive":
         yield _sensitivity(outcome, observer.expectation.blind_bytes)
