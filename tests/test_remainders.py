@@ -65,6 +65,24 @@ def test_without_memray_there_is_the_line_and_how_to_get_more(notebook):
     assert "memray" not in str(notebook.check("leaky.scratch(100_000, True)"))
 
 
+@pytest.mark.parametrize(
+    ("setup", "options", "remedy"),
+    [
+        ("", "-n 5", "give it more runs"),
+        ("import threading; threading.setprofile(lambda *event: None)", "-n 9", "stop the profiler"),
+        ("sys.modules['leakmagic.analysis.thresholds'].SLOWEST_TRACED_SECONDS = 0", "-n 9", "a part that takes under"),
+    ],
+)
+def test_report_says_why_it_has_no_stack(notebook, setup, options, remedy):
+    pytest.importorskip("memray")
+    notebook.ok(setup)
+
+    report = notebook.check("leaky.scratch(100_000, False)", options)
+
+    assert (report.findings[0].cell_line.line, report.findings[0].native_stack) == (2, ())
+    assert remedy in str(report)
+
+
 def test_small_objects_that_c_loses_get_their_true_size_line_and_library(notebook):
     notebook.ok("def work(releases):\n    leaky.labels(500, releases)")
 

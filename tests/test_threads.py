@@ -37,6 +37,28 @@ def test_store_on_another_thread_gets_its_own_line(kernel, cell, store):
     assert kernel.ok(f"import sys; {left}").stdout == "None None None\n"
 
 
+def test_thread_that_was_traced_keeps_nothing_alive(kernel):
+    kernel.ok(
+        SETUP
+        + """
+import weakref
+orders, answers = queue.Queue(), queue.Queue()
+def work():
+    item = Service(); probe = weakref.ref(item)
+    while orders.get():
+        service.handle(); answers.put(True)
+    del item
+    answers.put(probe() is None)
+threading.Thread(target=work).start()
+"""
+    )
+
+    report = kernel.check("orders.put(True); answers.get();", "-n 9")
+
+    assert report.findings[0].source_line.code == "rows.append(bytes(9000))"
+    assert kernel.ok("orders.put(False); print(answers.get())").stdout == "True\n"
+
+
 def test_threads_that_come_and_go_while_they_are_reached(tmp_path):
     source = """
         import sys, threading, leakmagic

@@ -155,6 +155,6 @@ LINE_NOISE = 20_000
 ACCOUNTED, MATCHING = 0.5, 0.25
 """Stacks explain a remainder if they add up to within the first share of it, or one is within the second."""
 SLOWEST_TRACED_SECONDS = 10
-"""tracemalloc can make a run ten times slower, so a longer one is spared it."""
+"""Tracing allocations can make a run ten times slower, and memray writes each to a file. A longer run is spared."""
 PINNED_FACTOR = 10
 """An object pins native memory if that is so many times its own size."""

@@ -21,7 +21,6 @@ from leakmagic.blame.trace import Tracer
 from leakmagic.faults import Faults
 
 RUNS = 2
-NATIVE_STACK, ALLOCATING_LINE = "the native stack", "the line that allocates"
 _MARK = 7_777_777
 _READING_SECONDS = 120
 _DEEPEST = 100
@@ -43,18 +42,20 @@ class Survivors(NamedTuple):
 class Allocations:
     """Two traced runs. Whatever happens, call `close` afterwards."""
 
-    detail = ALLOCATING_LINE
+    detail = "the line that allocates"
 
     def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults) -> None:
         self._is_top, self._faults = is_top, faults
         self._tops: list[CodeType] = []
         self._open = ExitStack()
+        self.has_run = False
         self.survivors: list[Survivors] = []
 
     def tracers(self, first: Tracer | None = None) -> Iterator[Tracer]:
-        first, is_on = first or Tracer(self._is_top, self._faults, top_only=True), False
+        first, is_on, self.has_run = first or Tracer(self._is_top, self._faults, top_only=True), False, True
         with self._faults.losing(self.detail):
-            is_on = self._start()
+            self._start()
+            is_on = True
         if is_on:
             yield first
             self._tops = list(first.top_codes.values())
@@ -71,7 +72,7 @@ class Allocations:
     def close(self) -> None:
         self._open.close()
 
-    def _start(self) -> bool:
+    def _start(self) -> None:
         raise NotImplementedError
 
     def _end_first_run(self) -> None:
@@ -84,20 +85,19 @@ class Allocations:
 class PythonAllocations(Allocations):
     """By tracemalloc, which also sees numpy's data. If the user has started it, it is only read."""
 
-    def _start(self) -> bool:
+    def _start(self) -> None:
         if not tracemalloc.is_tracing():
             self._open.callback(tracemalloc.stop)
             tracemalloc.start(_DEEPEST)
-        return True
 
     def _end_first_run(self) -> None:
         gc.collect()
-        self._open.callback(vars(self).pop, "_before", None)
-        self._before = tracemalloc.take_snapshot()
+        self._first = [tracemalloc.take_snapshot()]
+        self._open.callback(self._first.clear)
 
     def _finish(self) -> None:
         gc.collect()
-        before, after = self._before, tracemalloc.take_snapshot()
+        before, after = self._first[0], tracemalloc.take_snapshot()
         self.close()
         self.survivors = [
             Survivors(places(one.traceback), one.size_diff, one.count_diff)
@@ -114,24 +114,23 @@ def has_memray() -> bool:
     return find_spec("memray") is not None
 
 
+def is_profiled() -> bool:
+    """memray takes every thread's profile function, and so would end a profiler's work."""
+    return sys.getprofile() is not None or threading.getprofile() is not None
+
+
 class NativeAllocations(Allocations):
     """By memray."""
 
-    detail = NATIVE_STACK
+    detail = "the native stack"
 
-    @staticmethod
-    def is_possible() -> bool:
-        """It takes every thread's profile function, and so would end a profiler's work, or another tracker's."""
-        return sys.getprofile() is None and threading.getprofile() is None and has_memray()
-
-    def _start(self) -> bool:
+    def _start(self) -> None:
         import memray
 
         self._capture = Path(self._open.enter_context(tempfile.TemporaryDirectory()), "capture")
         self._tracking = self._open.enter_context(ExitStack())
         destination: Any = memray.FileDestination(self._capture, compress_on_exit=False)
         self._tracking.enter_context(memray.Tracker(destination=destination, native_traces=True))
-        return True
 
     def _end_first_run(self) -> None:
         mmap.mmap(-1, _MARK).close()

@@ -15,7 +15,15 @@ from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.analysis.trend import Shape
 from leakmagic.blame import stacks
-from leakmagic.blame.allocations import RUNS, Allocations, NativeAllocations, PythonAllocations, Survivors
+from leakmagic.blame.allocations import (
+    RUNS,
+    Allocations,
+    NativeAllocations,
+    PythonAllocations,
+    Survivors,
+    has_memray,
+    is_profiled,
+)
 from leakmagic.blame.references import ReferenceTracer, Rise
 from leakmagic.blame.source import Site, Spot, Stack, users_spot
 from leakmagic.blame.trace import Tracer
@@ -61,7 +69,7 @@ def _is_steady(growth: Growth) -> bool:
     return growth.shape is Shape.GROWING and growth.trend.wait == 1
 
 
-def is_native(growth: Growth) -> bool:
+def _is_native(growth: Growth) -> bool:
     return growth.source in (MALLOC, RESIDENT) and _is_steady(growth)
 
 
@@ -79,17 +87,34 @@ class Remainders:
         self._references: ReferenceTracer | None = None
         self.seconds_per_run = 0.0
 
-    def wants_stack(self, growth: Growth) -> bool:
-        return is_native(growth) and NativeAllocations.is_possible()
+    @property
+    def _is_slow(self) -> bool:
+        return self.seconds_per_run >= limits.SLOWEST_TRACED_SECONDS
+
+    def _wants_stack(self, growth: Growth) -> bool:
+        return _is_native(growth) and not self._is_slow and has_memray() and not is_profiled()
 
     def _wants_objects(self, growth: Growth) -> bool:
-        return _may_be_objects(growth) and self.seconds_per_run < limits.SLOWEST_TRACED_SECONDS
+        return _may_be_objects(growth) and not self._is_slow
+
+    def left_out(self, growths: Sequence[Growth]) -> str:
+        """A sentence on what could not be traced of them, and what to do about it."""
+        if self._is_slow and any(_is_native(one) or _may_be_objects(one) for one in growths):
+            return (
+                "To see where the memory that nothing holds is allocated, check a part that takes under "
+                f"{limits.SLOWEST_TRACED_SECONDS} s."
+            )
+        if not any(map(_is_native, growths)) or self._native.has_run:
+            return ""
+        remedy = "stop the profiler first" if is_profiled() else "give it more runs"
+        remedy = remedy if has_memray() else "run `pip install memray` (Linux and macOS)"
+        return f"To see which C function allocates the native memory, {remedy}."
 
     def runs_needed(self, growths: Sequence[Growth]) -> int:
-        return RUNS * (any(map(self.wants_stack, growths)) + any(map(self._wants_objects, growths)))
+        return RUNS * (any(map(self._wants_stack, growths)) + any(map(self._wants_objects, growths)))
 
     def native_tracers(self, growths: Sequence[Growth], runs_left: Callable[[], float]) -> Iterator[Tracer]:
-        if any(map(self.wants_stack, growths)) and runs_left() >= RUNS:
+        if any(map(self._wants_stack, growths)) and runs_left() >= RUNS:
             yield from self._native.tracers()
 
     def python_tracers(
@@ -106,7 +131,7 @@ class Remainders:
     def traced(self, snapshot: Snapshot, growth: Growth, counted: Site | None) -> Traced:
         """`counted` is where the counter rose. The snapshot tells which survivors have a holder."""
         found = Traced()
-        if is_native(growth) and self._native.survivors:
+        if _is_native(growth) and self._native.survivors:
             self._add_stack(found, snapshot, growth)
         if _may_be_objects(growth) and self._references:
             self._add_objects(found, snapshot, growth, found.allocated or counted)

@@ -3,19 +3,22 @@
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
+from leakmagic.adapters import hidden_from_compilers
 from leakmagic.blame import bytecode
 from leakmagic.blame.probes import BindingProbe, ContainerProbe
 from leakmagic.blame.source import Site
 from leakmagic.blame.trace import NO_FRAME, Probe, Tracer, Visit
 from leakmagic.faults import Faults
 from leakmagic.heap.frames import Running, module_name, own_stack, running_stacks
-from leakmagic.heap.interpreter import trace_all_threads
+from leakmagic.heap.interpreter import call_in_thread, trace_all_threads
 from leakmagic.heap.origin import is_library, is_plumbing_module
+
+_DETAIL = "stores on other threads"
 
 
 def _is_plumbing(stack: Sequence[Running]) -> bool:
@@ -40,6 +43,10 @@ class _ThreadTracer(Tracer):
     def stop(self) -> None:
         """From another thread. This one takes its trace function off at its next event."""
         self._level, self._probes, self._all_probes = NO_FRAME, [], []
+        for _, stack in running_stacks():  # it may wait for long, and a traced frame keeps a copy of its variables
+            for frame, _ in stack:
+                if any(frame.f_trace is callback for callback in self._on_events):
+                    frame.f_trace, frame.f_trace_lines = None, True
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         return super()._on_call(frame, event, argument) if self._level < NO_FRAME else self.__exit__()
@@ -68,11 +75,12 @@ class ThreadsTracer(Tracer):
         self._holders: list[Probe] = [one for one in self._probes if isinstance(one, ContainerProbe | BindingProbe)]
         self._others: list[_ThreadTracer] = []
         self._stores: dict[int, Counter[Site]] = defaultdict(Counter)
-        self._reach = self._reaching()
+        self._undo = ExitStack()
 
     def __enter__(self) -> None:
-        with self._faults.losing("stores on other threads"):
-            self._reach.__enter__()
+        if self._holders and not (sys.gettrace() or threading.gettrace()):
+            with self._faults.losing(_DETAIL):
+                self._reach_others()
         super().__enter__()
 
     def __exit__(self, *error: object) -> None:
@@ -80,31 +88,23 @@ class ThreadsTracer(Tracer):
             super().__exit__(*error)
         finally:
             self._holders = []
-            with suppress(RuntimeError):  # it was never entered
-                self._reach.__exit__(None, None, None)
-            for other in self._others:
+            self._undo.close()
+            for other in self._others[:]:
                 other.stop()
 
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        if not self._holders or sys.gettrace() or threading.gettrace():
-            yield
-            return
-        has_others = any(ident != threading.get_ident() and not _is_plumbing(one) for ident, one in running_stacks())
-        try:
-            threading.settrace(self._join)
-            if has_others:
-                trace_all_threads(self._join)
-            yield
-        finally:
-            threading.settrace(None)
-            if has_others:
-                trace_all_threads(None)
+    def _reach_others(self) -> None:
+        join = hidden_from_compilers(self._join)
+        self._undo.callback(threading.settrace, None)
+        threading.settrace(join)
+        if any(thread != threading.get_ident() and not _is_plumbing(stack) for thread, stack in running_stacks()):
+            hidden_from_compilers(call_in_thread)
+            self._undo.callback(trace_all_threads, None)
+            trace_all_threads(join)
 
     def _join(self, frame: FrameType, event: str, argument: object) -> Any:
         """The first event on another thread."""
         sys.settrace(None)
-        with self._faults.losing("stores on other threads"):
+        with self._faults.losing(_DETAIL):
             if self._holders and not _is_plumbing(own_stack()):
                 self._others.append(tracer := _ThreadTracer(self._faults, self._holders, self._stores))
                 tracer.__enter__()

@@ -40,6 +40,8 @@ class Outcome:
     preface: str = ""
     hint: str = ""
     """For a clean verdict."""
+    untraced: str = ""
+    """What kept us from tracing allocations."""
 
     @property
     def measured_runs(self) -> int:

@@ -10,9 +10,7 @@ from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Place
 from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT, Quality
-from leakmagic.blame.allocations import has_memray
 from leakmagic.blame.lines import MOST_TRACED
-from leakmagic.blame.remainders import is_native
 from leakmagic.counters import malloc
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.findings import bytes_by_device
@@ -120,11 +118,11 @@ def _notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
         yield f"Still growing after {plural(runs, 'run')}. A cache with a higher limit would look the same."
         if outcome.ran_out_of_runs and not all(one.is_traced for one in outcome.listed()):
             yield f"Too few runs were left to trace every finding: try {_more_runs(outcome, 2)}."
+        if outcome.untraced and not all(one.finding._holder or one.finding._verb for one in outcome.listed()):
+            yield outcome.untraced
         yield from ignoring_note(outcome)
     if verdict in ("clean", "bounded", "cycle"):
         yield _sensitivity(outcome)
-    if verdict == "leak" and any(map(is_native, outcome.heeded().judge()[1])) and not has_memray():
-        yield "To see which C function allocates the native memory, run `pip install memray` (Linux and macOS)."
     yield from measuring_notes(outcome, verdict)
 
 

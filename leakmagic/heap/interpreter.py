@@ -122,20 +122,21 @@ def local_variables(frame: FrameType, is_observed: bool = False) -> list[tuple[s
     return variables
 
 
-def _call_in_thread(function: Any, frame: FrameType, what: int, argument: int | None) -> int:
+def call_in_thread(function: Any, frame: FrameType, what: int, argument: int | None) -> int:
     function(frame, "line", None)
     return 0
 
 
 _C_TRACE = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_int, ctypes.c_void_p)
-_in_thread = _C_TRACE(_call_in_thread)
+_in_thread = _C_TRACE(call_in_thread)
 
 
 def trace_all_threads(function: Callable[[FrameType, str, object], Any] | None) -> None:
-    """But for this one, which is left untraced. `function` must replace itself, with `sys.settrace`, when called."""
+    """But for this one. `function` must replace itself, with `sys.settrace`, when it is called."""
     if sys.version_info >= (3, 12):
+        own = sys.gettrace()
         sys._settraceallthreads(function)  # type: ignore[attr-defined]
-        sys.settrace(None)
+        sys.settrace(own)
         return
     pointer = ctypes.c_void_p
 
