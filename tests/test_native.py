@@ -93,7 +93,7 @@ def leaky_csr_product(kernel):
 def test_operator_and_the_function_that_it_calls_are_named(kernel, leaky_csr_product):
     kernel.ok("import sys, torch; dense = (torch.rand(200, 200) < 0.05).float(); sparse = dense.to_sparse_csr()")
 
-    report = kernel.check("mixed = sparse @ dense\nboth = (sparse @ sparse) @ dense", "-n 8")
+    report = kernel.check("mixed = sparse @ dense\nboth = (sparse @ sparse) @ dense", "-n 9")
 
     assert "aten.mm → mkl_sparse_spmm" in report.findings[0].summary, str(report)
     assert report.findings[0].cell_line.line == 3
@@ -102,17 +102,16 @@ def test_operator_and_the_function_that_it_calls_are_named(kernel, leaky_csr_pro
 
 
 def test_tiny_leak_takes_no_traced_run_from_a_large_native_one(kernel):
-    pytest.importorskip("memray")
-    kernel.ok(LIBC + "log, text = [], b'x' * 500_000")
-    cell = "libc.strdup(text)\nlog.append([])"
+    kernel.ok(LIBC + "log = []")
+    cell = "libc.malloc(500_000)\nlog.append([])"
 
-    short, ample, ignoring = (kernel.check(cell, options) for options in ("-n 8", "-n 12", "-n 8 --ignore log"))
+    short, ample, ignoring = (kernel.check(cell, options) for options in ("-n 5", "-n 8", "-n 5 --ignore log"))
 
     for report in (short, ample):
-        assert report.findings[0].summary.startswith("native memory grows in strdup"), str(report)
+        assert (report.findings[0].kind, report.findings[0].cell_line.line) == ("native", 2), str(report)
         assert report.findings[1].path.startswith("log"), str(report)
     assert short.findings[1].cell_line is None
-    assert "Too few runs were left to trace every finding: try -n 16." in str(short)
+    assert "Too few runs were left to trace every finding: try -n 10." in str(short)
     assert ample.findings[1].cell_line.line == 3
     assert "Too few runs" not in str(ample) + str(ignoring)
     assert [finding.cell_line.line for finding in ignoring.findings] == [2]

@@ -138,11 +138,14 @@ class Lines:
         """One for each run to trace. Counters are traced apart, since tracing in depth would move them."""
         growths = [one.growth for one in self._blamed]
         objects = self._trace_lines(in_python=True)
-        counters = chain(self.remainders.native_tracers(growths, runs_left), self._trace_lines(in_python=False))
+        counters, stacks = self._trace_lines(in_python=False), self.remainders.native_tracers(growths, runs_left)
         native = sum(growth.bytes_per_run for growth in growths if growth.place is Place.NATIVE and _runs(growth) == 1)
         is_nearly_all_native = native > _DWARFS * sum(one.bytes_per_run for one in growths if one.place in IN_PYTHON)
         # The runs may not last for both.
-        order = (counters, objects) if is_nearly_all_native and not self._may_own_native else (objects, counters)
+        order = [counters, objects] if is_nearly_all_native and not self._may_own_native else [objects, counters]
+        # A counter is surer to give a line than a stack is, but a noisy one takes more runs.
+        is_out_of_reach = max((_runs(one) for one in growths if one.source), default=0) > runs_left()
+        order.insert(order.index(counters) if is_out_of_reach else len(order), stacks)
         return chain(*order, self.remainders.python_tracers(growths, runs_left, reader))
 
     def trace_remainders(self, names: Names) -> None:
