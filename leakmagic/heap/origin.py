@@ -24,6 +24,8 @@ _PLUMBING = (
     "coverage.",
 )
 _USERS_WIDGETS = "ipykernel.comm"
+MIRRORS = ("google.colab._variable_inspector",)
+"""Modules whose globals a thread replaces with the user's, five times a second. They keep nothing for longer."""
 
 
 def is_plumbing_module(name: str) -> bool:

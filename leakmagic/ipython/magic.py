@@ -120,8 +120,7 @@ class LeakMagics(Magics):
 
     def _deliver(self, driver: FollowedCell | RepeatedCell, options: Options) -> tuple[Report, str]:
         """Keep, export and show the report. Returns it, and what went wrong with the exports."""
-        request = getattr(self.shell, "parent_header", None) or {}
-        cell_id = request.get("metadata", {}).get("cellId")
+        cell_id = _cell_id(self.shell)
         report = self._last = self._comparisons.add(driver.report(), cell_id)
         if options.name:
             self.shell.user_ns[options.name] = report
@@ -133,6 +132,14 @@ class LeakMagics(Magics):
         elif not options.quiet:
             print(report_text(report))
         return report, problem
+
+
+def _cell_id(shell: InteractiveShell) -> str | None:
+    """As JupyterLab sends it, or as Colab does."""
+    match (getattr(shell, "parent_header", None) or {}).get("metadata"):
+        case {"cellId": str(cell_id)} | {"colab": {"cell_id": str(cell_id)}}:
+            return cell_id
+    return None
 
 
 def _export(report: Report | Inventory, targets: Sequence[Path]) -> str:
