@@ -1,6 +1,6 @@
 """Run the torch-free tests on the oldest and the newest supported Python that this machine has.
 
-The oldest gets the floors of pyproject.toml, the newest the latest releases. Arguments choose another pair, and
+The oldest gets the floors of setup.py, the newest the latest releases. Arguments choose another pair, and
 those after `--` go to pytest: `scripts/versions.py 3.12 8 -- -m cases`.
 """
 
@@ -38,9 +38,7 @@ def find_pythons() -> dict[str, Path]:
 
 
 def read_floors() -> dict[str, str]:
-    text = (ROOT / "pyproject.toml").read_text("utf-8")  # Python 3.10 has no tomllib
-    dependencies = text.partition("\ndependencies = [")[2].partition("\n]")[0]
-    return dict(re.findall(r'"([\w-]+)>=([\d.]+)"', dependencies))
+    return dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "setup.py").read_text("utf-8")))
 
 
 def pins(version: str, ipython: str) -> list[str]:

@@ -1,19 +1,29 @@
 """Draws DOT in a child process, where Graphviz can neither crash the kernel nor disturb its heap."""
 
+import shutil
 import subprocess
 import sys
 from functools import lru_cache
 
 _SECONDS = 60
+_PNG = {"dpi": "144", "size": "100,100"}
+_MISSING = (
+    "Diagrams need Graphviz: install your system's graphviz package, or conda-forge's, so that dot is on the PATH; "
+    "or pip install pygraphviz, where it has a wheel"
+)
 # With -c, the working folder comes first on the path, and a user's file there could hide a module.
 _FIRST_PATH = sys.path[:]  # so could one beside a script that we have run since
-_PROGRAM = """
+_NO_PYGRAPHVIZ = 86
+_PROGRAM = f"""
 import sys
 sys.path[:] = sys.argv[2:]
-import pygraphviz
+try:
+    import pygraphviz
+except ImportError:
+    sys.exit({_NO_PYGRAPHVIZ})
 graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
 if sys.argv[1] == "png":
-    graph.graph_attr.update(dpi="144", size="100,100")
+    graph.graph_attr.update({_PNG})
 sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 """
 
@@ -26,14 +36,22 @@ class DrawingError(RuntimeError):
 def draw(dot: str, file_format: str) -> bytes:
     """`file_format` is svg, png or pdf."""
     path = [entry for entry in (*_FIRST_PATH, *sys.path) if type(entry) is str and entry]
-    command = [sys.executable, "-c", _PROGRAM, file_format, *path]
-    try:
-        done = subprocess.run(command, input=dot.encode(), capture_output=True, timeout=_SECONDS, check=False)
-    except subprocess.TimeoutExpired:
-        raise DrawingError(f"Graphviz did not finish the diagram in {_SECONDS} s") from None
-    except OSError as error:
-        raise DrawingError(f"Graphviz could not be started: {error}") from error
+    done = _run([sys.executable, "-c", _PROGRAM, file_format, *path], dot)
+    if done.returncode == _NO_PYGRAPHVIZ:  # see setup.py
+        if not (program := shutil.which("dot")):
+            raise DrawingError(_MISSING)
+        options = [f"-G{name}={value}" for name, value in _PNG.items() if file_format == "png"]
+        done = _run([program, f"-T{file_format}", *options], dot)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         raise DrawingError(f"Graphviz failed: {lines[-1] if lines else f'exit status {done.returncode}'}")
     return done.stdout
+
+
+def _run(command: list[str], dot: str) -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(command, input=dot.encode(), capture_output=True, timeout=_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise DrawingError(f"Graphviz did not finish the diagram in {_SECONDS} s") from None
+    except OSError as error:
+        raise DrawingError(f"Graphviz could not be started: {error}") from error
