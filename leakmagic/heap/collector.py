@@ -28,6 +28,7 @@ class Collector:
         self._canary: list[object] | None = None
         self._holding_from: int | None = None
         self._hold_until_rss = 0
+        self._is_crowded: Callable[[], bool] | None = None
         self._is_ours = False
         self._callback: Any = None
 
@@ -62,9 +63,10 @@ class Collector:
             gc.unfreeze()
         return True
 
-    def hold_garbage(self) -> None:
-        """Call before a run. A program that debugs the collector itself is left to it."""
+    def hold_garbage(self, is_crowded: Callable[[], bool] | None = None) -> None:
+        """Call before a run. It ends early once `is_crowded`. A program that debugs the collector is left to it."""
         if not gc.get_debug():
+            self._is_crowded = is_crowded
             self._hold_until_rss = self._process.memory_info().rss + _HOLD_LIMIT
             self._holding_from = len(gc.garbage)
             gc.set_debug(gc.DEBUG_SAVEALL)
@@ -124,5 +126,7 @@ class Collector:
         is_automatic = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
         if not is_automatic:
             self._release()  # the cell wants its memory back now
+        elif self._holding_from is not None and self._is_crowded and self._is_crowded():
+            self._release()  # not afterwards: what a collection sets aside is older then, and waits for a rarer one
         if generation == OLDEST:
             self.thaw()

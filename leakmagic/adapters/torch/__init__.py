@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from leakmagic.adapters.torch import devices
+from leakmagic.adapters.torch import devices, threads
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
 from leakmagic.adapters.torch.operators import DispatchMode, ModeStack
 from leakmagic.adapters.torch.steps import TorchSteps
@@ -63,6 +63,7 @@ class Torch(Adapter):
     def quiet(self) -> Iterator[None]:
         core = self._module._C
         was_enabled = core.is_grad_enabled()
+        self._storages.can_pin = devices.can_pin(self._module)
         try:
             core._set_grad_enabled(False)  # or asking for a sparse tensor's values would make a node
             with self._tensors.undispatched():
@@ -149,7 +150,7 @@ class Torch(Adapter):
         return devices.allocated(self._module, in_use)
 
     def device_memory(self) -> dict[str, tuple[int, int, int]]:
-        return devices.cuda_memory(self._module)
+        return devices.memory(self._module)
 
     def is_distributed(self) -> bool:
         distributed = self._module.distributed
@@ -171,12 +172,23 @@ class Torch(Adapter):
     def frees_graphs(self, code: CodeType) -> bool:
         return code.co_name in ("_engine_run_backward", "backward", "grad") and bool(_AUTOGRAD.search(code.co_filename))
 
+    def has_own_threads(self) -> bool:
+        return bool(devices.with_threads(self._module, self._storages.devices))
+
+    def on_own_threads(self, errand: Callable[[], None]) -> None:
+        with self._tensors.undispatched():
+            threads.visit(self._module, devices.with_threads(self._module, self._storages.devices), errand)
+
     def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
+        in_use, hiding = self._storages.devices, " and ".join(devices.hides_counts(self._module)).upper()
+        unread = " and ".join(devices.unread(self._module, in_use))
         lacks = {
             "what each autograd node saves": has_nodes and not self._nodes.shows_saved,
             "the line that built the graph": has_nodes and self._nodes.next_number() is None,
             "the operator that takes native memory": has_native and not ModeStack(self._module).works,
-            "the CUDA allocator's own count, and how much of the device is free": devices.hides_counts(self._module),
+            f"the {hiding} allocator's own count, and how much of the device is free": bool(hiding),
+            f"memory on {unread} that no tensor shows": bool(unread),
+            "memory on MPS, while no tensor is kept there": devices.may_use_mps_unseen(self._module, in_use),
         }
         details = "; ".join(detail for detail, is_lacking in lacks.items() if is_lacking)
         return details and f"Not measured, since this torch does not tell: {details}."

@@ -1,5 +1,6 @@
 """The memory behind tensors. Each buffer counts once, however many tensors or storages share it."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,6 +9,8 @@ from leakmagic.heap.kinds import Parts
 
 # malloc's growth per storage besides its data, on torch 2.13 for x86-64.
 STORAGE_OVERHEAD = 176
+# Asking the driver if memory is pinned is slow, so we ask only of what is aligned as CUDA's is, and large enough.
+_PINNED_ALIGNMENT, _LEAST_PINNED = 256, 4096
 
 
 class DeviceMemory:
@@ -35,9 +38,13 @@ class Storages:
     def __init__(self) -> None:
         self._first: dict[tuple[str, int], Any] = {}
         self._apis: dict[int, Any] = {}
+        self.devices: set[str] = set()
+        """Those on which we have ever seen a storage, but for the host."""
+        self.can_pin = False
+        self._pinned: set[int] = set()
 
     def forget(self) -> None:
-        self._first, self._apis = {}, {}
+        self._first, self._apis, self._pinned = {}, {}, set()
 
     def is_storage_class(self, cls: type) -> bool:
         return _base(cls) is not None
@@ -52,6 +59,8 @@ class Storages:
         api = self._api(storage)
         try:
             device = str(api["device"].__get__(storage))
+            if device not in ("cpu", "meta"):
+                self.devices.add(device)
             address = 0 if device == "meta" else api["data_ptr"](storage)
             return (device, address, api["nbytes"](storage)) if address else ("cpu", 0, 0)
         except (KeyError, RuntimeError, TypeError):
@@ -62,8 +71,18 @@ class Storages:
         device, address, _ = self.facts(storage)
         return self._first.setdefault((device, address), storage) if address else storage
 
+    def note_if_pinned(self, storage: object, is_pinned: Callable[[], object]) -> None:
+        """Only a tensor can say. Call it before the storage is measured."""
+        device, address, size = self.facts(storage)
+        may_be = device == "cpu" and size >= _LEAST_PINNED and not address % _PINNED_ALIGNMENT
+        # Shared memory can be pinned too, but where it lies, and so with no rounding.
+        if may_be and not self.is_in_shared_memory(storage) and is_pinned():
+            self._pinned.add(address)
+
     def measure(self, storage: object) -> tuple[int, int]:
         device, address, size = self.facts(storage)
+        if address in self._pinned:  # its allocator rounds up to a power of two, and all of that is resident
+            size = 1 << (size - 1).bit_length()
         is_first = not address or self._first.setdefault((device, address), storage) is storage
         return 0, (STORAGE_OVERHEAD + size * (device == "cpu")) * is_first
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from types import GetSetDescriptorType
 from typing import Any
 
@@ -75,7 +76,9 @@ class Tensors:
 
     def parts(self, tensor: object) -> Parts:
         """Always in the same places, so that their signatures stay apart."""
-        read, has_graph = self._read, self._has_graph(tensor)
+        read, has_graph, storages = self._read, self._has_graph(tensor), self.storages(tensor)
+        if self.memory.can_pin and len(storages) == 1:
+            self.memory.note_if_pinned(storages[0], partial(read, tensor, "is_pinned"))
         return [
             ("grad_fn", read(tensor, "grad_fn") if has_graph and self._grad_fn_is_current(tensor) else None),
             # Reading the gradient of any other tensor warns.
@@ -83,7 +86,7 @@ class Tensors:
             ("_base", read(tensor, "_base")),
             ("data", self._unwrapped(tensor)),
             *[(name, read(tensor, name)) for name in _HOOKS],
-            *[("untyped_storage()", storage) for storage in self.storages(tensor)],
+            *[("untyped_storage()", storage) for storage in storages],
         ]
 
     def storages(self, tensor: object) -> list[Any]:

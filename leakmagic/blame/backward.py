@@ -1,0 +1,47 @@
+"""Carries a trace function to the threads on which a library runs its backward passes."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from leakmagic import adapters
+
+
+class BackwardThreads:
+    """It waits for the traced code to start a pass, since ours would start those threads otherwise."""
+
+    def __init__(self, on_call: Callable[[FrameType, str, object], Any]) -> None:
+        self._on_call: Callable[[FrameType, str, object], Any] | None = on_call
+        self._waiting = [adapter for adapter in adapters.loaded() if adapter.has_own_threads()]
+        self._joined: list[Any] = []
+        self._previous: dict[int, Any] = {}
+
+    def see_call(self, frame: FrameType) -> None:
+        for adapter in self._waiting:
+            if adapter.frees_graphs(frame.f_code):
+                self._waiting = [one for one in self._waiting if one is not adapter]
+                self._joined.append(adapter)
+                adapter.on_own_threads(self._join)
+
+    def close(self) -> None:
+        """From Python 3.12 a trace function slows every thread, so it must not wait for its next event to go."""
+        self._on_call, self._waiting = None, []
+        while self._joined:
+            self._joined.pop().on_own_threads(self._leave)
+
+    def _join(self) -> None:
+        if threading.get_ident() not in self._previous:
+            self._previous[threading.get_ident()] = sys.gettrace()
+            sys.settrace(adapters.hidden_from_compilers(self._trace))
+
+    def _leave(self) -> None:
+        if threading.get_ident() in self._previous:
+            sys.settrace(self._previous.pop(threading.get_ident()))
+
+    def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
+        if on_call := self._on_call:
+            return on_call(frame, event, argument)
+        self._leave()
+        return None
