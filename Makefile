@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 # The tools that these targets start must find this environment's kernel first.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo lab test test-fast test-versions test-torch test-c lint pictures bench
+.PHONY: demo lab test test-fast test-gpu gpu-wheels test-versions test-torch test-c lint pictures bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python scripts/demo.py
@@ -17,6 +17,20 @@ test: $(VENV)/.has-dev
 
 test-fast: $(VENV)/.has-dev
 	$(BIN)/pytest -m fast
+
+# With the Python at hand, which needs torch, numpy, psutil and pytest. Nothing is installed into it.
+# DEVICE is cuda, xpu, mps or cpu; by default, whichever GPU there is. For a machine with no registry, bring .whl.
+DEVICE ?= gpu
+test-gpu: gpu-wheels
+	-$(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH="$$(printf '%s:' $(CURDIR)/.whl/*-none-any.whl)$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+	    LEAKMAGIC_TEST_DEVICE=$(DEVICE) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	    $(PYTHON) -m pytest --noconftest tests/test_gpu.py $(ARGS)
+
+gpu-wheels:
+	@$(PYTHON) -c 'import graphviz, objgraph' 2>/dev/null || ls .whl/graphviz-*.whl .whl/objgraph-*.whl >/dev/null 2>&1 || \
+	    $(PYTHON) -m pip download --quiet --retries 0 --no-deps --only-binary :all: --dest .whl graphviz objgraph || \
+	    { echo "Run 'make gpu-wheels' where pip has a registry, and bring the folder .whl here." >&2; exit 1; }
 
 # Older releases of torch, or some of them: make test-torch ARGS="2.1.2"
 test-torch:

@@ -164,18 +164,3 @@ def test_growth_in_a_child_process_is_reported_as_its_own(kernel, keeps, verdict
         assert report.findings[0].summary.startswith(name)
         assert any(series["name"].startswith(name) for series in report.to_dict()["series"])
         assert report.bytes_per_run == pytest.approx(3_000_000, rel=0.1)
-
-
-@pytest.mark.parametrize(("device", "name"), [("cuda", "cuda:0"), ("mps", "mps:0")])
-def test_tensors_on_a_gpu(check, device, name):
-    torch = pytest.importorskip("torch")
-    if not getattr(torch, device, None) or not getattr(torch, device).is_available():
-        pytest.skip(f"needs a {device} device")
-    making = f"torch.ones(2**18, device={device!r})"
-
-    report = check("import torch; kept = []", f"kept.append({making})")
-
-    assert report.bytes_by_device[name] == 2**20
-    assert f"on {name}" in str(report).splitlines()[0]
-    assert f"{name} allocator" in [series["name"] for series in report.to_dict()["series"]]
-    assert check("", f"last = {making}").verdict == "clean"
