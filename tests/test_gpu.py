@@ -160,8 +160,9 @@ def test_raw_allocation(device, allocator, frees, verdict):
         assert blames(report, step, "allocate(")
 
 
-@pytest.mark.torch("2.5")  # before, autocast and the scaler are not on every device
 def test_mixed_precision_step_is_clean(torch, device, model, get_loss):
+    if not hasattr(getattr(torch, "amp", None), "GradScaler"):
+        pytest.skip("needs torch 2.3, whose scaler is for any device")
     kind, optimizer = torch.device(device).type, torch.optim.AdamW(model.parameters())
     scaler = torch.amp.GradScaler(kind, init_scale=16.0)  # so low that no step is skipped
     before = model[0].weight.detach().clone()
