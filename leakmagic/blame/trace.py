@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from leakmagic.adapters import hidden_from_compilers
+from leakmagic.blame.backward import BackwardThreads
 from leakmagic.blame.source import Site, Spot
 from leakmagic.faults import Faults
 from leakmagic.heap.frames import Running, own_stack, variables_along
@@ -80,6 +81,7 @@ class Tracer:
         self._top: Spot | None = None
         self._on_events: list[_TraceFunction] = []  # by level
         self._previous: Any = None
+        self._backward: BackwardThreads | None = None
         self._joined: dict[int, tuple[Any, bool]] = {}  # by frame address, how it was traced before
         self.saw_every_line = True
         """Of the top frame."""
@@ -94,6 +96,7 @@ class Tracer:
             if callback := Tracer._on_call(self, frame, "call", None):  # as no event of a subclass's
                 self._joined[id(frame)] = frame.f_trace, frame.f_trace_lines
                 frame.f_trace, frame.f_trace_lines = callback, True
+        self._backward = BackwardThreads(on_call) if self._level < TOP_FRAME else None
         sys.settrace(on_call)
 
     def _running(self) -> list[Running]:
@@ -113,6 +116,8 @@ class Tracer:
         self._previous, self._joined = None, {}
         # After an interrupt, the frames of its traceback still have our callbacks. The probes hold the user's objects.
         self._probes, self._all_probes, self._values, self._on_events = [], [], [], []
+        if self._backward:
+            self._backward.close()
 
     def _level_of(self, frame: FrameType) -> int:
         """The coarsest level at which this frame is traced."""
@@ -124,6 +129,8 @@ class Tracer:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         try:
+            if self._backward:
+                self._backward.see_call(frame)
             return None if is_our_code(frame.f_code) else self._start_frame(frame)
         except Exception as error:
             self._give_up(error)

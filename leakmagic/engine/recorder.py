@@ -16,6 +16,7 @@ from leakmagic.analysis.trend import Shape
 from leakmagic.analysis.verdict import Assessment, garbage_growth
 from leakmagic.blame.lines import Lines
 from leakmagic.counters import headroom, malloc
+from leakmagic.counters.crowding import crowding
 from leakmagic.counters.sources import Counters, rough_bytes
 from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
@@ -78,6 +79,7 @@ class Recorder:
         snapshot = names.snapshot
         self._outcome.history = History(snapshot.totals)
         self.counters.resident.old_buffers = snapshot.large_buffers()
+        self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
         self._collector.freeze([root.value for root in snapshot.roots.values() if root.tier is Tier.UNNAMED])
 
     @property
@@ -87,7 +89,7 @@ class Recorder:
 
     def before_run(self) -> None:
         self._level = _bytes_in_use()
-        self._collector.hold_garbage()
+        self._collector.hold_garbage(crowding(self.counters.devices_in_use))
 
     def after_run(self, run: int) -> None:
         self.counters.record_resources(run)

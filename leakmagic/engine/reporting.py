@@ -20,8 +20,16 @@ from leakmagic.report import Finding, Report, RunUnit, Verdict
 from leakmagic.targets.target import Target
 from leakmagic.units import in_units, plural, run_noun, spell_bytes
 
+
+def _own_version() -> str:
+    try:
+        return metadata.version("leakmagic")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
 # Now, since asking imports modules, for which a script's own files could later be taken.
-_VERSIONS = {"leakmagic": metadata.version("leakmagic"), "python": platform.python_version()}
+_VERSIONS = {"leakmagic": _own_version(), "python": platform.python_version()}
 
 
 def build_report(outcome: Outcome) -> Report:

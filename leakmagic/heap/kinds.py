@@ -228,6 +228,13 @@ class Adapter:
         """Whether a thread that waits in this function may be freeing parts of an autograd graph."""
         return False
 
+    def has_own_threads(self) -> bool:
+        """Whether it calls the user's hooks on threads that Python did not start."""
+        return False
+
+    def on_own_threads(self, errand: Callable[[], None]) -> None:
+        """Runs `errand` on each of those, if it safely can."""
+
     def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
         """A sentence on what this release of the library does not tell, of a report that has such findings."""
         return ""

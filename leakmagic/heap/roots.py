@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from leakmagic.heap.classes import attributes, class_module, is_a
 from leakmagic.heap.frames import Locals, module_name, running_stacks, variables_along
-from leakmagic.heap.origin import is_library, is_our_module, is_plumbing_module
+from leakmagic.heap.origin import MIRRORS, is_library, is_our_module, is_plumbing_module
 
 RESULT_NAME = re.compile(r"_{1,3}|_\d+")
 """IPython's names for what cells have shown."""
@@ -89,7 +89,8 @@ def module_roots(imported: dict[str, ModuleType]) -> Iterator[Root]:
     if type(log) is list:
         yield Root("plumbing", Tier.PLUMBING, log, is_barrier=True)
     for name, table in tables.items():
-        yield Root(name, Tier.OURS if is_our_module(name) else Tier.LIBRARY, table, is_namespace=True, is_barrier=True)
+        tier = Tier.OURS if is_our_module(name) else Tier.PLUMBING if name in MIRRORS else Tier.LIBRARY
+        yield Root(name, tier, table, is_namespace=True, is_barrier=True)
 
 
 def context_roots() -> Iterator[Root]:
