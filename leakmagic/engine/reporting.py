@@ -27,8 +27,17 @@ _QUALITY_NOTES = {
     "filled what malloc holds free. With glibc's malloc, jemalloc or tcmalloc it is exact.",
     Quality.NONE: f"{_NO_COUNT} was not measured.",
 }
+
+
+def _own_version() -> str:
+    try:
+        return metadata.version("leakmagic")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
 # Now, since asking imports modules, for which a script's own files could later be taken.
-_VERSIONS = {"leakmagic": metadata.version("leakmagic"), "python": platform.python_version()}
+_VERSIONS = {"leakmagic": _own_version(), "python": platform.python_version()}
 
 
 def build_report(outcome: Outcome) -> Report:
