@@ -12,8 +12,6 @@ from support import SHOWS_SAVED, Kernel, has_torch, needs_torch, without_faults
 import leakmagic
 
 CASES = {path.stem: tomli.loads(path.read_text("utf-8")) for path in sorted(Path(__file__).parent.glob("cases/*.toml"))}
-# The store happens in another thread, which is not traced, so only the cell's line is found.
-WITHOUT_DEEPER_LINE = {"py_asyncio_race_loser_never_cancelled": 2}
 # Their rings pass through a saved tensor, so an older torch shows no holder.
 THROUGH_SAVED = (
     "torch_create_graph_orphans_leaf",
@@ -70,11 +68,8 @@ def test_leak_is_found_and_explained(name, tmp_path):
         return
     if case["holder"]:
         assert any(re.search(rf"(?<!\w){re.escape(holder)}(?!\w)", first.path) for holder in case["holder"]), report
-    if name in WITHOUT_DEEPER_LINE:
-        assert (first.cell_line.line, first.source_line) == (WITHOUT_DEEPER_LINE[name], None), report
-    else:
-        lines = [line.code for line in (first.cell_line, first.source_line) if line]
-        assert any(part in line for part in case["blame"] for line in lines), report
+    lines = [line.code for line in (first.cell_line, first.source_line) if line]
+    assert any(part in line for part in case["blame"] for line in lines), report
 
 
 @pytest.mark.parametrize("name", cases(lambda case: case["verdict"] in ("clean", "bounded")))
