@@ -27,9 +27,14 @@ class Place(enum.Enum):
 class Source(NamedTuple):
     """A counter of the process."""
 
-    kind: Literal["malloc", "blocks", "resident", "device", "child", "resource"]
+    kind: Literal["malloc", "blocks", "resident", "device", "child", "copies", "resource"]
     name: str
     device: str = "cpu"
+
+    @property
+    def is_childs(self) -> bool:
+        """Whether it counts in other processes: what they keep, or what they copy of this one."""
+        return self.kind in ("child", "copies")
 
 
 class Figures(NamedTuple):
@@ -55,7 +60,7 @@ class Figures(NamedTuple):
 class Limit(NamedTuple):
     """Why growth must stop."""
 
-    reason: Literal["entries", "slots", "swept", "moved", "weak"]
+    reason: Literal["entries", "slots", "swept", "moved", "weak", "copied"]
     entries: int = 0
     size: int = 0
     """The bytes at that many entries."""
@@ -85,6 +90,8 @@ class Growth:
     """The signature whose new objects the holder keeps directly; of several, the one that gained most."""
     is_recursive: bool = False
     limit: Limit | None = None
+    is_out_of_step: bool = False
+    """It comes from processes that work ahead, so no line of this one can be blamed."""
 
     @property
     def shape(self) -> Shape:

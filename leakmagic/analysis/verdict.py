@@ -113,10 +113,12 @@ def is_worth_settling(growth: Growth) -> bool:
 def is_worth_telling(growth: Growth) -> bool:
     """In a long job, where much else happens now and then."""
     is_users = growth.root is not None and growth.root.is_users
+    if growth.source and growth.source.is_childs:  # workers start anew all the time
+        is_large = growth.shape is not Shape.FLAT and growth.height >= limits.RESIDENT_TOTAL
+        is_lasting = growth.points[-1][0] - growth.points[0][0] >= limits.DOUBT_RUNS
+        return growth.limit is not None or (is_lasting and (is_large or growth.shape is Shape.GROWING))
     if growth.shape is Shape.GROWING:
         return is_users or growth.place is Place.RESOURCE or growth.height > limits.NOTABLE_BYTES
-    if growth.source and growth.source.kind == "child":  # a forked worker's pages become its own when we touch ours
-        return growth.trend.rises >= limits.FEWEST_RUNS
     if growth.place is Place.RESOURCE:  # pools start, and logs are opened
         return growth.trend.rises >= limits.FEWEST_RUNS and growth.height > limits.MOST_APART
     if growth.shape is Shape.FLAT or (growth.source and growth.source.kind == "resident" and growth.trend.rises < 2):

@@ -13,6 +13,7 @@ from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.analysis.thresholds import BLOCK_BYTES
 from leakmagic.analysis.trend import Points
 from leakmagic.counters import malloc, process
+from leakmagic.counters.children import Children
 from leakmagic.counters.resident import Resident
 from leakmagic.heap.interpreter import clear_type_cache
 
@@ -58,7 +59,7 @@ class Counters:
     """Reads the counters, less what our own work has added to them."""
 
     def __init__(self) -> None:
-        self.resident = Resident()
+        self.resident, self.children = Resident(), Children()
         self.devices_in_use: Collection[str] = ()
         self._series: dict[Source, _Series] = {}
         self._offsets = Counter[Source]()
@@ -71,8 +72,8 @@ class Counters:
     def reader(self, source: Source, is_precise: bool = True) -> Callable[[], int]:
         if source == MALLOC and not is_precise:
             return malloc.rough_bytes
-        if source.kind == "child":
-            return lambda: process.children()[source.name]
+        if source.is_childs:
+            return lambda: self.children.level(source)
         if source.kind == "device":
             return lambda: _devices([source.device])[source]
         return (self._disturbed | _RESOURCES)[source]
@@ -80,7 +81,7 @@ class Counters:
     @property
     def has_children(self) -> bool:
         """Looking for them is slow."""
-        return any(source.kind == "child" for source in self._series)
+        return bool(self.children.lives)
 
     def levels(self) -> Levels:
         return {source: read() for source, read in self._disturbed.items()} | _devices(self.devices_in_use)
@@ -102,9 +103,14 @@ class Counters:
         self._latest = (levels := self.levels()), self._offsets.copy()
         self._record(run, {source: value - self._offsets[source] for source, value in levels.items()})
         if with_children:
-            living = {Source("child", name): size for name, size in process.children().items()}
-            self._series = {one: series for one, series in self._series.items() if one.kind != "child" or one in living}
-            self._record(run, living)
+            self.record_children(run, everywhere=True)
+
+    def record_children(self, run: int, everywhere: bool) -> None:
+        """See `Children.find`."""
+        with self.excluded() if run and self.children.has_newcomers else nullcontext():
+            self.children.find(everywhere)
+            if self.children.lives:
+                self.children.read(run, self.rough_total())
 
     def _record(self, run: int, values: dict[Source, int]) -> None:
         if not values.keys() <= self._series.keys():

@@ -46,7 +46,12 @@ def _state(report: Report) -> str:
 def _causes(report: Report) -> dict[str, Finding]:
     """By holder, since the line may have moved."""
     findings = report.findings if report.verdict in ("leak", "cycle") else ()
-    return {finding._holder or finding.summary: finding for finding in findings}
+    return {_name(finding): finding for finding in findings}
+
+
+def _name(finding: Finding) -> str:
+    """A child process has another pid each time that it is started."""
+    return finding._holder or re.sub(r"^child process \d+", "", finding.summary)
 
 
 def _changes(before: Report, after: Report) -> Iterator[str]:
@@ -54,7 +59,7 @@ def _changes(before: Report, after: Report) -> Iterator[str]:
     if before._source[1:] == after._source[1:] and before.verdict == after.verdict and old.keys() == new.keys():
         return
     yield f"Was {_state(before)}, now {_state(after)}."
-    ignored = {finding._holder or finding.summary for finding in after._ignored}
+    ignored = set(map(_name, after._ignored))
     yield from (f"Fixed: {finding.summary}." for name, finding in old.items() if name not in {*new, *ignored})
     for name, finding in new.items():
         size = f"{spell_bytes(finding.bytes_per_run)} per {run_noun(after._run_unit)}"
