@@ -167,8 +167,6 @@ def _account(source: Source, ledger: Ledger, explained: Explained) -> _Account:
         return _Account(host, error, limits.NATIVE_TOTAL, least, max(least, limits.NATIVE_DRIFT))
     if source.kind == "resident":
         host, error = nothing, limits.RESIDENT_FACTOR * (per_run(host) + abs(slope(ledger.readings.get(MALLOC, ()))))
-    elif source.kind == "child":
-        host, error = nothing, 0
     return _Account(host, error, limits.RESIDENT_TOTAL, limits.RESIDENT_DRIFT, limits.RESIDENT_DRIFT)
 
 

@@ -137,3 +137,18 @@ SENSITIVITY_MARGIN = 1.5
 """A clean report claims only growth that is this far above a floor, since noise can take a leak just below one."""
 LINE_NOISE = 20_000
 """One traced run cannot place less native growth than this on a line."""
+
+# Child processes
+
+WORKER_TOTAL, WORKER_DRIFT = 8_000_000, 100_000
+"""A loader's workers do the same at each step, so even growth counts from less than in a resident set."""
+WORKER_READINGS, WORKER_PARTS = 64, 8
+"""What we keep of a process's life, and the parts whose floors are compared."""
+WORKER_STILL = 0.02
+"""Memory that stays within this share of its climb has stopped."""
+WORKER_SPACING = 1 / 4
+"""While following, processes are read at gaps of this share of their age. Each reading takes milliseconds."""
+WORKER_SHARE, SPARE_WORKER_SECONDS = 0.004, 0.6
+"""Of a job's time, for those readings."""
+SAMPLE_ERROR = 4
+"""So many objects of a sample may be found copied, or be missed, by chance."""

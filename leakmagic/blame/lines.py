@@ -66,6 +66,8 @@ def most_telling(growths: Sequence[Growth], most: int | None = MOST_TRACED) -> l
 
 def _runs(growth: Growth) -> int:
     """The traced runs that it takes to be sure of seeing it grow."""
+    if growth.is_out_of_step:
+        return 0
     if growth.shape is Shape.PLATEAU and growth.place is not Place.GARBAGE and not growth.limit:
         return 0
     if growth.shape is Shape.SAWTOOTH:

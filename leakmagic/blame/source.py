@@ -32,7 +32,10 @@ def _text(target: Target, spot: Spot) -> str:
     if spot.code.co_filename == target.filename and 0 < spot.line <= len(target.lines):
         text = target.lines[spot.line - 1].strip()
     else:
+        was_cached = spot.code.co_filename in linecache.cache
         text = linecache.getline(spot.code.co_filename, spot.line).strip()
+        if not was_cached:  # a loop is measured on, and the file's lines would pass for growth
+            linecache.cache.pop(spot.code.co_filename, None)
     return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 1] + "…"
 
 

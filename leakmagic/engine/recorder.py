@@ -17,6 +17,7 @@ from leakmagic.analysis.verdict import Assessment, garbage_growth
 from leakmagic.blame.lines import Lines
 from leakmagic.counters import headroom, malloc
 from leakmagic.counters.sources import Counters, rough_bytes
+from leakmagic.engine.children import ChildWatch
 from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.facts import Facts
@@ -40,7 +41,7 @@ class Recorder:
         self._heap = Heap(Reader(adapters.loaded, outcome.faults))
         self.counters = Counters()
         self._released: dict[Source, int] = {}
-        self.holders = Holders(outcome)
+        self.holders, self.children = Holders(outcome), ChildWatch(outcome, self.counters.children)
         self._level = 0
         self._weighings = 0
         self._garbage: tuple[dict[str, int], int] = {}, 0
@@ -55,8 +56,9 @@ class Recorder:
     def start(self) -> None:
         self.counters.levels()  # the first reading makes objects, which must not look new
         self._collector.start(adapters.hidden_from_compilers(self._collector.on_collection))
-        self._look(self._take_baseline)
-        self._collector.collect()
+        while self._outcome.history is None:
+            self._look(self._take_baseline)
+            self._collector.collect()
         self.counters.record_resources(0)
         self.counters.record_memory(0, with_children=True)
         self.counters.record_memory(0, with_children=False)  # now that the series have their room
@@ -76,6 +78,8 @@ class Recorder:
 
     def _take_baseline(self, names: Names) -> None:
         snapshot = names.snapshot
+        if not self.children.start(names):
+            return
         self._outcome.history = History(snapshot.totals)
         self.counters.resident.old_buffers = snapshot.large_buffers()
         self._collector.freeze([root.value for root in snapshot.roots.values() if root.tier is Tier.UNNAMED])
@@ -187,6 +191,7 @@ class Recorder:
         else:
             ledger = Ledger(self.counters.readings(), self._released, malloc.is_exact(), self._is_distributed)
             outcome.balance = balance(ledger, changes.explained())
+            self.children.enter(outcome.balance, snapshot, run)
             self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
             if self.counters.resident.old_buffers:  # new ones may take the addresses of those that go
                 self.counters.resident.old_buffers &= snapshot.large_buffers()

@@ -152,7 +152,7 @@ def _sensitivity(outcome: Outcome) -> str:
     parts += (
         f"{spell_bytes(size)} per run in {one.name}"
         for one, size in least.items()
-        if one == RESIDENT or one.kind == "device"
+        if one == RESIDENT or one.kind in ("device", "child")
     )
     unmeasured = "" if MALLOC in least else ", but native growth was not measured"
     return f"This check would have seen {'; '.join(parts)}{unmeasured}. It could miss less, or what is rarer."

@@ -163,7 +163,7 @@ def _may_hide(names: Names, named: Cause, cause: Cause) -> bool:
     if cause.facts and growth.place is Place.UNNAMED:  # any node can have hooks; a ring is its own cause
         has_hooks = keeper.nodes > 0 and Family.FUNCTION in cause.facts.families
         return cause.facts.manner == "lost" and (has_hooks or names.has_opaque(kept, least))
-    if growth.place is not Place.NATIVE or not growth.source or cause.blamed.operator or growth.source.kind == "child":
+    if growth.place is not Place.NATIVE or not growth.source or cause.blamed.operator or growth.source.is_childs:
         return False
     if growth.source.kind == "device" and not (keeper.nodes > 0 or growth.source.device in keeper.by_device):
         return False

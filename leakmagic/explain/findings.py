@@ -232,6 +232,8 @@ def _bounded(name: str, growth: Growth) -> tuple[str, str] | None:
     """Its summary and advice, if it is."""
     if growth.shape not in (Shape.PLATEAU, Shape.SAWTOOTH) or growth.place is Place.GARBAGE:
         return None
+    if growth.limit and growth.limit.reason == "copied":  # it has a fix of its own
+        return None
     is_resource = growth.source and growth.place is Place.RESOURCE
     name = name or (f"the number of {growth.source.name}s" if growth.source and is_resource else "native memory")
     height, limit = f"{growth.height:,}" if is_resource else spell_bytes(growth.height), growth.limit

@@ -19,6 +19,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    GeneratorType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
@@ -84,7 +85,9 @@ _BUILT_IN = {
         Layout(Family.FUNCTION, base=FunctionType),
         Layout(Family.METHOD, base=MethodType),
         Layout(Family.CLASS, base=type),
-        Layout(Family.FRAME, base=FrameType),
+        # Tracing shifts the positions of a generator's locals. Before 3.11 they are its frame's.
+        Layout(Family.FRAME, Mode.FIELDS if sys.version_info >= (3, 11) else Mode.ITEMS, FrameType),
+        Layout(mode=Mode.ITEMS, base=GeneratorType),
         Layout(Family.WEAKREF, base=weakref.ref),
         Layout(mode=Mode.LEAF, base=CodeType, is_opaque=True),
         Layout(base=ContextVar, parts=lambda variable: [("get()", variable.get(None))]),

@@ -17,6 +17,7 @@ from leakmagic.blame.steps import Displaced
 from leakmagic.engine.follow.expectation import Expectation
 from leakmagic.engine.follow.pace import Budget, Pace
 from leakmagic.engine.follow.survey import Survey
+from leakmagic.engine.follow.workers import WorkerPace
 from leakmagic.engine.outcome import Outcome
 from leakmagic.heap.frames import running_stacks
 from leakmagic.heap.names import Names
@@ -47,6 +48,7 @@ class Observer:
         self.outcome, self._publish, self._interval = outcome, publish, interval
         self._survey, now = Survey(outcome, owner), time.monotonic()
         self._pace, self.expectation, self.levels = Pace(now), Expectation(), Envelope()
+        self._workers = WorkerPace(self._survey.counters, self._survey.children, now)
         self._counting = Budget(now, limits.COUNTING_SHARE, limits.SPARE_COUNTING_SECONDS)
         self._gauging = Budget(now, limits.GAUGING_SHARE, limits.SPARE_GAUGING_SECONDS)
         self._publishing = Budget(now, limits.PUBLISHING_SHARE, limits.SPARE_PUBLISHING_SECONDS)
@@ -78,6 +80,7 @@ class Observer:
         elif run:
             self.seconds_per_run = (now - self._started - self._own_seconds) / run
             self._read(run, now)
+            self._workers.read(run, now)
         if lines.is_tracing and lines.has_finished():
             self._has_news = lines.stop()
             self._tracing.close()
@@ -101,7 +104,8 @@ class Observer:
         """The first few attempts to find a line are made whatever they cost."""
         is_to_trace = run >= self._trace_run
         is_owed = self._has_news or (is_to_trace and len(self._tries) < _FREE_TRIES)
-        return is_owed or self._pace.is_due(run, now, is_to_trace or self.expectation.is_unmet)
+        is_called_for = is_to_trace or self.expectation.is_unmet or self._workers.calls_for_snapshot
+        return is_owed or self._pace.is_due(run, now, is_called_for)
 
     def _read(self, run: int, now: float) -> None:
         """It is charged in processor time, since on a busy machine one wait would use up a short job's budget."""
@@ -131,6 +135,7 @@ class Observer:
     def _expect(self, run: int) -> None:
         assessment = self.outcome.assessment
         growths = [one for one in (*assessment.growths, *assessment.ignored) if not self._survey.is_over(one)]
+        growths = [one for one in growths if not (one.source and one.source.is_childs)]
         unread = [one for one in growths if not self._survey.gauges.course(one)]
         self.expectation.expect(run, growths, unread)
         self._pace.is_leaking = any(one.shape is Shape.GROWING for one in growths) and not self._survey.is_rising
@@ -141,6 +146,7 @@ class Observer:
             survey.snapshot(run, since, lambda names: self._aim(names, run))
         now, self._has_news = time.monotonic(), False
         self._pace.note_snapshot(run, now, now - started, survey.is_rising, survey.is_in_doubt)
+        self._workers.note_snapshot(run)
         self._expect(run)
         self.expectation.reset(run, level := survey.counters.rough_total(), self.outcome.assessment.growths)
         self._read_slow(is_at_snapshot=True)

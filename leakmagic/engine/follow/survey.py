@@ -24,6 +24,7 @@ from leakmagic.blame.lines import MOST_TRACED, most_telling
 from leakmagic.blame.steps import StepLines
 from leakmagic.counters import headroom, malloc
 from leakmagic.counters.sources import Counters
+from leakmagic.engine.children import ChildWatch
 from leakmagic.engine.follow.gauges import Gauges
 from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
@@ -49,6 +50,7 @@ class Survey:
         self._heap = Heap(Reader(adapters.loaded, outcome.faults), self._variables.ranked)
         self.counters, self.gauges, self._holders = Counters(), Gauges(self._heap.reader), Holders(outcome)
         self.lines = StepLines(outcome.target, self.counters, outcome.faults)
+        self.children = ChildWatch(outcome, self.counters.children)
         self._growths: list[Growth] = []
         self._returned: list[Growth] = []
         """As they last were, those in the locals of functions that were not running at the last snapshot."""
@@ -110,7 +112,8 @@ class Survey:
         """Naming a holder can change its signature. We then look again at once, and match the nodes by address."""
         named = [one for one in self._suspects() if one.place is Place.NAMED]
         members = (region.members[:MOST_TRACED] for region in regions(names.snapshot, [one.anchors for one in named]))
-        return sum(names.open_dicts(node) for nodes in members for node in nodes.tolist()) > 0
+        opened = sum(names.open_dicts(node) for nodes in members for node in nodes.tolist())
+        return self.children.open_dicts(names, self._suspects()) or opened > 0
 
     def _rename(self, history: History, snapshot: Snapshot, addresses: np.ndarray, signatures: np.ndarray) -> None:
         _, before, now = np.intersect1d(addresses, snapshot.addresses, assume_unique=True, return_indices=True)
@@ -143,6 +146,7 @@ class Survey:
         self._growths = [
             *changes.growths(),
             *sparse_growths(ledger, changes.explained()),
+            *self.children.look(names.snapshot, run),
             *uncollected_growth(list(self._garbage.items()), garbage),
         ]
 
@@ -175,7 +179,7 @@ class Survey:
         suspects = list(map(self._holders.with_limit, self._suspects()))
         leaks = [one for one in suspects if one.shape is Shape.GROWING]
         others = [one for one in suspects if one not in leaks]  # which must not be taken for a leak's effects
-        found = [*explainer.explain(names, leaks), *explainer.explain(names, others)]
+        found = self.children.explain(names, [*explainer.explain(names, leaks), *explainer.explain(names, others)])
         kept = [one for one in self._explained if _among(self._returned, one)]
         self._explained = [*map(self._with_earlier_lines, found), *kept]
         self.judge()
@@ -209,7 +213,7 @@ class Survey:
         # A store that may come once an epoch is traced on suspicion, since the job may have few epochs left.
         rare = (one for one in self._suspects() if self.gauges.next_rise(one))
         wanted += (one for one in rare if one.shape is Shape.DOUBTFUL and is_worth_telling(one))
-        return [one for one in most_telling(wanted) if self.lines.of(one).site is None]
+        return [one for one in most_telling(wanted) if self.lines.of(one).site is None and not one.is_out_of_step]
 
 
 def _among(growths: Sequence[Growth], one: Explained) -> list[Growth]:
