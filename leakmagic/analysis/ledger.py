@@ -236,8 +236,6 @@ def _account(source: Source, ledger: Ledger, explained: Explained) -> _Account:
     elif source.kind == "resident":
         in_malloc = abs(slope(ledger.readings.get(MALLOC, ())))
         host, error = nothing, limits.RESIDENT_FACTOR * (per_run(host) + in_malloc + on_devices)
-    elif source.kind == "child":
-        host, error = nothing, 0
     return _Account(host, error, limits.RESIDENT_TOTAL, limits.RESIDENT_DRIFT, limits.RESIDENT_DRIFT)
 
 

@@ -165,7 +165,7 @@ class Measurement:
         outcome.assessment = replace(outcome.assessment, growths=sized)
         explainer = Explainer(self._outcome.target, outcome.warmups, self._lines, recorder.holders.earlier_weights)
         explainer.garbage = recorder.garbage_facts
-        outcome.explained = explainer.explain(names, outcome.assessment.to_explain)
+        outcome.explained = recorder.children.explain(names, explainer.explain(names, outcome.assessment.to_explain))
 
 
 def _is_rare(growth: Growth) -> bool:

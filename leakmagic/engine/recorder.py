@@ -18,6 +18,7 @@ from leakmagic.blame.lines import Lines
 from leakmagic.counters import headroom, malloc
 from leakmagic.counters.crowding import crowding
 from leakmagic.counters.sources import Counters, rough_bytes
+from leakmagic.engine.children import ChildWatch
 from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.facts import Facts
@@ -42,7 +43,7 @@ class Recorder:
         self._heap = Heap(self.reader)
         self.counters = Counters()
         self._released: dict[Source, int] = {}
-        self.holders = Holders(outcome)
+        self.holders, self.children = Holders(outcome), ChildWatch(outcome, self.counters.children)
         self._level = 0
         self._weighings = 0
         self._garbage: tuple[dict[str, int], int] = {}, 0
@@ -57,8 +58,9 @@ class Recorder:
     def start(self) -> None:
         self.counters.levels()  # the first reading makes objects, which must not look new
         self._collector.start(adapters.hidden_from_compilers(self._collector.on_collection))
-        self._look(self._take_baseline)
-        self._collector.collect()
+        while self._outcome.history is None:
+            self._look(self._take_baseline)
+            self._collector.collect()
         self.counters.record_resources(0)
         self.counters.record_memory(0, with_children=True)
         self.counters.record_memory(0, with_children=False)  # now that the series have their room
@@ -78,6 +80,8 @@ class Recorder:
 
     def _take_baseline(self, names: Names) -> None:
         snapshot = names.snapshot
+        if not self.children.start(names):
+            return
         self._outcome.history = History(snapshot.totals)
         self.counters.resident.old_buffers = snapshot.large_buffers()
         self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
@@ -190,6 +194,7 @@ class Recorder:
         else:
             ledger = Ledger(self.counters.readings(), self._released, malloc.quality(), self._is_distributed)
             outcome.balance = balance(ledger, changes.explained())
+            self.children.enter(outcome.balance, snapshot, run)
             self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
             if self.counters.resident.old_buffers:  # new ones may take the addresses of those that go
                 self.counters.resident.old_buffers &= snapshot.large_buffers()

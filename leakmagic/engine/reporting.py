@@ -172,7 +172,7 @@ def _sensitivity(outcome: Outcome) -> str:
     parts += (
         f"{spell_bytes(size)} per run in {one.name}"
         for one, size in least.items()
-        if one == RESIDENT or one.kind == "device"
+        if one == RESIDENT or one.kind in ("device", "child")
     )
     unmeasured = "" if MALLOC in least else ", but native growth was not measured"
     if MALLOC in least and RESIDENT not in least and malloc.is_exact():
