@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from leakmagic.adapters.arrow import Arrow
+from leakmagic.adapters.jax import Jax
 from leakmagic.adapters.numpy import Numpy
 from leakmagic.adapters.torch import Torch
 from leakmagic.heap.classes import attributes
@@ -16,9 +17,12 @@ _KNOWN: tuple[tuple[str, str, Callable[[Any], Adapter]], ...] = (
     ("numpy", "ndarray", Numpy),
     ("torch", "autograd", Torch),
     ("pyarrow", "default_memory_pool", Arrow),
+    ("jax", "numpy", lambda module: Jax(module, cast(Numpy, loaded("numpy")[0]))),
 )
 TRAINERS = ("torch",)
 """The modules whose adapters have `step_hooks`."""
+COMPILERS = ("jax", "torch")
+"""Those whose adapters have `watch_compiler`."""
 
 
 @cache

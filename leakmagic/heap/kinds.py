@@ -105,6 +105,8 @@ class Layout(NamedTuple):
     """The same for items; None if this instance is no container."""
     device: str = "cpu"
     is_opaque: bool = False
+    name: str = ""
+    """What its users call the class, if that is not its own name."""
 
 
 class OperatorWatch:
@@ -130,6 +132,48 @@ class StepHooks:
         raise NotImplementedError
 
     def close(self) -> None:
+        raise NotImplementedError
+
+
+class Compiler(NamedTuple):
+    """What we know of a library that compiles functions, and caches the results."""
+
+    name: str
+    modules: tuple[str, ...]
+    """Those that have its caches."""
+    products: tuple[str, ...]
+    """The names of the classes that hold compiled code."""
+    advice: str
+    borrowed: tuple[str, ...] = ()
+    """How the names of other roots start, if it fills them too."""
+    held: tuple[str, ...] = ()
+    """The sorts of built-in object that C code holds for it, as a snapshot names them."""
+    leaves_garbage: bool = False
+    programs: Callable[[], Collection[Hashable]] | None = None
+    """Gives keys for the compiled programs that are alive."""
+
+
+class Compiled(NamedTuple):
+    """One compilation."""
+
+    compiler: Compiler
+    function: str
+    is_operation: bool = False
+    """The function is one of the library's own."""
+    limit: int = 0
+    """The most versions of it that the compiler will make; 0 if there is no such limit."""
+    programs: tuple[Hashable, ...] = ()
+    """The result is alive for as long as these are among the compiler's."""
+
+
+class CompileListener:
+    """Hears of each stage of a compilation, on the thread that compiles."""
+
+    def begin(self) -> None:
+        raise NotImplementedError
+
+    def end(self, describe: Callable[[], Compiled | None]) -> None:
+        """`describe` gives None unless the stage has finished a compilation."""
         raise NotImplementedError
 
 
@@ -219,6 +263,10 @@ class Adapter:
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks | None:
         """`on_step` is called after a step, and `on_call` before a call."""
         return None
+
+    def watch_compiler(self, listener: CompileListener) -> Callable[[], None]:
+        """Gives the function that stops it."""
+        return lambda: None
 
     def records_operators(self, code: CodeType) -> bool:
         """Whether this function starts a trace of its own, which must not see an `OperatorWatch`."""

@@ -214,7 +214,8 @@ class Reader:
         return Layout(), None
 
     def _classify(self, cls: type) -> Kind:
-        (layout, adapter), flags, name, module = self._layout(cls), class_flags(cls), class_name(cls), class_module(cls)
+        (layout, adapter), flags, module = self._layout(cls), class_flags(cls), class_module(cls)
+        name = layout.name or class_name(cls)
         header = _GC_HEADER * bool(flags & _HAS_GC) + _MANAGED_DICT * bool(flags & HAS_MANAGED_DICT)
         size = class_sizes(cls)[0] + header + layout.extra
         measure = layout.measure or _measurer(cls, layout, size, header)
