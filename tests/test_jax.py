@@ -99,22 +99,21 @@ def test_leakwhy_counts_each_buffer_once_and_changes_nothing(kernel):
 
 @pytest.mark.fast
 def test_an_array_that_is_being_computed_is_not_asked_for_its_address():
-    asked = []
-    pending, ready = (
-        SimpleNamespace(is_ready=lambda state=state: state, unsafe_buffer_pointer=lambda: asked.append(1) or 64)
-        for state in (False, True)
-    )
-    assert (arrays._address(pending), asked) == (0, [])
-    assert arrays._address(ready) == 64
+    class Array(bytearray):
+        def is_ready(self):
+            return self == b"ready"
+
+    assert arrays._address(Array(b"pending")) == 0
+    assert arrays._address(Array(b"ready")) > 0
 
 
 @needs_jax
 def test_a_kept_array_is_weighed_and_compiling_in_the_warm_up_is_quiet(kernel):
-    report = kernel.check("y = update(x, 0.5)\nkept.append(fresh())", "-n 5")
+    report = kernel.check("y = update(x, 0.5)\nkept.append(spread('a'))\nnp.asarray(kept[-1]);", "-n 5")
 
     (finding,) = report.findings
-    assert (finding.path, finding.cell_line.code) == ("kept[-1]", "kept.append(fresh())")
-    assert finding.bytes_per_run == pytest.approx(SIZE, rel=0.02)
+    assert (finding.path, finding.cell_line.code) == ("kept[-1]._npy_value", "kept.append(spread('a'))")
+    assert finding.bytes_per_run == pytest.approx(2 * SIZE, rel=0.03)  # with its copy on the host, but not its shards
 
 
 @needs_jax

@@ -191,7 +191,7 @@ class Adapter:
         """Called when a snapshot ends."""
 
     def is_incidental(self, obj: object) -> bool:
-        """Whether an object that no name reaches exists only because we looked."""
+        """Whether an object that no name reaches exists only because we looked, or is part of one that we counted."""
         return False
 
     def is_unavoidable_garbage(self, obj: object) -> bool:

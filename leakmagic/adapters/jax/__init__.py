@@ -7,7 +7,7 @@ from leakmagic.adapters.jax import backends, compiles
 from leakmagic.adapters.jax.arrays import ARRAY_OVERHEAD, Arrays, Buffer
 from leakmagic.adapters.numpy import Numpy
 from leakmagic.heap.classes import class_name
-from leakmagic.heap.kinds import Adapter, CompileListener, Family, Layout, Mode
+from leakmagic.heap.kinds import Adapter, CompileListener, Family, Layout, Mode, Trait
 
 
 class Jax(Adapter):
@@ -15,6 +15,7 @@ class Jax(Adapter):
 
     def __init__(self, module: Any, numpy: Numpy) -> None:
         self._module, self._arrays = module, Arrays()
+        self._shard_sharding = backends.names_in("jax._src.sharding_impls").get("SingleDeviceSharding")
         numpy.lent = self._arrays.lent
 
     def versions(self) -> dict[str, str]:
@@ -33,6 +34,14 @@ class Jax(Adapter):
 
     def forget(self) -> None:
         self._arrays.forget()
+
+    def is_incidental(self, obj: object) -> bool:
+        """A shard that JAX keeps for an array, and the sharding that it made for that."""
+        return self._arrays.is_a_shard(obj) if type(obj) is self._arrays.cls else type(obj) is self._shard_sharding
+
+    def traits(self, obj: object) -> Collection[Trait]:
+        """An array on several devices may keep an object for each shard."""
+        return [Trait.OPAQUE] if type(obj) is self._arrays.cls and self._arrays.is_spread(obj) else []
 
     def spell(self, obj: object) -> str:
         return self._arrays.spell(obj)

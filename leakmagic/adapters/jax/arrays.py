@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from leakmagic.adapters.jax.backends import REFUSALS, device_name, names_in
 from leakmagic.heap.classes import attributes, class_module
 from leakmagic.heap.interpreter import referents
@@ -11,6 +13,8 @@ from leakmagic.heap.kinds import Parts
 
 # malloc's growth per array besides its object and its data, on JAX 0.10 for x86-64.
 ARRAY_OVERHEAD = 1200
+# Less data than this weighs less than the array itself, so we do not ask where it is.
+_WORTH_SHARING = 1024
 
 
 class Buffer:
@@ -33,14 +37,23 @@ class Arrays:
     def __init__(self) -> None:
         self.cls = names_in("jax._src.array").get("ArrayImpl")
         self._buffers: dict[Hashable, Buffer] = {}
+        self._origins: set[int] = set()
 
     def forget(self) -> None:
-        self._buffers = {}
+        self._buffers, self._origins = {}, set()
 
     def parts(self, array: Any) -> Parts:
         """`_npy_value` is the copy on the host that JAX keeps once it has made one."""
         held = [(name, _field(array, name)) for name in ("aval", "_sharding", "_npy_value")]
+        self._origins.add(_origin(array))
         return [*held, *(("buffer", buffer) for buffer in self.buffers(array))]
+
+    def is_a_shard(self, array: Any) -> bool:
+        """Of an array that no object holds. Reading another's value leaves such shards with that one, in C++."""
+        return array.is_deleted() or _origin(array) in self._origins
+
+    def is_spread(self, array: Any) -> bool:
+        return not array.is_deleted() and _devices(array)[1] > 1
 
     def size(self, array: Any) -> int:
         """Over all its devices, with their padding. 0 once it is deleted or donated."""
@@ -57,7 +70,8 @@ class Arrays:
             return []
         devices, count = _devices(array)
         if count == 1:
-            return [self._buffer(device, _address(array), size, id(array)) for device in devices]
+            address = _address(array) if devices == ["cpu"] and size >= _WORTH_SHARING else 0
+            return [self._buffer(device, address, size, id(array)) for device in devices]
         # Asking for its shards would make an array of each, so we know their addresses only if the user has asked.
         if len(referents(array)) > 1 and "addressable_shards" in attributes(array):
             return [buffer for shard in array._arrays for buffer in self.buffers(shard)]
@@ -92,6 +106,11 @@ def _field(array: Any, name: str) -> Any:
         return None
 
 
+def _origin(array: Any) -> int:
+    """The address of the record of where it was made, which its shards share."""
+    return 0 if array.is_deleted() else id(array.traceback)
+
+
 def _devices(array: Any) -> tuple[list[str], int]:
     """Those of this process, and the number of all."""
     sharding = array._sharding
@@ -103,8 +122,11 @@ def _devices(array: Any) -> tuple[list[str], int]:
 
 
 def _address(array: Any) -> int:
-    """0 while it is being computed, since asking would wait for its memory."""
+    """On the host. 0 while it is being computed, since asking would wait, and for a type that Python's buffers lack.
+
+    `unsafe_buffer_pointer` works on any device, but may leave one more array in `jax.live_arrays()`.
+    """
     try:
-        return int(array.unsafe_buffer_pointer()) if array.is_ready() else 0
-    except REFUSALS:
+        return int(np.asarray(memoryview(array)).__array_interface__["data"][0]) if array.is_ready() else 0
+    except (*REFUSALS, BufferError):
         return 0
