@@ -118,15 +118,15 @@ def test_a_kept_array_is_weighed_and_compiling_in_the_warm_up_is_quiet(kernel):
 
 @needs_jax
 def test_a_changing_static_argument_is_one_finding_beside_other_leaks(kernel):
-    cell = "y = update(x, next(n)).block_until_ready()\nlibc.malloc(700_000)\nkept.append(fresh())\nlose(Box());"
+    cell = "lose(Box())\nkept.append(double(x))\nlibc.malloc(700_000)\ny = update(x, next(n)).block_until_ready()"
 
     report = kernel.check(cell, "-n 9")
 
-    assert [(one.kind, one.path, one.cell_line.line) for one in report.findings] == [
-        ("cache", "update", 2),
-        ("native", "", 3),
-        ("tensor", "kept[-1]", 4),
-        ("native", "", 5),
+    assert [(one.kind, one.path, one.cell_line and one.cell_line.line) for one in report.findings] == [
+        ("cache", "update", 5),
+        ("native", "", 4),
+        ("tensor", "kept[-1]", 3),
+        ("native", "", 2),
     ], str(report)
     assert "compiles update again each run" in report.findings[0].summary
     assert report.findings[1].bytes_per_run == pytest.approx(700_000, rel=0.25)

@@ -80,7 +80,8 @@ class Recompilation:
         if growth.source == MALLOC:
             share = share_of(growth, [one.tally for one in self._compiling if not one.is_weighed])
             return share == 1 and site is not None and self._is_compiling(site)
-        return growth.source in (BLOCKS, RESIDENT) and self._is_compiling(site)
+        would_excuse = site is None and limit_of(self._tallies, growth) is not None
+        return growth.source in (BLOCKS, RESIDENT) and self._is_compiling(site) and not would_excuse
 
     def _is_compiling(self, site: Site | None) -> bool:
         """Whether it is one of the lines that compile. A site without calls may have been traced at the top alone."""
