@@ -177,8 +177,9 @@ class Recompilation:
 
     def _as_bounded(self, lead: CompilingLine, name: str, effects: Sequence[Growth]) -> tuple[str, str]:
         compiles, advice = f"{lead.compiler.name} compiles {name} again", lead.compiler.advice
-        if limit_of(self._tallies, effects[0]):
-            size = sum(one.limit.size if one.limit else one.height for one in effects)
+        # Some of its caches have limits of their own, which it will not reach.
+        if limits := [limit for one in effects if (limit := limit_of(self._tallies, one))]:
+            size = sum(limit.size for limit in limits)
             return (
                 f"{compiles}, up to its limit of {plural(lead.tally.limit, 'version')}, about {spell_bytes(size)}",
                 f"nothing for memory, but past the limit {name} is no longer compiled; {advice}",
