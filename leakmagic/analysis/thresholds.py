@@ -109,6 +109,15 @@ CYCLE_BYTES = 32_000
 GARBAGE_BLOCK = 200
 """More than a small object takes on average, so that no garbage worth weighing is passed over."""
 
+# Compilations
+
+COMPILATIONS_KEPT = 32
+"""A line's latest compilations tell what each takes, and whether it stays."""
+COMPILING_PAUSE = 2
+"""A line has stopped compiling once it has rested for so many of its usual gaps."""
+COMPILED_ERROR = 0.1
+"""malloc's growth while JAX compiles is within 3% of what stays. A program's first run takes a little more."""
+
 # The ledger
 
 NATIVE_TOTAL, NATIVE_LEAST = 64_000, 100

@@ -8,6 +8,7 @@ import numpy as np
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
+from leakmagic.analysis.compilations import is_compiled_code
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.ledger import MALLOC
 from leakmagic.analysis.trend import Shape
@@ -66,6 +67,8 @@ def most_telling(growths: Sequence[Growth], most: int | None = MOST_TRACED) -> l
 
 def _runs(growth: Growth) -> int:
     """The traced runs that it takes to be sure of seeing it grow."""
+    if is_compiled_code(growth):
+        return 0
     if growth.shape is Shape.PLATEAU and growth.place is not Place.GARBAGE and not growth.limit:
         return 0
     if growth.shape is Shape.SAWTOOTH:

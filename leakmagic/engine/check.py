@@ -122,6 +122,8 @@ class Checker:
 
     def _all_runs(self) -> Generator[None, None, None]:
         runner = self._runner
+        self._cleanup.callback(self.outcome.compilations.stop)
+        self.outcome.compilations.start(self._target.is_top, lambda: runner.run, self.outcome.faults)
         if not self._plan.may_end_early:  # a loop's steps are the cell's own
             steps = OptimizerSteps(self._note_optimizer_step, self.outcome.faults)
             self._cleanup.callback(steps.stop)

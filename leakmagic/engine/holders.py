@@ -11,6 +11,7 @@ from leakmagic.blame.capacity import enforced_limit
 from leakmagic.blame.lines import Lines, most_telling
 from leakmagic.counters import headroom
 from leakmagic.engine.outcome import Outcome
+from leakmagic.explain.compilations import Recompilation
 from leakmagic.explain.named import locate
 from leakmagic.heap.limits import limit_by_type
 from leakmagic.heap.names import Names
@@ -52,6 +53,7 @@ class Holders:
     def find_enforced_limits(self, names: Names, lines: Lines) -> None:
         """Those that the storing functions enforce, once they are known."""
         rising = self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
+        self._limits += self.recompilation(names, lines).limits(rising)
         growths = most_telling(
             [one for one in rising if one.place is Place.NAMED and one.manner == "entries" and not one.limit]
         )
@@ -63,6 +65,9 @@ class Holders:
                     name = str(path.steps[-1].key) if path.steps else _variable(names, int(region.members[0]))
                     if limit := enforced_limit(region, name, site, namespace):
                         self._limits.append((growth, limit))
+
+    def recompilation(self, names: Names, lines: Lines) -> Recompilation:
+        return Recompilation(names, self._outcome.compilations, lines, self._outcome.target, self._outcome.warmups)
 
     def with_limit(self, growth: Growth) -> Growth:
         limit = next((limit for known, limit in self._limits if known.is_like(growth)), None)

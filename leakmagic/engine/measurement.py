@@ -157,7 +157,8 @@ class Measurement:
         recorder.find_enforced_limits(names, self._lines)
         explainer = Explainer(self._outcome.target, outcome.warmups, self._lines, recorder.holders.earlier_weights)
         explainer.garbage = recorder.garbage_facts
-        outcome.explained = explainer.explain(names, outcome.assessment.to_explain)
+        recompilation = recorder.holders.recompilation(names, self._lines)
+        outcome.explained = recompilation.explain(explainer, outcome.assessment.to_explain)
 
 
 def _is_rare(growth: Growth) -> bool:

@@ -7,6 +7,7 @@ from leakmagic.analysis.history import History
 from leakmagic.analysis.ignore import matches
 from leakmagic.analysis.ledger import Balance
 from leakmagic.analysis.verdict import Assessment
+from leakmagic.blame.compilations import Compilations
 from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.headroom import Shortage
 from leakmagic.explain.findings import Explained
@@ -26,6 +27,7 @@ class Outcome:
     unit: RunUnit = "execution"
     executions: int = 0
     faults: Faults = field(default_factory=Faults)
+    compilations: Compilations = field(default_factory=Compilations)
     history: History | None = None
     balance: Balance = field(default_factory=lambda: Balance([], {}, {}, {}))
     assessment: Assessment = field(default_factory=Assessment)

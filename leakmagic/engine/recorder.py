@@ -193,7 +193,10 @@ class Recorder:
 
         self.holders.examine(names, growths)
         garbage = garbage_growth(self.counters.garbage.points(), *self._garbage)
-        assessment = Assessment([*map(self.holders.with_limit, growths), *outcome.balance.growths, *garbage])
+        if garbage and self.garbage_facts and outcome.compilations.may_leave(self.garbage_facts.stored_classes):
+            garbage = []
+        counted = outcome.compilations.set_apart(outcome.balance.growths)
+        assessment = Assessment([*map(self.holders.with_limit, growths), *counted, *garbage])
         outcome.assessment = assessment.ignoring(self.holders.is_ignored)
 
 

@@ -123,8 +123,9 @@ def ignoring_note(outcome: Outcome) -> Iterator[str]:
 def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
     """On what the findings leave out, and on what could not be measured."""
     growths, cycle = outcome.heeded().judge()[1], outcome.assessment.cycle
-    if len(growths) > MOST_TRACED:
-        yield f"{len(growths) - MOST_TRACED} smaller holders grow too. They are in the total, but not listed."
+    compiled = sum(len(one.growths) for one in outcome.listed() if one.as_bounded)
+    if (unlisted := len(growths) - compiled - MOST_TRACED) > 0:
+        yield f"{unlisted} smaller holders grow too. They are in the total, but not listed."
     if verdict != "cycle" and cycle:
         garbage = spell_bytes(cycle.bytes_per_run)
         yield f"Each {run_noun(outcome.unit)} also leaves {garbage} that only the cyclic collector frees."

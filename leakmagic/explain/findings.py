@@ -44,6 +44,8 @@ class Explained(NamedTuple):
     """Its summary and advice, were it not bounded."""
     name: str
     """What those call it if it is."""
+    as_bounded: tuple[str, str] | None = None
+    """Those, if it has its own."""
 
 
 def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
@@ -194,7 +196,8 @@ class Explainer:
 def restated(one: Explained, growths: Sequence[Growth], warmups: int) -> Explained:
     """With what has been measured of its growths since, for which it takes no snapshot."""
     lead, by_device = growths[0], bytes_by_device(growths)
-    summary, advice = _bounded(one.name, lead) or one.as_leak
+    bounded = _bounded(one.name, lead)
+    summary, advice = (one.as_bounded or bounded) if bounded else one.as_leak
     if lead.shape is Shape.SAWTOOTH:  # over an epoch, that can be all the memory there is
         advice += f"; if it is, {one.as_leak[1]}"
     finding = replace(

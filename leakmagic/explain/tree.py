@@ -61,8 +61,8 @@ class Tree:
         region, family = self._region, self._names.snapshot.family(node)
         at = region.position(node)
         size = int(region.rows["size"][at])
-        if family is Family.TENSOR:
-            storages = [one for one in self._below(node) if self._is_storage(one)]
+        storages = list(filter(self._is_storage, self._below(node))) if family in (Family.TENSOR, Family.ARRAY) else []
+        if storages or family is Family.TENSOR:
             storages += [one for storage in storages for one in self._below(storage) if self._is_storage(one)]
             size = sum(map(self._names.data_bytes, storages))
         totals = (int(values[at]) for values in (region.weights, region.objects, region.graph_nodes))

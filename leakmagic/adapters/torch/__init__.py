@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from leakmagic.adapters.torch import devices
+from leakmagic.adapters.torch import compiles, devices
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
 from leakmagic.adapters.torch.operators import DispatchMode, ModeStack
 from leakmagic.adapters.torch.steps import TorchSteps
@@ -17,6 +17,7 @@ from leakmagic.faults import Faults
 from leakmagic.heap.classes import class_name, is_a, members, mro
 from leakmagic.heap.kinds import (
     Adapter,
+    CompileListener,
     Family,
     Layout,
     Mode,
@@ -163,6 +164,9 @@ class Torch(Adapter):
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks:
         return TorchSteps(self._module, self.hidden_from_compiler, on_step, on_call, faults)
+
+    def watch_compiler(self, listener: CompileListener) -> Callable[[], None]:
+        return compiles.watch(listener)
 
     def records_operators(self, code: CodeType) -> bool:
         # Libraries often ask `is_tracing()` and the like, which starts nothing.

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from types import CodeType
 
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
+from leakmagic.blame.compilations import Compilations
 from leakmagic.counters.climb import ClimbMeter
 from leakmagic.engine.follow.observer import Observer
 from leakmagic.engine.follow.reporting import Circumstances, earlier_leaks, followed_report
@@ -54,7 +55,7 @@ class Follower:
         self._lock, self._sources = threading.Lock(), ExitStack()
         self._worker: int | None = None
         self._is_on, self._executions_then = False, 0
-        self._between = ClimbMeter()
+        self._between, self._compilations = ClimbMeter(), Compilations()
         self._begin(*((Sort.NAMED, self._named.description) if self._named else (Sort.SECOND, "one second")))
         self._report = followed_report(self._observer, self._circumstances)
 
@@ -62,16 +63,22 @@ class Follower:
         warmups = _MODULE_WARMUP if sort is Sort.MODULE_CALL else DEFAULT_WARMUP
         unit: RunUnit = "second" if sort is Sort.SECOND else "step"
         self.outcome = Outcome(self._target, warmups, self._ignore, [], unit, faults=self._faults)
+        self.outcome.compilations = self._compilations
+        self._compilations.forget()
         self._observer = Observer(self.outcome, self, self._publish_now, self._interval)
         self._observer.displaced = self._named if sort is Sort.NAMED else None
         self._sort, self._circumstances = sort, Circumstances(description)
 
     def start(self) -> None:
         self._is_on = True
+        self._compilations.start(self._target.is_top, self._run_under_way, self._faults)
         sources: list[NamedStep | TrainingSteps | Seconds] = [self._training, self._seconds]
         for source in [self._named] if self._named else sources:
             self._sources.callback(source.stop)
             source.start()
+
+    def _run_under_way(self) -> int:
+        return self.outcome.executions - self.outcome.warmups + 1
 
     def prepared(self, code: CodeType) -> CodeType:
         """To be run in place of a script's or a cell's code."""
@@ -84,6 +91,7 @@ class Follower:
             self._observer.close()
         finally:
             self._sources.close()
+            self._compilations.stop()
 
     def finish(self, error: BaseException | None) -> Report:
         """`error` ended the job."""

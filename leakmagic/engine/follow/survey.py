@@ -142,7 +142,7 @@ class Survey:
             ][:MOST_TRACED]
         self._growths = [
             *changes.growths(),
-            *sparse_growths(ledger, changes.explained()),
+            *self._outcome.compilations.set_apart(list(sparse_growths(ledger, changes.explained()))),
             *uncollected_growth(list(self._garbage.items()), garbage),
         ]
 
@@ -175,7 +175,8 @@ class Survey:
         suspects = list(map(self._holders.with_limit, self._suspects()))
         leaks = [one for one in suspects if one.shape is Shape.GROWING]
         others = [one for one in suspects if one not in leaks]  # which must not be taken for a leak's effects
-        found = [*explainer.explain(names, leaks), *explainer.explain(names, others)]
+        recompilation = self._holders.recompilation(names, self.lines)
+        found = [*recompilation.explain(explainer, leaks), *recompilation.explain(explainer, others)]
         kept = [one for one in self._explained if _among(self._returned, one)]
         self._explained = [*map(self._with_earlier_lines, found), *kept]
         self.judge()
@@ -209,6 +210,9 @@ class Survey:
         # A store that may come once an epoch is traced on suspicion, since the job may have few epochs left.
         rare = (one for one in self._suspects() if self.gauges.next_rise(one))
         wanted += (one for one in rare if one.shape is Shape.DOUBTFUL and is_worth_telling(one))
+        # Tracing a compiler is slow, and its line is known.
+        compiled = [growth for one in self._explained if one.as_bounded for growth in _among(wanted, one)]
+        wanted = [one for one in wanted if one.source or one not in compiled]
         return [one for one in most_telling(wanted) if self.lines.of(one).site is None]
 
 
