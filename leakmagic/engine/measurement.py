@@ -165,7 +165,8 @@ class Measurement:
         outcome.assessment = replace(outcome.assessment, growths=sized)
         explainer = Explainer(self._outcome.target, outcome.warmups, self._lines, recorder.holders.earlier_weights)
         explainer.garbage = recorder.garbage_facts
-        outcome.explained = recorder.children.explain(names, explainer.explain(names, outcome.assessment.to_explain))
+        found = recorder.holders.recompilation(names, self._lines).explain(explainer, outcome.assessment.to_explain)
+        outcome.explained = recorder.children.explain(names, found)
 
 
 def _is_rare(growth: Growth) -> bool:

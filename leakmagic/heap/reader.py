@@ -15,8 +15,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import (
+    AsyncGeneratorType,
     BuiltinFunctionType,
     CodeType,
+    CoroutineType,
     FrameType,
     FunctionType,
     GeneratorType,
@@ -87,7 +89,7 @@ _BUILT_IN = {
         Layout(Family.CLASS, base=type),
         # Tracing shifts the positions of a generator's locals. Before 3.11 they are its frame's.
         Layout(Family.FRAME, Mode.FIELDS if sys.version_info >= (3, 11) else Mode.ITEMS, FrameType),
-        Layout(mode=Mode.ITEMS, base=GeneratorType),
+        *(Layout(mode=Mode.ITEMS, base=base) for base in (GeneratorType, CoroutineType, AsyncGeneratorType)),
         Layout(Family.WEAKREF, base=weakref.ref),
         Layout(mode=Mode.LEAF, base=CodeType, is_opaque=True),
         Layout(base=ContextVar, parts=lambda variable: [("get()", variable.get(None))]),
@@ -217,7 +219,8 @@ class Reader:
         return Layout(), None
 
     def _classify(self, cls: type) -> Kind:
-        (layout, adapter), flags, name, module = self._layout(cls), class_flags(cls), class_name(cls), class_module(cls)
+        (layout, adapter), flags, module = self._layout(cls), class_flags(cls), class_module(cls)
+        name = layout.name or class_name(cls)
         header = _GC_HEADER * bool(flags & _HAS_GC) + _MANAGED_DICT * bool(flags & HAS_MANAGED_DICT)
         size = class_sizes(cls)[0] + header + layout.extra
         measure = layout.measure or _measurer(cls, layout, size, header)

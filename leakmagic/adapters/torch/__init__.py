@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from leakmagic.adapters.torch import devices, operators, threads
+from leakmagic.adapters.torch import compiles, devices, operators, threads
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
 from leakmagic.adapters.torch.steps import TorchSteps
 from leakmagic.adapters.torch.storages import STORAGE_OVERHEAD, DeviceMemory, Storages
@@ -16,6 +16,7 @@ from leakmagic.faults import Faults
 from leakmagic.heap.classes import class_name, is_a, members, mro
 from leakmagic.heap.kinds import (
     Adapter,
+    CompileListener,
     Family,
     Layout,
     Mode,
@@ -160,6 +161,9 @@ class Torch(Adapter):
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks:
         return TorchSteps(self._module, self.hidden_from_compiler, on_step, on_call, faults)
+
+    def watch_compiler(self, listener: CompileListener) -> Callable[[], None]:
+        return compiles.watch(listener)
 
     def frees_graphs(self, code: CodeType) -> bool:
         return code.co_name in ("_engine_run_backward", "backward", "grad") and bool(_AUTOGRAD.search(code.co_filename))
