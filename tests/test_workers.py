@@ -1,5 +1,6 @@
 """Child processes: a DataLoader's workers, and pools."""
 
+import asyncio
 import mmap
 import os
 import random
@@ -213,7 +214,8 @@ pool = context.Pool(2)
     assert verdict == "clean" or report.bytes_per_run == pytest.approx(4 * MB, rel=0.2)
 
 
-def test_a_leak_in_a_generator_outlasts_its_tracing():
+@pytest.mark.parametrize("is_coroutine", [False, True])
+def test_a_leak_in_a_generator_outlasts_its_tracing(is_coroutine):
     """As in the `__iter__` of a dataset that is run without its workers."""
 
     def stream():
@@ -222,9 +224,15 @@ def test_a_leak_in_a_generator_outlasts_its_tracing():
             seen.append(bytearray(50_000))
             yield
 
-    batches = stream()
+    async def task():
+        seen = []
+        while True:
+            seen.append(bytearray(50_000))
+            await asyncio.sleep(0)
 
-    report = leakmagic.check(lambda: next(batches), runs=6)
+    batches = task() if is_coroutine else stream()
+
+    report = leakmagic.check(lambda: batches.send(None), runs=6)
 
     assert report.verdict == "leak", report
     assert "seen.append(bytearray(50_000))" in repr(report)
