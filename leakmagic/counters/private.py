@@ -42,7 +42,7 @@ def private_bytes() -> int | None:
     if is_committed():
         return int(psutil.Process().memory_info().vms)  # there, psutil's name for private bytes
     if sys.platform == "darwin":
-        return physical_footprint(_system())
+        return physical_footprint(system())
     if "RssAnon" in (counts := sizes()):
         return counts["RssAnon"] + counts["RssShmem"]
     memory: Any = psutil.Process().memory_info()  # before Linux 4.5
@@ -50,11 +50,12 @@ def private_bytes() -> int | None:
 
 
 @cache
-def _system() -> Any:
+def system() -> Any:
     return ctypes.PyDLL(None)
 
 
-def physical_footprint(library: Any) -> int | None:
+def physical_footprint(library: Any, pid: int = 0) -> int | None:
     """Anonymous pages, compressed or not, and what the GPU's driver maps."""
     usage = _Rusage()
-    return None if library.proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V0, ctypes.byref(usage)) else usage.phys_footprint
+    has_failed = library.proc_pid_rusage(pid or os.getpid(), _RUSAGE_INFO_V0, ctypes.byref(usage))
+    return None if has_failed else usage.phys_footprint

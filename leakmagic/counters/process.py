@@ -1,23 +1,21 @@
 """Descriptors, threads and child processes."""
 
-import ctypes
 import mmap
 import os
 import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import psutil
 
 from leakmagic.adapters.processes import pid_of
+from leakmagic.counters import private
 from leakmagic.heap.classes import attributes
 
 _MAPPING = re.compile(rb"Private_Dirty: +(\d+) kB\n(?:.*\n)?Anonymous: +([1-9]\d*)")
 _PAGE_ENTRY, _EXCLUSIVE_BIT = 8, 56
-_RUSAGE_WORDS, _FOOTPRINT_WORD = 12, 9  # of macOS's rusage_info_v0
 
 
 def descriptors() -> int:
@@ -60,15 +58,9 @@ def child_memory(pid: int) -> tuple[int, int] | None:
 def _private_bytes(pid: int) -> int:
     """Not psutil's unique set size, which needs root on macOS."""
     if psutil.MACOS:
-        usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
-        return 0 if _system().proc_pid_rusage(pid, 0, usage) else int(usage[_FOOTPRINT_WORD])
+        return private.physical_footprint(private.system(), pid) or 0
     info = psutil.Process(pid).memory_info()
     return int(info.vms if psutil.WINDOWS else info.rss - getattr(info, "shared", 0))  # there, vms is the commit charge
-
-
-@cache
-def _system() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def are_copied(pid: int, addresses: Sequence[int]) -> list[bool]:

@@ -74,9 +74,9 @@ def line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None
     boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,)) if in_cell else Box("line", "line not found")]
     if deeper:
         boxes.append(Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
-    for frame in reversed(traced.stack):
-        kind = "operator" if frame.function in traced.culprits else "object" if frame.library else "repeat"
-        boxes.append(Box(kind, frame.function, (frame.library,) * bool(frame.library)))  # type: ignore[arg-type]
+    # The text has the frames between these.
+    telling = [one for at, one in enumerate(traced.stack) if not at or one.function in traced.culprits]
+    boxes += (Box("operator", frame.function, (frame.library,) * bool(frame.library)) for frame in reversed(telling))
     titles = {"native": "native memory", "resource": "the operating system", "lost": facts.stored}
     boxes.append(Box("native", facts.place or titles.get(facts.manner, "holder not found"), (f"{amount} per run",)))
     last, loss = len(boxes) - 1, "never released" if traced.taken else "never freed"

@@ -36,7 +36,10 @@ _LOOKS = {
     "object": ("object", {"shape": "box", "style": "filled", "fillcolor": "#fafafa", "color": "#69707b"}),
     "native": ("outside Python", {"shape": "cylinder", "style": "filled", "fillcolor": "#ffe0d6", "color": "#b5482a"}),
     "line": ("line of code", {"shape": "note", "style": "filled", "fillcolor": "#fff3c4", "color": "#9a7400"}),
-    "operator": ("operator", {"shape": "octagon", "style": "filled", "fillcolor": "#ece0fb", "color": "#7b4fb8"}),
+    "operator": (
+        "native function",
+        {"shape": "octagon", "style": "filled", "fillcolor": "#ece0fb", "color": "#7b4fb8"},
+    ),
     "repeat": ("repeats", {"shape": "box", "style": "filled,dashed", "fillcolor": "#f6f6f6", "color": "#69707b"}),
 }
 
