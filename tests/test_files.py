@@ -223,6 +223,8 @@ def test_saved_report_opens_whole_and_renders_without_torch(path, tmp_path):
     for finding in saved["findings"] + saved["ignored"]:
         finding.setdefault("period", None)  # it was not measured then
         finding.setdefault("run_unit", "execution")
+        finding.setdefault("native_stack", [])
+        finding.setdefault("verb", "")
     saved = {"run_unit": "execution", "is_finished": True, "is_live": False, "forecast": "", **saved}
     assert saved == json.loads((tmp_path / "a.json").read_text())
     assert saved["findings"][0]["summary"] in Page(tmp_path / "a.html").text
