@@ -160,6 +160,7 @@ def test_json_has_the_fixed_fields(report):
         "advice",
         "cell_line",
         "source_line",
+        "native_stack",
     }
     assert public <= set(data["findings"][0])
     assert data["format"] == 1
