@@ -106,6 +106,10 @@ class Lines:
     def of(self, growth: Growth) -> Blamed:
         return next((one for one in self._blamed if one.growth.is_like(growth)), Blamed(growth))
 
+    def has_missed(self, growths: Sequence[Growth]) -> bool:
+        """Whether one of them showed only after the probes were set."""
+        return any(_runs(growth) and self.of(growth) not in self._blamed for growth in most_telling(growths))
+
     def maker_of(self, node_number: int | None) -> Site | None:
         return self._nodes.maker_of(node_number) if self._nodes else None
 

@@ -160,6 +160,7 @@ class Measurement:
         outcome, recorder = self._outcome, self._recorder
         recorder.find_enforced_limits(names, self._lines)
         self._lines.trace_remainders(names)
+        outcome.ran_out_of_runs |= self._lines.has_missed(outcome.assessment.to_explain) and not self._may_trace()
         outcome.untraced = self._lines.remainders.left_out(outcome.assessment.judge()[1])
         sized = [with_block_size(one, self._lines.of(one).traced.block_bytes) for one in outcome.assessment.growths]
         outcome.assessment = replace(outcome.assessment, growths=sized)
