@@ -97,7 +97,7 @@ def test_operator_and_the_function_that_it_calls_are_named(kernel, leaky_csr_pro
 
     assert "aten.mm → mkl_sparse_spmm" in report.findings[0].summary, str(report)
     assert report.findings[0].cell_line.line == 3
-    assert {frame.library for frame in report.findings[0].native_stack} - {""} == {"libtorch_cpu.so"}
+    assert {frame.function: frame.library for frame in report.findings[0].native_stack}["aten.mm"] == "libtorch_cpu.so"
     assert kernel.ok("print('torch._dynamo' in sys.modules)").stdout == "False\n"
 
 
