@@ -149,7 +149,9 @@ def test_local_of_the_function_that_has_the_loop_is_a_holder(check, cell, path):
 
 
 def test_function_whose_loop_keeps_nothing_is_clean(check):
-    assert check("", IN_FUNCTION.format(10**6, "kept = [bytes(50_000)]"), "--loop").verdict == "clean"
+    report = check("", IN_FUNCTION.format(10**6, "kept = [bytes(50_000)]"), "--loop")
+
+    assert report.verdict == "clean", str(report)
 
 
 DEFINES = """
