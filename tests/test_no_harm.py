@@ -588,3 +588,19 @@ def test_asking_for_attributes_gives_no_object_an_empty_dict_that_it_shows_the_c
 
     assert attributes(obj) == {}
     assert list(map(id, referents(obj))) == before
+
+
+def test_readings_between_runs_intern_no_strings(monkeypatch):
+    """Each takes a slot of Python's table of them. Its next resize would pass for megabytes of native growth."""
+    intern, interned, counts = sys.intern, [0], [0] * 42
+
+    def counting(text):
+        interned[0] += 1
+        return intern(text)
+
+    monkeypatch.setattr(sys, "intern", counting)
+    runs = iter(range(42))
+
+    leakmagic.check(lambda: counts.__setitem__(next(runs), interned[0]), runs=40)
+
+    assert counts[-1] - counts[10] < 30

@@ -1,15 +1,17 @@
 """Whether there is memory for one more run, on the host and on each device."""
 
+import os
 import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from leakmagic import adapters
 from leakmagic.counters import private
+from leakmagic.counters.files import read_text
+from leakmagic.report import StrPath
 
 _MARGIN = 1.2
 _RESERVE = 64 << 20
@@ -99,31 +101,31 @@ def _host_pool(free: int) -> Pool:
 
 
 def host_free() -> int:
-    return min([psutil.virtual_memory().available, *container_free(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    return min([psutil.virtual_memory().available, *container_free("/proc/self/cgroup", "/sys/fs/cgroup")])
 
 
-def container_free(membership: Path, mount: Path) -> list[int]:
+def container_free(membership: StrPath, mount: StrPath) -> list[int]:
     """The room under each memory limit that applies: a container's, a batch job's, and their parents'."""
-    if not membership.exists():
+    if not os.path.exists(membership):
         return []
-    groups = dict(line.split(":", 2)[1:] for line in membership.read_text(errors="replace").splitlines())
+    groups = dict(line.split(":", 2)[1:] for line in read_text(membership).splitlines())
     room = []
     for controller, limit, usage, prefix in _CGROUPS:
-        group = Path(groups.get(controller, "/").lstrip("/"))
-        for part in (group, *group.parents):
-            folder = mount / controller / part
+        parts = list(filter(None, groups.get(controller, "/").split("/")))
+        for depth in range(len(parts), -1, -1):
+            folder = os.path.join(mount, controller, *parts[:depth])
             with suppress(OSError, ValueError):  # no such controller here, or the limit is "max"
-                most = int((folder / limit).read_text())
+                most = int(read_text(f"{folder}/{limit}"))
                 # The topmost folder tells of the limits of parents that a container hides.
-                counts = _counts(folder / "memory.stat") if most < _UNLIMITED or not part.parts else {}
+                counts = _counts(f"{folder}/memory.stat") if most < _UNLIMITED or not depth else {}
                 most = min(most, counts.get("hierarchical_memory_limit", most))
                 cached = sum(counts.get(f"{prefix}{state}_file", 0) for state in ("active", "inactive"))
                 if most < _UNLIMITED:
-                    room.append(most - int((folder / usage).read_text()) + cached)
+                    room.append(most - int(read_text(f"{folder}/{usage}")) + cached)
     return room
 
 
-def _counts(file: Path) -> dict[str, int]:
+def _counts(file: str) -> dict[str, int]:
     """Some sandboxes have no such file."""
-    lines = file.read_text().splitlines() if file.exists() else []
+    lines = read_text(file).splitlines() if os.path.exists(file) else []
     return {name: int(count) for name, count in map(str.split, lines)}

@@ -6,15 +6,15 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from leakmagic.adapters.processes import pid_of
 from leakmagic.counters import private
+from leakmagic.counters.files import read_text
 from leakmagic.heap.classes import attributes
 
-_MAPPING = re.compile(rb"Private_Dirty: +(\d+) kB\n(?:.*\n)?Anonymous: +([1-9]\d*)")
+_MAPPING = re.compile(r"Private_Dirty: +(\d+) kB\n(?:.*\n)?Anonymous: +([1-9]\d*)")
 _PAGE_ENTRY, _EXCLUSIVE_BIT = 8, 56
 
 
@@ -47,7 +47,7 @@ def child_memory(pid: int) -> tuple[int, int] | None:
     The first also rises as a forked child copies pages. The second misses what goes into the free heap it inherited.
     """
     with suppress(OSError):
-        if sizes := [(int(a), int(b)) for a, b in _MAPPING.findall(Path(f"/proc/{pid}/smaps").read_bytes())]:
+        if sizes := [(int(a), int(b)) for a, b in _MAPPING.findall(read_text(f"/proc/{pid}/smaps"))]:
             return 1024 * sum(map(min, sizes)), 1024 * sum(anonymous for _, anonymous in sizes)
     with suppress(psutil.Error):
         if size := _private_bytes(pid):

@@ -2,10 +2,10 @@
 
 import ctypes
 import mmap
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from leakmagic.counters.allocators.allocator import Allocator
+from leakmagic.counters.files import read_text
 
 _FIELDS = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
 # The per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each, or 16 in recent releases.
@@ -103,6 +103,6 @@ def _nearest(change: int) -> int:
 
 def _mapped_bytes() -> int:
     try:
-        return int(Path("/proc/self/statm").read_bytes().split()[5]) * mmap.PAGESIZE
+        return int(read_text("/proc/self/statm").split()[5]) * mmap.PAGESIZE
     except OSError:
         return 0
