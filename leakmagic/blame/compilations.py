@@ -12,7 +12,7 @@ from leakmagic.adapters.imports import ImportWatch
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.compilations import Tally, split
 from leakmagic.analysis.growth import Growth
-from leakmagic.blame.source import Site, Spot, users_spot
+from leakmagic.blame.source import Site, Spot, place, users_spot
 from leakmagic.counters import malloc
 from leakmagic.faults import Faults
 from leakmagic.heap.frames import own_stack
@@ -35,11 +35,6 @@ class CompilingLine:
     def is_weighed(self) -> bool:
         """Whether its sizes are of what stays. If not, they are the most that can."""
         return bool(self.tally.sizes) and not self.compiler.leaves_garbage
-
-
-def place(spot: Spot | None) -> tuple[str, int] | None:
-    """A compiler may run a rewritten copy of the code, so lines are compared by this."""
-    return (spot.code.co_filename, spot.line) if spot else None
 
 
 class Compilations(CompileListener):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from leakmagic.blame import bytecode
 from leakmagic.blame.allocations import places
-from leakmagic.blame.source import Site, Spot, Stack
+from leakmagic.blame.source import Site, Spot, Stack, place
 from leakmagic.blame.trace import USERS_FRAMES, Probe, Tracer
 from leakmagic.faults import Faults
 from leakmagic.heap.classes import class_name, is_a
@@ -58,10 +58,10 @@ class ReferenceTracer(Tracer):
         """Of each object, the earliest and so the innermost first."""
         return [rise for rises in self._rises.values() for rise in rises]
 
-    def packages(self, place: tuple[str, int]) -> list[str]:
+    def packages(self, line: Spot) -> list[str]:
         """The libraries that a line calls or, if we saw none, whose objects it uses."""
         for table in (self._called, self._named):
-            found = (packages for spot, packages in table.items() if (spot.code.co_filename, spot.line) == place)
+            found = (packages for spot, packages in table.items() if place(spot) == place(line))
             if packages := sorted(set().union(*found) - {""}):
                 return packages
         return []
@@ -98,11 +98,11 @@ class ReferenceTracer(Tracer):
 
     def _measure(self, frame: FrameType, coming: Spot | None) -> None:
         objects, counts = self._unexplained(frame)
-        line, before = self._before.pop(id(frame), (0, None))
-        for obj in objects if before is not None else ():
-            assert before is not None
-            if change := counts[id(obj)] - before.get(id(obj), 0):
-                self._note(frame, line, obj, change, is_new=id(obj) not in before)
+        if id(frame) in self._before:
+            line, before = self._before.pop(id(frame))
+            for obj in objects:
+                if change := counts[id(obj)] - before.get(id(obj), 0):
+                    self._note(frame, line, obj, change, is_new=id(obj) not in before)
         if coming:
             self._before[id(frame)] = coming.line, counts
         if coming and self._seen[coming] == 1:

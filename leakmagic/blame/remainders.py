@@ -149,7 +149,7 @@ class Remainders:
 
     def _packages_on(self, site: Site) -> list[str]:
         spot = users_spot(site)
-        packages = self._references.packages((spot.code.co_filename, spot.line)) if spot and self._references else []
+        packages = self._references.packages(spot) if spot and self._references else []
         return [one for one in packages if one not in _DATA_LIBRARIES] or packages
 
     def _add_stack(self, found: Traced, snapshot: Snapshot, growth: Growth) -> None:

@@ -32,12 +32,17 @@ class Site(NamedTuple):
     """The frames below it, the innermost last."""
 
 
+def place(spot: Spot | None) -> tuple[str, int] | None:
+    """Lines are compared by this: one may be in a comprehension's code, a compiler's copy or a stand-in."""
+    return (spot.code.co_filename, spot.line) if spot else None
+
+
 def site_of(places: Stack, tops: Sequence[CodeType]) -> Site:
     """From a stack that a tool gives without its code objects. They get empty stand-ins."""
     lines = {(code.co_filename, line): code for code in tops for _, _, line in code.co_lines()}
-    start = next((at for at, place in enumerate(places) if place in lines), None)
+    start = next((at for at, one in enumerate(places) if one in lines), None)
     top = None if start is None else Spot(lines[places[start]], places[start][1])
-    below = (place for place in places[0 if start is None else start + 1 :] if not is_our_file(place[0]))
+    below = (one for one in places[0 if start is None else start + 1 :] if not is_our_file(one[0]))
     return Site(top, tuple(Spot(_EMPTY.replace(co_filename=file), line) for file, line in below))
 
 
@@ -64,7 +69,7 @@ def deeper_spot(site: Site | None) -> Spot | None:
     """The innermost line that the user can edit or, if the cell calls a library directly, the library's."""
     if site is None:
         return None
-    calls = [spot for spot in site.calls if not _is_same_line(spot, site.top)]
+    calls = [spot for spot in site.calls if place(spot) != place(site.top)]
     own = [spot for spot in calls if not is_library(spot.code.co_filename)]
     # Every assignment to a torch module goes through its __setattr__. The assignment itself says more.
     calls = [spot for spot in calls if spot.code.co_name != "__setattr__"]
@@ -73,8 +78,3 @@ def deeper_spot(site: Site | None) -> Spot | None:
 
 def users_spot(site: Site) -> Spot | None:
     return next((spot for spot in reversed(site.calls) if not is_library(spot.code.co_filename)), site.top)
-
-
-def _is_same_line(spot: Spot, other: Spot | None) -> bool:
-    """A comprehension or a lambda has a frame of its own."""
-    return other is not None and (spot.code.co_filename, spot.line) == (other.code.co_filename, other.line)

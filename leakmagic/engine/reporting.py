@@ -8,7 +8,6 @@ from importlib import metadata
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Place
 from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT, Quality
 from leakmagic.blame.lines import MOST_TRACED
 from leakmagic.counters import malloc
@@ -151,8 +150,8 @@ def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
         yield f"Each {run_noun(outcome.unit)} also leaves {garbage} that only the cyclic collector frees."
     if note := _QUALITY_NOTES.get(malloc.quality()):
         yield note
-    has_nodes, has_native = any(one.nodes > 0 for one in growths), any(one.place is Place.NATIVE for one in growths)
-    yield from filter(None, (adapter.unmeasured(has_nodes, has_native) for adapter in adapters.loaded()))
+    has_nodes = any(one.nodes > 0 for one in growths)
+    yield from filter(None, (adapter.unmeasured(has_nodes) for adapter in adapters.loaded()))
     for detail, cause in outcome.faults.causes.items():
         yield f"Not measured, since leakmagic itself failed, with {cause}: {detail}."
     if walk.Walker is walk.PythonWalker:

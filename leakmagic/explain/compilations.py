@@ -11,16 +11,17 @@ from leakmagic.analysis.graph import nearest
 from leakmagic.analysis.growth import Growth, Limit, Place
 from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.analysis.trend import Shape
-from leakmagic.blame.compilations import Compilations, CompilingLine, place
+from leakmagic.blame.compilations import Compilations, CompilingLine
 from leakmagic.blame.lines import MOST_TRACED, Lines
-from leakmagic.blame.source import Site, cell_line, deeper_spot, source_line, users_spot
+from leakmagic.blame.source import Site, cell_line, deeper_spot, place, source_line, users_spot
 from leakmagic.explain.findings import Explained, Explainer, bytes_by_device
+from leakmagic.explain.native import call_graph, line_boxes
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
 from leakmagic.heap.origin import within_library
 from leakmagic.heap.paths import excerpt
 from leakmagic.heap.region import Region, regions
-from leakmagic.report import Arrow, Box, ChainRow, Finding, Graph, Series
+from leakmagic.report import Box, ChainRow, Finding, Series
 from leakmagic.targets.target import Target
 from leakmagic.units import plural, spell_bytes, spell_rate
 
@@ -146,14 +147,11 @@ class Recompilation:
 
         in_cell, deeper = cell_line(target, lead.site), source_line(target, deeper_spot(lead.site))
         rate = spell_rate(tally.functions[_function(lead)] / tally.runs / tally.gap, "compiled version")
-        boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,))] if in_cell else []
-        boxes += [Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,))] if deeper else []
-        boxes += [
+        boxes = [
+            *line_boxes(in_cell, deeper),
             Box("closure", name),
             Box("native", f"{lead.compiler.name}'s caches", (f"{spell_bytes(size)} per run",)),
         ]
-        last = len(boxes) - 1
-        arrows = [Arrow(end - 1, end, rate if end == last else "calls", end == last) for end in range(1, last + 1)]
         runs = [run for run, _ in effects[0].points]
         values = sum(np.interp(runs, *np.array(one.points).T) for one in effects) + np.zeros(len(runs))
         summary, advice = as_bounded if is_bounded else as_leak
@@ -169,7 +167,7 @@ class Recompilation:
             _holder=name,
             _remarks=tuple(remarks),
             _chain=(ChainRow(name, rate, grows=True), *rows),
-            _graph=Graph(tuple(boxes), tuple(arrows), len(boxes)),
+            _graph=call_graph(boxes, rate),
             _series=(Series(name, "bytes", tuple(warmups + run for run in runs), tuple(map(round, values.tolist()))),),
             _period=None if is_bounded else round(tally.gap),
         )

@@ -7,7 +7,7 @@ from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.blame.lines import Blamed
 from leakmagic.blame.remainders import Traced
-from leakmagic.blame.source import Site, Spot, source_line, users_spot
+from leakmagic.blame.source import Site, Spot, place, source_line, users_spot
 from leakmagic.explain.causes import Cause
 from leakmagic.explain.facts import Facts
 from leakmagic.report import THIS_CELL, Arrow, Box, CellLine, Graph, SourceLine
@@ -49,7 +49,7 @@ def _allocated_elsewhere(traced: Traced, site: Site | None) -> Spot | None:
     if not (traced.allocated and site):
         return None
     made, stored = users_spot(traced.allocated), users_spot(site) if traced.allocated.calls else site.top
-    return made if made and stored and _place(made) != _place(stored) else None
+    return made if made and stored and place(made) != place(stored) else None
 
 
 def trace_remarks(target: Target, traced: Traced, site: Site | None) -> Iterator[str]:
@@ -57,10 +57,6 @@ def trace_remarks(target: Target, traced: Traced, site: Site | None) -> Iterator
     if made := _allocated_elsewhere(traced, site):
         yield f"it is allocated by {_spelled(target, made)}"
     yield from (f"its reference count also rose on {_spelled(target, spot)}" for spot in traced.others)
-
-
-def _place(spot: Spot) -> tuple[str, int]:
-    return spot.code.co_filename, spot.line
 
 
 def _spelled(target: Target, spot: Spot) -> str:
@@ -71,14 +67,24 @@ def _spelled(target: Target, spot: Spot) -> str:
 
 def line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None, traced: Traced, amount: str) -> Graph:
     """With no objects to draw, show the calls that lead to the loss."""
-    boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,)) if in_cell else Box("line", "line not found")]
-    if deeper:
-        boxes.append(Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
+    boxes = ([] if in_cell else [Box("line", "line not found")]) + line_boxes(in_cell, deeper)
     # The text has the frames between these.
     telling = [one for at, one in enumerate(traced.stack) if not at or one.function in traced.culprits]
     boxes += (Box("operator", frame.function, (frame.library,) * bool(frame.library)) for frame in reversed(telling))
     titles = {"native": "native memory", "resource": "the operating system", "lost": facts.stored}
     boxes.append(Box("native", facts.place or titles.get(facts.manner, "holder not found"), (f"{amount} per run",)))
-    last, loss = len(boxes) - 1, "never released" if traced.taken else "never freed"
-    arrows = [Arrow(end - 1, end, loss if end == last else "calls", end == last) for end in range(1, last + 1)]
+    return call_graph(boxes, "never released" if traced.taken else "never freed")
+
+
+def line_boxes(in_cell: CellLine | None, deeper: SourceLine | None) -> list[Box]:
+    boxes = [Box("line", f"line {in_cell.line}", (in_cell.code,))] if in_cell else []
+    if deeper:
+        boxes.append(Box("line", f"{deeper.file}, line {deeper.line}", (deeper.code,)))
+    return boxes
+
+
+def call_graph(boxes: list[Box], growth: str) -> Graph:
+    """Each box calls the next. The last is what grows, and `growth` labels the arrow to it."""
+    last = len(boxes) - 1
+    arrows = [Arrow(end - 1, end, growth if end == last else "calls", end == last) for end in range(1, last + 1)]
     return Graph(tuple(boxes), tuple(arrows), len(boxes))

@@ -83,7 +83,8 @@ def _sorts(region: Region) -> list[_Alike]:
 
 def _describe_lost(names: Names, region: Region, node: int) -> Facts:
     drawing = Drawing(names)
-    tree = start = Tree(names, region.from_node(node)).grow(node)
+    reached = region.from_node(node)
+    tree = start = Tree(names, reached).grow(node)
     line = spine(tree)
     graphs = [branch for branch in tree.visible() if branch.family is Family.NODE]
     if graphs and Trait.HOOK_TABLE in names.traits(node):
@@ -96,7 +97,7 @@ def _describe_lost(names: Names, region: Region, node: int) -> Facts:
     else:
         facts = Facts("lost", may_be_saved=Trait.MAY_BE_SAVED in names.traits(node))
         origin = Box("native", "no Python object holds it", ("C code has a reference",))
-        if (hider := names.hider(node, region.from_node(node).nodes)) is not None:
+        if (hider := names.hider(node, reached.nodes)) is not None:
             facts.hiding, facts.library = names.name(hider), names.library(hider)
             origin = Box("native", f"the {facts.hiding} below", ("refers back to it, unseen by the collector",))
     facts.note_contents(names, line)

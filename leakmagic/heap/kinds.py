@@ -274,6 +274,6 @@ class Adapter:
     def on_own_threads(self, errand: Callable[[], None]) -> None:
         """Runs `errand` on each of those, if it safely can."""
 
-    def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
+    def unmeasured(self, has_nodes: bool) -> str:
         """A sentence on what this release of the library does not tell, of a report that has such findings."""
         return ""

@@ -175,7 +175,7 @@ class Torch(Adapter):
         with self._tensors.undispatched():
             threads.visit(self._module, devices.with_threads(self._module, self._storages.devices), errand)
 
-    def unmeasured(self, has_nodes: bool, has_native: bool) -> str:
+    def unmeasured(self, has_nodes: bool) -> str:
         in_use, hiding = self._storages.devices, " and ".join(devices.hides_counts(self._module)).upper()
         unread = " and ".join(devices.unread(self._module, in_use))
         lacks = {
