@@ -190,6 +190,8 @@ class Finding:
     """That allocates it, the innermost first; empty if it was not measured."""
     _verb: str = field(default="", repr=False)
     """What its line does, where the kind does not say."""
+    fixed_cell: str | None = field(default=None, repr=False)
+    """The cell's body with the fix applied; None unless that is a mechanical edit."""
 
     def export(self, path: StrPath) -> None:
         """Write this finding to a .svg, .png, .pdf, .dot, .html or .json file."""

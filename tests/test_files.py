@@ -161,6 +161,7 @@ def test_json_has_the_fixed_fields(report):
         "cell_line",
         "source_line",
         "native_stack",
+        "fixed_cell",
     }
     assert public <= set(data["findings"][0])
     assert data["format"] == 1
@@ -226,6 +227,7 @@ def test_saved_report_opens_whole_and_renders_without_torch(path, tmp_path):
         finding.setdefault("run_unit", "execution")
         finding.setdefault("native_stack", [])
         finding.setdefault("verb", "")
+        finding.setdefault("fixed_cell", None)
     saved = {"run_unit": "execution", "is_finished": True, "is_live": False, "forecast": "", **saved}
     assert saved == json.loads((tmp_path / "a.json").read_text())
     assert saved["findings"][0]["summary"] in Page(tmp_path / "a.html").text

@@ -12,17 +12,23 @@ from leakmagic.counters import headroom
 from leakmagic.explain import largest, why
 from leakmagic.faults import Faults, pinning_nothing
 from leakmagic.heap.classes import class_name
+from leakmagic.heap.inspector import Inspector
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import excerpt
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap
 from leakmagic.ipython.namespace import barriers, held_values
+from leakmagic.render.drilldown import Look
 from leakmagic.report import Inventory
 from leakmagic.targets.cell import cell_names
 
 # What a library or a running function reaches is its own, whoever else does: no `del` would free it.
 _TIERS = (Tier.LIBRARY, Tier.FRAME, Tier.SHELL, Tier.USER)
+
+
+def inspector(shell: InteractiveShell) -> Look:
+    return Inspector(cell_names(shell), shell.user_ns, adapters.loaded, headroom.host_free).look
 
 
 def largest_holders(shell: InteractiveShell) -> Inventory:

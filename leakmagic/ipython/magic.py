@@ -7,13 +7,9 @@ from pathlib import Path
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
-from IPython.display import display
 
-from leakmagic import adapters
 from leakmagic.api import raise_if_failed
-from leakmagic.counters import headroom
 from leakmagic.engine.alone import CheckInProgressError
-from leakmagic.heap.inspector import Inspector
 from leakmagic.ipython.awaiting import AwaitTransformer, finish
 from leakmagic.ipython.comparison import Comparisons
 from leakmagic.ipython.errors import show_from_cell
@@ -21,14 +17,12 @@ from leakmagic.ipython.followed import FollowedCell
 from leakmagic.ipython.leakwhy import largest_holders, why_alive
 from leakmagic.ipython.options import PARSER, Options, export_target, parse_options, split_words
 from leakmagic.ipython.repeated import RepeatedCell
+from leakmagic.ipython.showing import Screen
 from leakmagic.render.files import export
 from leakmagic.render.layout import DrawingError
-from leakmagic.render.page import folded_html, inventory_html
-from leakmagic.render.panel import Panels
-from leakmagic.render.text import inventory_text, report_text
 from leakmagic.report import Inventory, Report
 from leakmagic.targets.carried import as_raised
-from leakmagic.targets.cell import Cell, cell_names
+from leakmagic.targets.cell import Cell
 
 
 @magics_class
@@ -40,7 +34,7 @@ class LeakMagics(Magics):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self.transformer = AwaitTransformer(shell)
-        self.panels = Panels()
+        self.screen = Screen(shell)
         self._comparisons = Comparisons()
         self._last: Report | Inventory | None = None
 
@@ -83,14 +77,7 @@ class LeakMagics(Magics):
         %leakexport then saves the diagram.
         """
         self._last = inventory = why_alive(self.shell, line.strip()) if line.strip() else largest_holders(self.shell)
-        if self._in_notebook:
-            display({"text/html": inventory_html(inventory), "text/plain": inventory_text(inventory)}, raw=True)
-        else:
-            print(inventory_text(inventory))
-
-    @property
-    def _in_notebook(self) -> bool:
-        return getattr(self.shell, "kernel", None) is not None
+        self.screen.show_inventory(inventory)
 
     def _compile(self, line: str, cell: str) -> Cell:
         try:
@@ -101,7 +88,7 @@ class LeakMagics(Magics):
 
     async def _check(self, cell: Cell, options: Options) -> object:
         """Gives the cell's result, if it was followed."""
-        driver = (FollowedCell if options.follows else RepeatedCell)(cell, options, self._in_notebook)
+        driver = (FollowedCell if options.follows else RepeatedCell)(cell, options, self.screen.is_notebook)
         try:
             result = await driver.run()
         except BaseException as error:
@@ -125,12 +112,8 @@ class LeakMagics(Magics):
         if options.name:
             self.shell.user_ns[options.name] = report
         problem = _export(report, options.exports)
-        if self._in_notebook and not options.text and not options.quiet:
-            inspector = Inspector(cell_names(self.shell), self.shell.user_ns, adapters.loaded, headroom.host_free)
-            display(self.panels.open(report, cell_id, driver.handles(), inspector.look).widget)
-            display({"text/html": folded_html(report), "text/plain": report_text(report)}, raw=True)
-        elif not options.quiet:
-            print(report_text(report))
+        if not options.quiet:
+            self.screen.show_report(report, cell_id, driver.handles(), options.text)
         return report, problem
 
 
@@ -162,7 +145,7 @@ def install(shell: InteractiveShell) -> None:
 def uninstall(shell: InteractiveShell) -> None:
     manager = shell.magics_manager
     if magics := manager.registry.pop(LeakMagics.__name__, None):
-        magics.panels.close()
+        magics.screen.close()
         shell.input_transformers_post.remove(magics.transformer)
         for kind, names in magics.magics.items():
             for name in names:

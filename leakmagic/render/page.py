@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from importlib import resources
 
-from leakmagic.render import diagram, wording
+from leakmagic.render import diagram, diff, wording
 from leakmagic.render.chart import chart_svg
 from leakmagic.render.layout import DrawingError, draw
 from leakmagic.render.text import chain_lines
@@ -121,6 +121,13 @@ def _source_html(finding: Finding, source: Sequence[str]) -> Iterator[str]:
             yield f"<pre>{markup(code)}</pre>"
 
 
+def _diff_html(finding: Finding, report: Report | None) -> Iterator[str]:
+    if report and (changed := diff.changed_lines(finding, report)):
+        styles = {"-": "lm-removed", "+": "lm-added"}
+        rows = (f'<span class="{styles[sign]}">{sign} {markup(code.expandtabs(4))}</span>' for sign, code in changed)
+        yield "<pre>" + "\n".join(rows) + "</pre>" + _faint(diff.how_to_apply(finding, report))
+
+
 def finding_html(finding: Finding, report: Report | None, as_images: bool) -> str:
     """All but the diagram."""
     amount = markup(wording.finding_amount(finding, report))
@@ -129,6 +136,7 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
     ]
     parts += _source_html(finding, report._source if report else ())
     parts.append(f'<p class="lm-fix"><b>Fix:</b> {markup(finding.advice)}</p>')
+    parts += _diff_html(finding, report)
     if finding._chain:
         parts.append('<p class="lm-faint">held by:</p><pre>' + "\n".join(map(markup, chain_lines(finding))) + "</pre>")
     parts.append(_faint(*finding._remarks))

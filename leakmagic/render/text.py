@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from leakmagic.render import wording
+from leakmagic.render import diff, wording
 from leakmagic.report import Finding, Inventory, Report
 
 _WIDEST_REFERENCE = 40
@@ -12,7 +12,7 @@ def report_text(report: Report) -> str:
     blocks = [[f"{wording.verdict_label(report)}  {wording.headline(report)}", *wording.under_headline(report)]]
     for number, finding in enumerate(report.findings, 1):
         title = f"{number}. {finding.summary}    {wording.finding_amount(finding, report)}"
-        blocks.append([title, *(f"   {line}" for line in _details(finding))])
+        blocks.append([title, *(f"   {line}" for line in _details(finding, report))])
     for watch in report._watches:
         rows = [f"   line {row.line}:  {row.code}    {wording.line_change(row)}" for row in watch.lines]
         blocks.append([f"watch {watch.expression}, {wording.watch_summary(watch)}", *rows])
@@ -44,10 +44,13 @@ def chain_lines(finding: Finding) -> Iterator[str]:
         yield f"{reference:{width}}  {row.description}" + (f"    <- {marker}" if row.grows else "")
 
 
-def _details(finding: Finding) -> Iterator[str]:
+def _details(finding: Finding, report: Report) -> Iterator[str]:
     yield from chain_lines(finding)
     yield from finding._remarks
     yield from (f"{introduction}  {code}".rstrip() for introduction, code in wording.blamed_lines(finding))
     if stack := wording.stack_lines(finding):
         yield from ("allocated in:", *(f"  {line}" for line in stack))
     yield f"fix: {finding.advice}"
+    if changed := diff.changed_lines(finding, report):
+        yield from (f"  {line.sign} {line.code.expandtabs(4)}" for line in changed)
+        yield f"  {diff.how_to_apply(finding, report)}"

@@ -1,0 +1,43 @@
+"""Puts an answer on the screen: in a notebook, or in a terminal."""
+
+from collections.abc import Sequence
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
+
+from leakmagic.heap.handle import Handle
+from leakmagic.ipython.leakwhy import inspector
+from leakmagic.render.page import folded_html, inventory_html
+from leakmagic.render.panel import Panels
+from leakmagic.render.text import inventory_text, report_text
+from leakmagic.report import Inventory, Report
+
+
+class Screen:
+    """Of one shell."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+        self._panels = Panels()
+
+    @property
+    def is_notebook(self) -> bool:
+        return getattr(self._shell, "kernel", None) is not None
+
+    def show_report(
+        self, report: Report, cell_id: str | None, handles: Sequence[Sequence[Handle]], as_text: bool
+    ) -> None:
+        if self.is_notebook and not as_text:
+            display(self._panels.open(report, cell_id, handles, inspector(self._shell)).widget)
+            display({"text/html": folded_html(report), "text/plain": report_text(report)}, raw=True)
+        else:
+            print(report_text(report))
+
+    def show_inventory(self, inventory: Inventory) -> None:
+        if self.is_notebook:
+            display({"text/html": inventory_html(inventory), "text/plain": inventory_text(inventory)}, raw=True)
+        else:
+            print(inventory_text(inventory))
+
+    def close(self) -> None:
+        self._panels.close()
