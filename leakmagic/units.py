@@ -54,8 +54,10 @@ def in_units(text: str, unit: str) -> str:
     return _PER_RUN.sub(run_noun(unit), text)
 
 
-def spell_rate(per_run: float, noun: str) -> str:
+def spell_rate(per_run: float, noun: str, period: int = 1) -> str:
     """Such as "2 more items each run" or "1 more item every 3 runs"."""
+    if period > 1 and per_run * period >= 1.5:
+        return f"{plural(round(per_run * period), f'more {noun}')} every {period:,} runs"
     if 0 < per_run < 0.67:
         return f"1 more {noun} every {1 / per_run:.0f} runs"
     return plural(per_run, f"more {noun}") + " each run"

@@ -1,9 +1,12 @@
 """Each piece of advice, followed once: the leak goes."""
 
+import re
+
 import pytest
 from support import SHOWS_SAVED, needs_torch
 
 from leakmagic.explain.advice import RULES
+from leakmagic.units import parse_bytes
 
 PLAIN = """
 import asyncio, collections, ctypes, functools, gc, itertools, logging, os, threading, warnings, weakref
@@ -94,7 +97,7 @@ WITHOUT_TORCH = [
         "try: raise ERROR.with_traceback(None)\nexcept ValueError: pass",
     ),
     (
-        "store str(error)",
+        "store str(e)",
         "",
         "try: fail()\nexcept ValueError as e: kept.append(e)",
         "try: fail()\nexcept ValueError as e: kept.append(str(e))",
@@ -171,13 +174,18 @@ WITHOUT_TORCH = [
         "f = wrap(next(n))",
     ),
     (
-        "remove it from {holder} after use, or let",
+        "remove the closure from",
         "def probe(box): return lambda: box",
         "kept.append(probe(Box()))",
         "kept.append(probe(Box())); kept.pop()",
     ),
-    ("remove it from {holder} after use, or make", "", "kept.append(lambda: 0)", "kept.append(lambda: 0); kept.pop()"),
-    ("store a copy", "", "kept.append(np.ones(50_000)[:2])", "kept.append(np.ones(50_000)[:2].copy())"),
+    ("remove it from {name} after use, or make", "", "kept.append(lambda: 0)", "kept.append(lambda: 0); kept.pop()"),
+    (
+        "store np.ones(50000)[:2].copy()",
+        "",
+        "kept.append(np.ones(50_000)[:2])",
+        "kept.append(np.ones(50_000)[:2].copy())",
+    ),
     (
         "nothing, if you want them all",
         "recent = collections.deque(maxlen=5)",
@@ -266,16 +274,26 @@ WITH_TORCH = [
         "layer.register_forward_hook(lambda *args: None)",
         "layer.register_forward_hook(lambda *args: None).remove()",
     ),
-    ("store {variable}.item()", "", "kept.append(w.exp().sum())", "kept.append(w.exp().sum().item())"),
-    ("store the tensor's .detach()", "", "kept.append(w.exp()[:4] * 2)", "kept.append((w.exp()[:4] * 2).detach())"),
-    ("detach() what goes", "total = fresh = 0", "total += w.exp().sum()", "fresh += w.exp().sum().item()"),
+    ("store w.exp().sum().item()", "", "kept.append(w.exp().sum())", "kept.append(w.exp().sum().item())"),
+    ("store (w.exp()[:4] * 2).detach()", "", "kept.append(w.exp()[:4] * 2)", "kept.append((w.exp()[:4] * 2).detach())"),
+    (
+        "update total with w.exp().sum().item()",
+        "total = fresh = 0",
+        "total += w.exp().sum()",
+        "fresh += w.exp().sum().item()",
+    ),
     (
         "a DataLoader's workers",
         "batches = iter(torch.utils.data.DataLoader(torch.ones(200, 20_000), 2, num_workers=1))",
         "kept.append(next(batches)[0, :2])",
         "kept.append(next(batches)[0, :2].clone())",
     ),
-    ("store a copy", "", "kept.append(torch.ones(50_000)[:2])", "kept.append(torch.ones(50_000)[:2].clone())"),
+    (
+        "store torch.ones(50000)[:2].clone()",
+        "",
+        "kept.append(torch.ones(50_000)[:2])",
+        "kept.append(torch.ones(50_000)[:2].clone())",
+    ),
     (
         "a sparse gradient grows",
         "table = torch.nn.Embedding(99, 64, sparse=True)",
@@ -288,6 +306,7 @@ WITH_TORCH = [
         "keys = torch.cat([keys, torch.ones(9000)])",
         "keys = torch.cat([keys, torch.ones(9000)])[-9000:].clone()",
     ),
+    ("empty {name} when", "", "kept.append(w.exp())", "kept.append(w.exp()); kept.clear()"),
     ("empty or reset", "", "kept.append(torch.ones(9000))", "kept.append(torch.ones(9000)); kept.clear()"),
 ]
 # These say where to look, and name no edit. test_native.py, test_faults.py and test_cases.py meet them.
@@ -302,6 +321,9 @@ ELSEWHERE = (
     "drop entries from",
     "remove and close each",
 )
+# These stand behind a lighter form of what is stored, which the rows above follow, and say to drop it instead.
+BEHIND_LIGHTER = ("keep the text of the error", "keep no graph in", "remove the views from")
+NOT_IN_THE_SNAPSHOT = ("C or C++ code keeps", "close what the line opens", "C code made them", "a DataLoader's workers")
 ROWS = [pytest.param(start, PLAIN + setup, *cells, id=start) for start, setup, *cells in WITHOUT_TORCH]
 SINCE = {
     "the collector cannot see this cycle": "2.0",
@@ -326,6 +348,11 @@ def test_following_the_advice_ends_the_leak(kernel, start, setup, leaky, followe
     assert before.verdict in ("leak", "cycle"), before
     assert before.findings[0].advice.startswith(start.partition("{")[0]), before
     assert start.rpartition("}")[2] in before.findings[0].advice
+    claim = re.search(r"frees ([\d.]+ [kM]?B) of the", before.findings[0].advice)
+    assert claim or start in NOT_IN_THE_SNAPSHOT, before
+    assert not claim or parse_bytes(claim[1]) > 0.8 * before.findings[0].bytes_per_run or "likely" in str(before), (
+        before
+    )
     # Where the user still keeps something small each run, as they meant to, that is all that is left.
     keeps_a_summary = "kept.append" in followed and not any(word in followed for word in ("pop", "remove", "clear"))
     if keeps_a_summary:
@@ -337,6 +364,6 @@ def test_following_the_advice_ends_the_leak(kernel, start, setup, leaky, followe
 
 @pytest.mark.fast
 def test_every_rule_is_followed_above():
-    starts = (*POINTERS, *ELSEWHERE, *(row[0] for row in WITHOUT_TORCH + WITH_TORCH))
+    starts = (*POINTERS, *ELSEWHERE, *BEHIND_LIGHTER, *(row[0] for row in WITHOUT_TORCH + WITH_TORCH))
 
     assert [rule.advice for rule in RULES if not rule.advice.startswith(starts)] == []

@@ -484,7 +484,7 @@ def test_holder_is_not_credited_with_another_lines_leak(kernel, kept, other, kin
     ("store", "advice"),
     [
         ("kept.append(x)", ["a DataLoader"]),
-        pytest.param("kept.append((x * w[0]).sum())", ["store tensor"], marks=needs_torch(SHOWS_SAVED)),
+        pytest.param("kept.append((x * w[0]).sum())", ["store (x * w"], marks=needs_torch(SHOWS_SAVED)),
         ("kept.append(x.clone()); os.open(os.devnull, 0)", ["empty or res", "close what t"]),
     ],
 )
@@ -510,8 +510,8 @@ def test_tensor_where_an_old_array_was_is_weighed(kernel):
 @pytest.mark.parametrize(
     ("kept", "advice"),
     [
-        ("w[:2].exp()", "store the tensor's .detach()"),
-        ("torch.ones(250_000)[:10].numpy()", "store a copy of the slice: .copy()"),
+        ("w.exp()[:2].exp()", "store w.exp()[:2].exp().detach()"),
+        ("torch.ones(250_000)[:10].numpy()", "store torch.ones(250000)[:10].numpy().copy()"),
         ("torch.ones(256, 256).to_sparse()", "empty or reset"),
         ("[torch.ones(9000), open(torch.__file__, 'rb', 0)]", "close it when you are done"),
     ],

@@ -51,6 +51,9 @@ class Numpy(Adapter):
     def spell(self, obj: object) -> str:
         return f"{self._field(obj, 'dtype').name}{list(self._field(obj, 'shape'))}"
 
+    def shape(self, obj: object) -> tuple[int, ...]:
+        return tuple(self._field(obj, "shape"))
+
     def element_bytes(self, obj: object) -> int:
         return 0 if self._length(obj) else int(self._field(obj, "nbytes"))
 

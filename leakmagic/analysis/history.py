@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leakmagic.analysis.graph import owners
-
 COUNT, BYTES, LENGTH = range(3)
 NAMESPACE = -1
 """The group of a signature that stands for a module's variables."""
@@ -79,22 +77,16 @@ class History:
         weak = [number for number, info in enumerate(self.latest.types[: len(last)]) if info.is_weak]
         return bool(last[weak, COUNT].sum() > first[[number for number in weak if number < len(first)], COUNT].sum())
 
+    def gains(self) -> Any:
+        """By signature, since the first snapshot."""
+        sums = np.zeros((len(self.latest.table), 3), np.int64)
+        for _, ids, deltas in self.changes:
+            sums[ids] += deltas
+        return sums
+
     def add(self, run: int, totals: Totals) -> None:
         """A second snapshot after the same run replaces the first."""
         self.by_type[run] = totals.by_type
-        self._add(run, totals)
-
-    def add_part(self, run: int, totals: Totals, anchors: Sequence[int]) -> None:
-        """From a snapshot that is whole only under these signatures. All else is taken to be as it was."""
-        rows = np.zeros((len(totals.table), 3), np.int64)
-        rows[: len(self.latest.by_signature)] = self.latest.by_signature
-        seen = np.flatnonzero(owners(totals.table["parent"], [anchors]) == 0)
-        rows[seen] = 0
-        seen = seen[seen < len(totals.by_signature)]
-        rows[seen] = totals.by_signature[seen]
-        self._add(run, totals._replace(by_signature=rows, objects=self.objects[-1]))
-
-    def _add(self, run: int, totals: Totals) -> None:
         if run == self.runs[-1]:
             del self.runs[-1], self.objects[-1]
         before, after = self.latest.by_signature, totals.by_signature

@@ -45,6 +45,8 @@ class Blamed:
     """The line of the loop's own code within which `site` lies."""
     is_in_place: bool = False
     """A container that was there before took the entries."""
+    is_sole: bool = True
+    """No other line was seen to have a part in it."""
     replaced: int | None = None
     """The depth of the first object on the path whose place another took."""
     traced: Traced = field(default_factory=Traced)
@@ -60,6 +62,10 @@ class Blamed:
         depths = [one.replaced for one in self.probes if isinstance(one, BindingProbe) and one.replaced is not None]
         self.replaced = min(depths, default=None)
         self.other_lines = probe.other_lines() if isinstance(probe, CounterProbe) else ()
+        is_shared = (
+            self.site and isinstance(probe, ContainerProbe) and probe.share_of(self.site) < 1 - limits.FIX_LEAVES
+        )
+        self.is_sole = not (is_shared or self.other_lines)
 
 
 def most_telling(growths: Sequence[Growth], most: int | None = MOST_TRACED) -> list[Growth]:

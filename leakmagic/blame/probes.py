@@ -52,6 +52,10 @@ class ContainerProbe:
             if len(self._stored) < _MOST_ENTRIES:
                 self._stored.update(dict.fromkeys(self._last_address(), site))
 
+    def share_of(self, site: Site) -> float:
+        """Of the entries that were added, those by the same line of the cell."""
+        return self._net[site.top] / max(1, sum(net for net in self._net.values() if net > 0))
+
     def _only(self) -> Any:
         return (
             next((one for containers in self._by_length.values() for one in containers), None)

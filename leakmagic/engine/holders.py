@@ -1,6 +1,7 @@
 """What a snapshot shows of the holders that rise: their limits, their weights, and whether they are ignored."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from leakmagic.analysis.graph import Integers
 from leakmagic.analysis.growth import Growth, Limit, Place
@@ -12,6 +13,7 @@ from leakmagic.blame.lines import Lines, most_telling
 from leakmagic.counters import headroom
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.compilations import Recompilation
+from leakmagic.explain.fixes.axis import Sizes, shapes_in
 from leakmagic.explain.named import locate
 from leakmagic.heap.limits import limit_by_type
 from leakmagic.heap.names import Names
@@ -27,6 +29,7 @@ class Holders:
         self._outcome = outcome
         self._limits: list[tuple[Growth, Limit]] = []
         self._weights: dict[tuple[int, ...], Integers] = {}
+        self._shapes: dict[tuple[int, ...], set[Sizes]] = {}
         self._ignored: dict[tuple[int, ...], bool] = {}
 
     def examine(self, names: Names, growths: Sequence[Growth]) -> None:
@@ -45,6 +48,8 @@ class Holders:
             region.members
         ):
             self._weights[growth.anchors] = region.member_weights()
+        if growth.manner == "larger" and growth.anchors not in self._shapes:
+            self._shapes[growth.anchors] = shapes_in(names, region)
         # Which of several holders grows is known only from the second look at them.
         if self._outcome.ignore and growth.shape is Shape.GROWING:
             path = locate(names, region, self._weights.get(growth.anchors)).path
@@ -80,6 +85,13 @@ class Holders:
 
     def earlier_weights(self, growth: Growth) -> Integers | None:
         return self._weights.get(growth.anchors)
+
+    def earlier_shapes(self, growth: Growth) -> set[Sizes]:
+        return self._shapes.get(growth.anchors, set())
+
+    def gains(self) -> Any:
+        assert self._outcome.history
+        return self._outcome.history.gains()
 
     def is_ignored(self, growth: Growth) -> bool:
         return self._ignored.get(growth.anchors, False)

@@ -65,9 +65,7 @@ class Recorder:
         self.counters.record_memory(0, with_children=True)
         self.counters.record_memory(0, with_children=False)  # now that the series have their room
 
-    def _look(
-        self, use: Callable[[Names], None], garbage: Sequence[object] = (), tiers: Sequence[Tier] = tuple(Tier)
-    ) -> None:
+    def _look(self, use: Callable[[Names], None], garbage: Sequence[object] = ()) -> None:
         target = self._outcome.target
         self._heap.look(
             lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
@@ -75,7 +73,6 @@ class Recorder:
             room=headroom.host_free(),
             barriers=[*target.namespaces, *self.probes],
             garbage=garbage,
-            tiers=tiers,
         )
 
     def _take_baseline(self, names: Names) -> None:
@@ -150,22 +147,14 @@ class Recorder:
 
     def snapshot(self, run: int, then: Callable[[Names], None]) -> None:
         """Call after a collection. `then` is called while the snapshot lasts, with the assessment up to date."""
-        # Just after tracing we only follow what we have found. If the user's names hold it all, no library is walked.
-        known = [*self._outcome.assessment.growths, *self._outcome.assessment.ignored]
-        is_the_users = all(one.root and one.root.is_users and not one.root.is_rebound for one in known)
-        is_part = self.is_final and run == self._outcome.measured_runs + 1 and is_the_users
 
         def use(names: Names) -> None:
             assert self._outcome.history
-            if is_part:
-                anchors = [anchor for one in known for anchor in one.anchors]
-                self._outcome.history.add_part(run, names.snapshot.totals, anchors)
-            else:
-                self._outcome.history.add(run, names.snapshot.totals)
+            self._outcome.history.add(run, names.snapshot.totals)
             self._assess(names, run)
             then(names)
 
-        self._look(use, tiers=(Tier.USER, Tier.FRAME) if is_part else tuple(Tier))
+        self._look(use)
 
     def release_old_garbage(self) -> bool:
         """What died while it was frozen can pass for growth. False if there was none."""

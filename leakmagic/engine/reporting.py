@@ -13,6 +13,7 @@ from leakmagic.blame.lines import MOST_TRACED
 from leakmagic.counters import malloc
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.findings import bytes_by_device
+from leakmagic.explain.fixes.plan import fixed_cell
 from leakmagic.explain.series import TypeTable, charted_series
 from leakmagic.heap import walk
 from leakmagic.report import Finding, Report, RunUnit, Verdict
@@ -49,12 +50,13 @@ def assemble(outcome: Outcome, reason: str) -> Report:
     verdict, growths = outcome.heeded().judge()
     table = TypeTable(outcome.history) if outcome.history and outcome.measured_runs else None
     by_device = bytes_by_device(growths) if growths or not reason else {}
+    is_found = verdict in ("leak", "cycle") and not reason
     return Report(
         verdict="inconclusive" if reason else verdict,
         executions=outcome.executions,
         bytes_per_run=sum(by_device.values()) if by_device else None,
         bytes_by_device=by_device,
-        findings=tuple(_in_units(one.finding, outcome.unit) for one in outcome.listed()),
+        findings=tuple(_in_units(one, outcome.unit) for one in _findings(outcome, sum(by_device.values()), is_found)),
         _ignored=tuple(_in_units(one.finding, outcome.unit) for one in outcome.explained if outcome.is_ignored(one)),
         _watches=tuple(watch.result(outcome.target) for watch in outcome.watches),
         _warmups=min(outcome.warmups, outcome.executions),
@@ -68,6 +70,13 @@ def assemble(outcome: Outcome, reason: str) -> Report:
         _is_finished=not (outcome.cut_short or outcome.shortage),
         _run_unit=outcome.unit,
     )
+
+
+def _findings(outcome: Outcome, size: int, is_found: bool) -> list[Finding]:
+    """Each that has a part in the fixed cell gets it."""
+    planned = [(one.finding, one.as_leak[1]) for one in outcome.listed()]
+    cell = fixed_cell(planned, size, outcome.target) if is_found else None
+    return [replace(finding, fixed_cell=cell) if plan.edits else finding for finding, plan in planned]
 
 
 def _in_units(finding: Finding, unit: RunUnit) -> Finding:

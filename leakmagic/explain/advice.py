@@ -4,11 +4,12 @@ The first rule that applies wins, so add a rule above any that is wider.
 `Facts` lists what a rule can test. Texts are templates over the fields of `_words`.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from leakmagic.explain.facts import Facts
+from leakmagic.explain.fixes.releases import Release
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step, Via
 from leakmagic.units import spell_bytes
@@ -23,7 +24,7 @@ class Case:
     has_nodes: bool
     """Whether autograd nodes are among what grows."""
     count: float
-    """Entries per run."""
+    """Entries for each run that stores some."""
     resources: tuple[str, ...]
     """Those that grow with it."""
 
@@ -62,6 +63,24 @@ class Rule:
     applies: Callable[[Case], bool]
     summary: str
     advice: str
+    """By which the holder lets go of all. What that frees is added to it, so it should end with the action."""
+    lightens: bool = False
+    """A lighter form of what is kept may do as well; see `fixes.parts`."""
+    release: Release | None = None
+    """What an edit of the cell may give back; see `fixes.releases`."""
+    alternative: str = ""
+    """By which a closure lets go of what it captures."""
+    frees: Literal["what is cut", "all", "unknown"] = "what is cut"
+    """Most advice cuts references, and is weighed on the snapshot."""
+
+
+class Advice(NamedTuple):
+    """A rule's texts, in the user's names."""
+
+    rule: Rule
+    summary: str
+    text: str
+    alternative: str
 
 
 _NUMBERS = ("int", "float", "bool", "float32", "float64", "int64")
@@ -126,12 +145,14 @@ _WITHOUT_A_NAME = [
         lambda case: case.is_by("resource") and case.resources == ("descriptor",),
         "each run leaves a file descriptor open",
         "close what the line opens: use a with block, or os.close for a bare descriptor",
+        release="descriptor",
     ),
     Rule(
         "resource",
         lambda case: case.is_by("resource"),
         "each run leaves a thread running",
         "stop and join the thread or shut down its pool, or start it once outside the cell",
+        release="thread",
     ),
     Rule(
         "cycle",
@@ -159,6 +180,7 @@ _WITHOUT_A_NAME = [
         "each run leaves {a_stored} that no Python object holds, though an autograd node may",
         "free the graphs that other findings keep; if there are none, look for a graph that holds itself, through "
         "a pack hook, save_for_backward or create_graph=True, or for C code that never releases it",
+        frees="unknown",
     ),
     Rule(
         "native",
@@ -172,7 +194,7 @@ _WITHOUT_A_NAME = [
         "native",
         lambda case: case.is_by("lost"),
         _LOST,
-        "C code or a running function has the reference: look for a missing release or Py_DECREF where it is passed on",
+        "C code or a running function has the reference: find where it is passed on, and add the release or Py_DECREF",
     ),
     Rule(
         "container",
@@ -192,6 +214,7 @@ _WITHOUT_A_NAME = [
         "{holder} holds the graph that it is registered on",
         "the collector cannot see this cycle: let the hook hold a detach()ed tensor or a weak reference, "
         "or call remove() on its handle after backward",
+        release="hook",
     ),
     Rule(
         "exception",
@@ -210,12 +233,14 @@ _WITHOUT_A_NAME = [
         lambda case: case.is_by("ring") and _GRAD in case.facts.steps and case.goes_through(Family.NODE),
         "each run leaves a tensor whose .grad holds it through a graph",
         _CREATE_GRAPH,
+        release="grad",
     ),
     Rule(
         "hook",
         lambda case: case.is_by("ring") and any(str(step.key).endswith("_hooks") for step in case.facts.steps),
         "a hook holds the object that it is registered on{fate}",
         "call remove() on the hook's handle when you are done, or let the hook hold a weak reference",
+        release="hook",
     ),
     Rule(
         "closure",
@@ -259,6 +284,7 @@ _WITHOUT_A_NAME = [
         lambda case: case.is_by("ring") and case.facts.is_in_library,
         _RING_SUMMARY,
         "the cycle is a library's own: reuse one {stored} if you can, or call gc.collect() after dropping a large one",
+        frees="all",
     ),
     Rule(
         "cycle",
@@ -285,19 +311,22 @@ _WITH_A_NAME = [
         "exception",
         lambda case: case.stores("builtins.BaseException", "builtins.traceback"),
         "{holder} keeps an exception each run, with every variable of the frames that it passed through",
-        "store str(error) or traceback.format_exc() instead of the exception",
+        "keep the text of the error, and remove the exception from {name}",
+        lightens=True,
     ),
     Rule(
         "resource",
         lambda case: case.facts.owns_threads and case.is_by("entries") and case.facts.stored != "Thread",
         "{holder} keeps {a_stored} each run, with a thread that is still running",
         "remove and close each {stored} when you are done with it, so that its thread ends, or make it only once",
+        release="thread",
     ),
     Rule(
         "resource",
         lambda case: case.stores("threading.Thread") or "thread" in case.resources,
         "each run leaves a thread running, with all that it uses",
         "stop and join the thread or shut down its pool, or start it once outside the cell",
+        release="thread",
     ),
     Rule(
         "resource",
@@ -306,13 +335,15 @@ _WITH_A_NAME = [
             and case.facts.is_in_library
         ),
         "pyplot keeps each run's figure open",
-        "call plt.close(fig) when you are done with it",
+        "call plt.close(fig) when you are done with it, and leave the rest to the collector",
+        release="figure",
     ),
     Rule(
         "resource",
         lambda case: case.stores("ipywidgets.widgets.widget.Widget", "comm.base_comm.BaseComm"),
         "each run leaves a widget open",
         "make the widget once and update it, or close() it and also its .layout and .style",
+        release="widget",
     ),
     Rule(
         "resource",
@@ -331,18 +362,21 @@ _WITH_A_NAME = [
         lambda case: case.stores("logging.Handler"),
         "{holder} gains a logging handler each run",
         "add the handler once, or call removeHandler and close when you are done",
+        release="handler",
     ),
     Rule(
         "hook",
         lambda case: case.is_by("entries") and case.holder_is("_hooks"),
         "{holder} gains a hook each run",
         "register the hook once, or keep its handle and call remove() after the step",
+        release="hook",
     ),
     Rule(
         "resource",
         lambda case: "descriptor" in case.resources and not case.has_nodes and case.facts.is_in_shared_memory,
         "{holder} keeps a tensor in shared memory each run, which takes a file descriptor",
         "a DataLoader's workers send their batches that way: store the tensor's .clone()",
+        frees="unknown",
     ),
     Rule(
         "resource",
@@ -397,13 +431,14 @@ _WITH_A_NAME = [
         "closure",
         lambda case: case.is_by("entries") and case.keeps(Family.FUNCTION) and bool(case.facts.captured),
         "{holder} keeps a closure each run, which captures {captured}",
-        "remove it from {holder} after use, or let {function} capture a small summary instead of {captured}",
+        "remove the closure from {name} after use",
+        alternative="let {function} capture a small summary instead of {captured}",
     ),
     Rule(
         "closure",
         lambda case: case.is_by("entries") and (case.keeps(Family.FUNCTION) or case.facts.stored == "partial"),
         "{holder} keeps a function each run",
-        "remove it from {holder} after use, or make it only when it is needed",
+        "remove it from {name} after use, or make it only when it is needed",
     ),
     Rule(
         "autograd-graph",
@@ -413,40 +448,37 @@ _WITH_A_NAME = [
     ),
     Rule(
         "autograd-graph",
-        lambda case: case.has_nodes and case.is_by("entries") and case.facts.is_scalar,
-        "{holder} keeps an autograd graph each run",
-        "store {variable}.item() or {variable}.detach()",
-    ),
-    Rule(
-        "autograd-graph",
         lambda case: case.has_nodes and case.is_by("entries"),
         "{holder} keeps an autograd graph each run",
-        "store the tensor's .detach(), or compute it under torch.no_grad(); empty {holder} when you have used it",
+        "empty {name} when you have used it",
+        lightens=True,
     ),
     Rule(
         "autograd-graph",
         lambda case: case.has_nodes,
         "{holder} chains each run's autograd graph to the last",
-        "detach() what goes into {holder}, or use .item() for a number, and reset it once to drop the graph",
+        "keep no graph in {name}: detach() what goes into it, and reset it when you have used it",
+        lightens=True,
     ),
     Rule(
         "tensor-view",
         lambda case: case.is_by("entries") and case.facts.pinned is not None,
         "{holder} keeps a view of {view} each run, which pins {pinned}",
-        "store a copy of the slice: {copy}",
+        "remove the views from {name} when you have used them",
+        lightens=True,
     ),
     Rule(
         "tensor-view",
         lambda case: case.pins_native() and case.facts.is_cut_out,
         _PINS,
         "if it is a slice or an element, it keeps the whole of what it came from: " + _COPY_OUT + "; "
-        "if not, remove entries from {holder} when you are done with them",
+        "if not, remove entries from {name} when you are done with them",
     ),
     Rule(
         "container",
         lambda case: case.pins_native(),
         _PINS,
-        "drop entries from {holder} when you are done with them; if they are parts of something larger, " + _COPY_OUT,
+        "drop entries from {name} when you are done with them; if they are parts of something larger, " + _COPY_OUT,
     ),
     Rule(
         "tensor",
@@ -458,13 +490,14 @@ _WITH_A_NAME = [
         "tensor",
         lambda case: case.keeps(Family.TENSOR) and case.is_by("larger"),
         "{holder} is a larger tensor each run",
-        "reset it between uses, or keep only its last rows, as in {holder}[-n:].clone()",
+        "reset it between uses, or keep only {latest}",
     ),
     Rule(
         "tensor",
         lambda case: case.is_by("entries") and case.goes_through(Family.TENSOR) and not case.facts.is_in_library,
         "{holder} keeps {a_stored} each run",
-        "empty or reset {holder} when you have used it, or keep a running result instead",
+        "empty or reset {name} when you have used it, or keep a running result instead",
+        lightens=True,
     ),
     Rule(
         "container",
@@ -482,7 +515,7 @@ _WITH_A_NAME = [
         "container",
         lambda case: case.is_by("larger"),
         "{holder} is larger each run",
-        "drop the part that you have used, or keep only the latest part",
+        "drop the part that you have used, or keep only {latest}",
     ),
     Rule(
         "container",
@@ -506,25 +539,22 @@ _WITH_A_NAME = [
         "container",
         lambda case: case.is_by("entries"),
         "{holder} keeps {a_stored} each run",
-        "remove entries from {holder} when you are done with them, or give it a limit",
+        "remove entries from {name} when you are done with them, or give it a limit",
+        lightens=True,
     ),
 ]
 
 RULES = _WITHOUT_A_NAME + _WITH_A_NAME
 
 
-def advise(case: Case, stored_by: str) -> tuple[str, str, str]:
-    """The kind, summary and advice. `stored_by` is the source of the line that stores it."""
-    rule = next(rule for rule in RULES if rule.applies(case))
-    words = _words(case, stored_by)
-    return rule.kind, rule.summary.format_map(words), rule.advice.format_map(words)
+def advise(case: Case) -> Advice:
+    rule, words = next(rule for rule in RULES if rule.applies(case)), _words(case)
+    return Advice(rule, *(text.format_map(words) for text in (rule.summary, rule.advice, rule.alternative)))
 
 
-def _words(case: Case, stored_by: str) -> dict[str, str]:
+def _words(case: Case) -> dict[str, str]:
     facts = case.facts
     view, pinned = facts.pinned or (0, 0)
-    variable = re.search(r"(?:\.(?:append|add)\(|\] = )(\w+)\)?$", stored_by)
-    views = (family for family in facts.families if family in (Family.TENSOR, Family.ARRAY))
     stored = facts.stored or "object"
     return {
         "holder": facts.holder,
@@ -534,10 +564,10 @@ def _words(case: Case, stored_by: str) -> dict[str, str]:
         else _some(case.count * case.is_by("entries"), stored),
         "function": facts.function,
         "captured": facts.captured,
-        "variable": variable[1] if variable else "tensor",
+        "name": facts.name.spell(),
+        "latest": "its latest part" + (f", as in {facts.latest}" if facts.latest else ""),
         "view": spell_bytes(view),
         "pinned": spell_bytes(pinned),
-        "copy": ".clone()" if next(views, None) is Family.TENSOR else ".copy()",
         "fate": ", until the collector runs" if case.is_garbage else ", which the collector cannot free",
         "place": facts.place,
         "culprits": f" in {' → '.join(facts.culprits)}" if facts.culprits else "",

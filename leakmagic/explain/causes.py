@@ -135,7 +135,7 @@ def _references(
         for one, region in regions.items()
     }
     for cause, region in regions.items():
-        sources, targets = names.snapshot.edges_into(region.nodes)
+        sources, targets = region.incoming
         addresses = names.snapshot.addresses[region.nodes]
         for other, others in regions.items():
             if other is not cause:

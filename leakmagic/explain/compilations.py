@@ -15,6 +15,8 @@ from leakmagic.blame.compilations import Compilations, CompilingLine
 from leakmagic.blame.lines import MOST_TRACED, Lines
 from leakmagic.blame.source import Site, cell_line, deeper_spot, place, source_line, users_spot
 from leakmagic.explain.findings import Explained, Explainer, bytes_by_device
+from leakmagic.explain.fixes.fix import Fix
+from leakmagic.explain.fixes.plan import Plan
 from leakmagic.explain.native import call_graph, line_boxes
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
@@ -171,7 +173,7 @@ class Recompilation:
             _series=(Series(name, "bytes", tuple(warmups + run for run in runs), tuple(map(round, values.tolist()))),),
             _period=None if is_bounded else round(tally.gap),
         )
-        return Explained(finding, effects, (), True, as_leak, name, as_bounded)
+        return Explained(finding, effects, (), True, (as_leak[0], Plan([Fix(as_leak[1])])), name, as_bounded)
 
     def _as_bounded(self, lead: CompilingLine, name: str, effects: Sequence[Growth]) -> tuple[str, str]:
         compiles, advice = f"{lead.compiler.name} compiles {name} again", lead.compiler.advice

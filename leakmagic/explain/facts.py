@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from leakmagic.blame.bytecode import Pattern
+from leakmagic.explain.fixes.parts import PINNING, Part
 from leakmagic.explain.tree import Branch
 from leakmagic.heap.handle import Handle
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.labels import SHOWN_BYTES
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names
+from leakmagic.heap.paths import Path
 from leakmagic.report import ChainRow, Graph
 
 Manner = Literal[
@@ -18,9 +20,7 @@ Manner = Literal[
 ]
 """How it grows. A holder gains entries, is larger each run, keeps its old value, or grows at its tips."""
 NAMED = ("entries", "larger", "chain", "structure")
-
-# A view pins a storage that is this many times its own size.
-_PINNING = 2
+_NO_PATH = Path("")
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Facts:
     patterns: list[Pattern] = field(default_factory=list)
     """Of the line that makes it, where no probe can watch for that."""
 
+    name: Path = _NO_PATH
+    """The holder, as the code that has it spells it: from a function's own variable, if it is under one."""
     holder_name: str = ""
     holder_steps: tuple[Step, ...] = ()
     holder_classes: frozenset[str] = frozenset()
@@ -58,7 +60,20 @@ class Facts:
     function: str = ""
     captured: str = ""
     """The first closure on that way, and its variable."""
-    is_scalar: bool = False
+    captured_signature: int | None = None
+    has_entry: bool = False
+    """If not, what is kept is the holder itself."""
+    below: tuple[Step, ...] = ()
+    """From a holder that each run replaces, to the object in it that grows."""
+    is_in_tuple: bool = False
+    """That holder is a plain tuple of tensors."""
+    parts: Sequence[Part] = ()
+    latest: str = ""
+    """The source for the latest part of a tensor or an array that grows along one axis."""
+    share: float | None = None
+    """Of what has no name, the part that goes with this ring or this reference."""
+    first_on_ring: str = ""
+    """Its dtype and shape, if it is a tensor."""
     is_in_shared_memory: bool = False
     pinned: tuple[int, int] | None = None
     """A view's own bytes, and those that it keeps alive."""
@@ -91,12 +106,12 @@ class Facts:
         for branch in line[1:]:
             if branch.step and branch.parent and branch.step.via is Via.CLOSURE and not self.captured:
                 self.function, self.captured = names.name(branch.parent.node), branch.step.key
+                self.captured_signature = int(names.snapshot.nodes["signature"][branch.node])
         numbers = (names.node_number(branch.node) for branch in line[::-1] if branch.family is Family.NODE)
         self.largest_node = next((number for number in numbers if number is not None), None)
         views = [branch for branch in line if branch.family in (Family.TENSOR, Family.ARRAY)]
         self.is_in_shared_memory = any(Trait.SHARED_MEMORY in names.traits(view.node) for view in views)
         if views:
             own, held = names.element_bytes(views[0].node), line[-1].size
-            self.is_scalar = Trait.SCALAR in names.traits(line[0].node)
-            if not views[0].nodes and held >= SHOWN_BYTES and 0 < own * _PINNING < held - SHOWN_BYTES / 2:
+            if not views[0].nodes and held >= SHOWN_BYTES and 0 < own * PINNING < held - SHOWN_BYTES / 2:
                 self.pinned = own, held

@@ -1,10 +1,11 @@
 """From what grows to findings: each cause, written up."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from inspect import CO_COROUTINE
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from leakmagic.analysis.graph import Integers
 from leakmagic.analysis.growth import Growth, Place
@@ -16,6 +17,9 @@ from leakmagic.blame.source import Site, cell_line, deeper_spot, source_line, us
 from leakmagic.explain.advice import FUTURES, Case, advise
 from leakmagic.explain.causes import Cause, are_siblings, join, takes_threads
 from leakmagic.explain.facts import NAMED, Facts
+from leakmagic.explain.fixes.axis import Sizes
+from leakmagic.explain.fixes.fix import Fix, spell_fixes
+from leakmagic.explain.fixes.plan import Plan, Planner
 from leakmagic.explain.named import describe_holder, locate
 from leakmagic.explain.native import describe_counter, line_graph, note_traced, trace_remarks, traced_with
 from leakmagic.explain.unnamed import describe_unnamed
@@ -32,6 +36,7 @@ from leakmagic.units import plural, spell_bytes
 _MOST_OTHERS = 3
 _THREAD_BYTES = 12_000
 """An idle thread makes 15 kB resident on Linux. This is the part that is no Python object: its stacks and its state."""
+_BY_EACH_RUN, _EACH_RUN = re.compile(r"^each run\b"), re.compile(r"\beach run\b(?!')")
 _DETAIL = "what holds some of the growth"
 
 
@@ -44,12 +49,24 @@ class Explained(NamedTuple):
     """To the objects on its path."""
     is_traced: bool
     """It has its line."""
-    as_leak: tuple[str, str]
-    """Its summary and advice, were it not bounded."""
+    as_leak: tuple[str, Plan]
+    """Its summary and what to do, were it not bounded."""
     name: str
     """What those call it if it is."""
     as_bounded: tuple[str, str] | None = None
     """Those, if it has its own."""
+
+
+class Earlier(Protocol):
+    """What earlier snapshots showed."""
+
+    def earlier_weights(self, growth: Growth) -> Integers | None:
+        """Of its holders."""
+
+    def earlier_shapes(self, growth: Growth) -> Collection[Sizes]: ...
+
+    def gains(self) -> Any:
+        """By signature."""
 
 
 def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
@@ -62,11 +79,8 @@ def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
 class Explainer:
     """Writes up the growths of one check."""
 
-    def __init__(
-        self, target: Target, warmups: int, lines: Lines, weights: Callable[[Growth], Integers | None]
-    ) -> None:
-        """`weights` gives what a growth's holders weighed at an earlier snapshot."""
-        self._target, self._warmups, self._lines, self._weights = target, warmups, lines, weights
+    def __init__(self, target: Target, warmups: int, lines: Lines, earlier: Earlier) -> None:
+        self._target, self._warmups, self._lines, self._earlier = target, warmups, lines, earlier
         self.garbage: Facts | None = None
         """It must be described before it is freed."""
 
@@ -80,15 +94,18 @@ class Explainer:
                 if cause.growth.place is Place.UNNAMED:
                     cause.region, cause.facts = region, describe_unnamed(names, region, is_garbage=False)
                 elif len(region.members):
-                    cause.region, cause.holder = region, locate(names, region, self._weights(cause.growth))
+                    cause.region, cause.holder = (
+                        region,
+                        locate(names, region, self._earlier.earlier_weights(cause.growth)),
+                    )
         with faults.losing("which findings have one cause"):
             causes = join(names, causes)
-        found = []
+        found, planner = [], Planner(names, self._target, self._earlier.gains())
         for cause in causes:
             facts = Facts("unknown")
             with faults.losing(_DETAIL):
                 facts = self._facts(names, cause)
-            found.append(self._write(names, cause, facts))
+            found.append(self._write(names, cause, facts, planner))
         return sorted(found, key=lambda one: -one.finding.bytes_per_run)
 
     def _facts(self, names: Names, cause: Cause) -> Facts:
@@ -100,7 +117,8 @@ class Explainer:
                 path=common_path([one.path for one in holders]) if siblings[1:] else cause.holder.path,
                 number=sum(one.number for one in holders),
             )
-            facts = describe_holder(names, cause.region, holder, _as_one(cause), cause.blamed)
+            shapes = self._earlier.earlier_shapes(growth)
+            facts = describe_holder(names, cause.region, holder, _as_one(cause), cause.blamed, shapes)
             others = [one.holder.path.spell() for one in cause.joined if one.holder and one not in siblings]
             if others := [
                 other for other in others if not other.startswith((f"{facts.holder} → ", f"{facts.holder}."))
@@ -141,7 +159,7 @@ class Explainer:
             return Site(site.top)
         return site
 
-    def _write(self, names: Names, cause: Cause, facts: Facts) -> Explained:
+    def _write(self, names: Names, cause: Cause, facts: Facts, planner: Planner) -> Explained:
         target, growth, site = self._target, _as_one(cause), None
         with names.snapshot.reader.faults.losing("the storing line"):
             site = self._site(names, cause, facts)
@@ -152,10 +170,14 @@ class Explainer:
         traced = traced_with(cause)
         note_traced(facts, traced, site, unseen, growth.bytes_per_run)
         facts.owns_threads = cause.owns_threads
-        case = Case(facts, growth.place is Place.GARBAGE, growth.nodes > 0, growth.count, tuple(resources))
-        kind, *as_leak = advise(case, next((line.code for line in (deeper, in_cell) if line), ""))
+        count = growth.count * (_period(growth) or 1)
+        advice = advise(Case(facts, growth.place is Place.GARBAGE, growth.nodes > 0, count, tuple(resources)))
+        by_device = bytes_by_device(growths)
+        size, plan = sum(by_device.values()), Plan([Fix(advice.text)])
+        with names.snapshot.reader.faults.losing("what the fix frees"):
+            plan = planner.plan(cause, facts, advice, site, size)
         remarks, name = list(facts.remarks), facts.holder or facts.place
-        summary, advice = _bounded(name, growth) or as_leak
+        summary, fix = _bounded(name, growth) or _as_leak(advice.summary, plan, growth, size)
         if growth.limit and growth.shape >= Shape.DOUBTFUL:
             most, size = plural(growth.limit.entries, "entry"), growth.limit.size
             remarks.append(f"it would stop at {most}, but those take {spell_bytes(size)}: more than is free")
@@ -170,18 +192,16 @@ class Explainer:
         if suspects := [one.holder.path.spell() for one in cause.suspects[:_MOST_OTHERS] if one.holder]:
             remarks.append(f"the objects that are kept in {' or '.join(suspects)} may hold this: fix those first")
 
-        by_device = bytes_by_device(growths)
-        size = sum(by_device.values())
         taken = ", ".join(plural(one.count, name) for name, one in resources.items())
         maker = self._lines.maker_of(facts.largest_node) if growth.nodes > 0 else None
         built = users_spot(maker) if maker else None
         finding = Finding(
-            kind=kind,
+            kind=advice.rule.kind,
             summary=summary,
             path=facts.path,
             bytes_per_run=size,
             bytes_by_device=by_device,
-            advice=advice,
+            advice=fix,
             cell_line=in_cell,
             source_line=deeper,
             _holder=facts.holder if facts.manner in NAMED else "",
@@ -199,16 +219,17 @@ class Explainer:
             native_stack=traced.stack,
             _verb="reference taken" if site and site is traced.taken else "",
         )
-        return Explained(finding, growths, facts.handles, site is not None, (as_leak[0], as_leak[1]), name)
+        return Explained(finding, growths, facts.handles, site is not None, (advice.summary, plan), name)
 
 
 def restated(one: Explained, growths: Sequence[Growth], warmups: int) -> Explained:
     """With what has been measured of its growths since, for which it takes no snapshot."""
     lead, by_device = growths[0], bytes_by_device(growths)
     bounded = _bounded(one.name, lead)
-    summary, advice = (one.as_bounded or bounded) if bounded else one.as_leak
+    as_leak = _as_leak(*one.as_leak, lead, sum(by_device.values()))
+    summary, advice = (one.as_bounded or bounded) if bounded else as_leak
     if lead.shape is Shape.SAWTOOTH:  # over an epoch, that can be all the memory there is
-        advice += f"; if it is, {one.as_leak[1]}"
+        advice += f"; if it is, {as_leak[1]}"
     finding = replace(
         one.finding,
         summary=summary,
@@ -219,6 +240,13 @@ def restated(one: Explained, growths: Sequence[Growth], warmups: int) -> Explain
         _period=_period(lead),
     )
     return one._replace(finding=finding, growths=growths)
+
+
+def _as_leak(summary: str, plan: Plan, growth: Growth, size: int) -> tuple[str, str]:
+    """Its summary and advice."""
+    if (period := _period(growth) or 1) > 1:
+        summary = _EACH_RUN.sub(f"every {period:,} runs", _BY_EACH_RUN.sub(f"one run in {period:,}", summary))
+    return summary, spell_fixes(plan.fixes, size)
 
 
 def _period(growth: Growth) -> int | None:

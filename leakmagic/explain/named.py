@@ -1,6 +1,6 @@
 """Explains growth that has a holder with a path."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from leakmagic.analysis.growth import Growth
 from leakmagic.blame.lines import Blamed
 from leakmagic.explain.drawing import Drawing, Stop
 from leakmagic.explain.facts import Facts, Manner
+from leakmagic.explain.fixes.axis import Sizes, grown_axis
+from leakmagic.explain.fixes.parts import lighter_parts
 from leakmagic.explain.tree import Branch, Tree, spine
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
@@ -87,7 +89,10 @@ def _example(names: Names, region: Region, container: int, growth: Growth) -> En
     return found or next((entry for entry, weight in latest if weight >= least), None)
 
 
-def describe_holder(names: Names, region: Region, holder: Holder, growth: Growth, blamed: Blamed) -> Facts:
+def describe_holder(
+    names: Names, region: Region, holder: Holder, growth: Growth, blamed: Blamed, shapes: Collection[Sizes]
+) -> Facts:
+    """`shapes` are those that its tensors had some runs ago."""
     path, manner = _as_traced(names, holder, growth, blamed)
     route, target = holder.route, holder.route.nodes[-1]
     facts = _holder_facts(names, route, path, manner)
@@ -98,7 +103,13 @@ def describe_holder(names: Names, region: Region, holder: Holder, growth: Growth
     if tree:
         tree.step = entry.step if entry else None
         facts.note_contents(names, line)
+        if entry or (growth.nodes and tree.family is Family.TENSOR):
+            facts.parts, facts.has_entry = lighter_parts(names, region, tree), entry is not None
+        if manner == "larger":
+            facts.latest = _latest_part(names, route, shapes)
     is_whole = len(path.steps) == len(route.path.steps)
+    facts.below = route.path.steps[len(path.steps) :]
+    facts.is_in_tuple = len(facts.below) == 1 and _has_only_tensors(names, route.nodes[-2])
     if entry:
         facts.stored, facts.is_appended = entry.name, entry.step == Step(Via.INDEX, -1)
     elif not is_whole and not growth.nodes:
@@ -114,6 +125,36 @@ def describe_holder(names: Names, region: Region, holder: Holder, growth: Growth
     return facts
 
 
+def _has_only_tensors(names: Names, node: int) -> bool:
+    """And is a plain tuple."""
+    snapshot = names.snapshot
+    if snapshot.family(node) is not Family.TUPLE or not names.is_built_in(node):
+        return False
+    entries = list(names.entries(node, np.flatnonzero(snapshot.nodes["parent"] == node)))
+    is_all = len(entries) == snapshot.nodes["length"][node]
+    return is_all and all(entry.name == "Tensor" for entry in entries)
+
+
+def _as_written(names: Names, route: Route, path: Path) -> Path:
+    """`train() → local 'history'` is `history` to the code that can change it."""
+    inner = [at for at, step in enumerate(path.steps) if step.via in (Via.LOCAL, Via.CLOSURE)]
+    if inner:
+        return Path(path.steps[inner[-1]].key, path.steps[inner[-1] + 1 :])
+    root = names.snapshot.roots.get(route.nodes[0])
+    return path._replace(root=root.variable) if root and root.code else path
+
+
+def _latest_part(names: Names, route: Route, earlier: Collection[Sizes]) -> str:
+    node, path = route.nodes[-1], _as_written(names, route, route.path)
+    family = names.snapshot.family(node)
+    axis = grown_axis(names.shape(node), earlier) if family in (Family.TENSOR, Family.ARRAY) else None
+    spelled = path.spell()
+    # A library's private array, such as a frame's block, is not the user's to slice.
+    if axis is None or "→" in spelled or ("._" in spelled and not names.is_users(route.nodes[0])):
+        return ""
+    return f"{spelled}[{':, ' * axis}-n:].{'clone' if family is Family.TENSOR else 'copy'}()"
+
+
 def _holder_facts(names: Names, route: Route, path: Path, manner: Manner) -> Facts:
     steps = list(path.steps)
     tier = names.snapshot.roots[names.snapshot.lineage(route.nodes[0])[0]].tier
@@ -123,6 +164,7 @@ def _holder_facts(names: Names, route: Route, path: Path, manner: Manner) -> Fac
         manner,
         path.spell(),
         Path(path.root, tuple(steps)).spell(),
+        name=_as_written(names, route, Path(path.root, tuple(steps))),
         holder_name=str(steps[-1].key) if steps else path.root,
         holder_steps=tuple(steps),
         holder_classes=names.classes(route.nodes),
@@ -162,7 +204,7 @@ def _draw(
     source = drawing.add_line(stops, None)
     rows = drawing.rows(line if entry else line[1:])
     if entry:
-        rate = spell_rate(growth.count, names.entry_noun(target))
+        rate = spell_rate(growth.count, names.entry_noun(target), growth.trend.period)
         description = f"{names.describe(target).title}, {rate}"
         text, kept, box = drawing.stops(line[:1])[0] if line else (label(entry.step), None, Box("object", entry.name))
         source = drawing.add_line([(f"{text}\n{rate}", kept, box)], source, grows=True)

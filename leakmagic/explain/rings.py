@@ -7,6 +7,7 @@ from leakmagic.analysis.graph import search, trail
 from leakmagic.blame.bytecode import Pattern
 from leakmagic.explain.drawing import Drawing
 from leakmagic.explain.facts import Facts
+from leakmagic.explain.fixes.whatif import unlinked
 from leakmagic.explain.tree import Tree, spine
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.labels import one_line
@@ -45,13 +46,14 @@ def shortest_ring(names: Names, region: Region, component: Sequence[int]) -> lis
     return list(zip([nodes[0], *reached], steps, strict=False))
 
 
-def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]]) -> Facts:
+def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]], is_garbage: bool) -> Facts:
     nodes, steps = [node for node, _ in ring], [step for _, step in ring]
     drawing, name = Drawing(names), names.name(nodes[0])
     facts = Facts("ring", join_path([name, *(_spell_in_ring(names, *link) for link in ring), f" → {name}"]), name)
 
     # The ring as the first branches of a tree, so that what hangs from it can be drawn around it.
-    builder = Tree(names, region.from_node(nodes[0]))
+    reached = region.from_node(nodes[0])
+    builder = Tree(names, reached)
     tree = builder.grow(nodes[0])
     line = spine(tree)
     on_ring = [builder.branch(node, step) for node, step in zip(nodes, [None, *steps], strict=False)]
@@ -62,6 +64,8 @@ def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]]) ->
     facts.is_in_library = _familiarity(names, nodes[0]) == _LIBRARY_OBJECT
     if steps[-1].via is Via.CLOSURE and not facts.captured:
         facts.function, facts.captured = names.name(nodes[-1]), steps[-1].key
+    facts.share = _worth(reached, nodes, steps, is_garbage)
+    facts.first_on_ring = "".join(names.describe(nodes[0]).details[:1])
     facts.patterns = [pattern for link in ring for pattern in reference_patterns(names, *link)]
     if in_graph := [branch.node for branch in on_ring if branch.family is Family.NODE]:
         facts.newest_node = max(names.node_number(node) or 0 for node in in_graph)
@@ -79,6 +83,19 @@ def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]]) ->
         way = join_path([name, *(spell_step(branch.step) for branch in line[1:] if branch.step)])
         facts.remarks.append(f"it keeps {one_line(names.describe(line[-1].node, line[-1].size))}, at {way}")
     return facts
+
+
+def _worth(region: Region, nodes: Sequence[int], steps: Sequence[Step], is_garbage: bool) -> float:
+    """Of cutting the reference that the advice would name."""
+
+    def urgency(at: int) -> tuple[int, ...]:
+        via, key = steps[at]
+        return key == "grad", str(key).endswith("_hooks"), via is Via.CLOSURE, via in (Via.SAVED, Via.LOCAL), at
+
+    at = max(range(len(steps)), key=urgency)
+    start, end = (region.position(node) for node in (nodes[at], nodes[(at + 1) % len(nodes)]))
+    last = next(one for one in search(region.edges, [start]) if end in region.edges[one])  # such as a dict or a cell
+    return unlinked(region, last, end, is_garbage)
 
 
 def _spell_in_ring(names: Names, node: int, step: Step) -> str:

@@ -48,10 +48,11 @@ def describe_unnamed(names: Names, region: Region, is_garbage: bool) -> Facts:
     # The collector would have freed a ring that it can see, so something outside holds such a one.
     may_be_ring = is_garbage or region.are(Family.NODE, Family.TENSOR, Family.ARRAY)[component].any()
     if may_be_ring and (ring := shortest_ring(names, region, component)):
-        facts = describe_ring(names, region, ring)
+        facts = describe_ring(names, region, ring, is_garbage)
     else:
         facts = _describe_lost(names, region, int(region.nodes[min(component)]))
     share = sum(sort.weights) / max(1, sum(sum(other.weights) for other in sorts))
+    facts.share = share * (1.0 if facts.share is None else facts.share)
     if share < _MOST_OF_IT:
         facts.remarks.append(f"objects like this are {share:.0%} of the memory; the rest is in others with no name")
     return facts

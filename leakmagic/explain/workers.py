@@ -6,6 +6,8 @@ from typing import NamedTuple
 from leakmagic.adapters.processes import Loading, Owner
 from leakmagic.analysis.trend import Shape
 from leakmagic.explain.findings import Explained, restated
+from leakmagic.explain.fixes.fix import Fix
+from leakmagic.explain.fixes.plan import Plan
 from leakmagic.heap.links import Via
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import Path
@@ -109,7 +111,9 @@ def rewritten(one: Explained, name: Naming, crew: Crew, noun: str) -> Explained:
         _graph=Graph(boxes, (Arrow(0, 1, "runs", grows=True),), len(boxes)),
     )
     warmups = finding._series[0].executions[0] - growth.points[0][0]
-    return restated(one._replace(finding=finding, as_leak=(summary, advice), name=subject), one.growths, warmups)
+    return restated(
+        one._replace(finding=finding, as_leak=(summary, Plan([Fix(advice)])), name=subject), one.growths, warmups
+    )
 
 
 def _listed(crew: Crew, is_pool: bool) -> str:

@@ -55,6 +55,7 @@ class Trait(enum.Enum):
     """Something that an adapter knows of one object, and that decides the advice."""
 
     SCALAR = enum.auto()
+    NEEDS_GRAD = enum.auto()
     SHARED_MEMORY = enum.auto()  # it keeps a file descriptor open
     PACK_HOOK = enum.auto()  # a hook chose what this node saves
     HOOK_TABLE = enum.auto()  # C++ keeps it for an autograd node
@@ -202,6 +203,10 @@ class Adapter:
     def spell(self, obj: object) -> str:
         """Such as its dtype and shape. Never its values."""
         return ""
+
+    def shape(self, obj: object) -> tuple[int, ...]:
+        """Empty if it has none that we may read."""
+        return ()
 
     def element_bytes(self, obj: object) -> int:
         """Of a view's own elements; 0 if that means nothing."""

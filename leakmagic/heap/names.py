@@ -130,6 +130,10 @@ class Names:
         adapter = self._reader.kind(self._objects[node]).adapter
         return adapter.element_bytes(self._objects[node]) if adapter else 0
 
+    def shape(self, node: int) -> tuple[int, ...]:
+        adapter = self._reader.kind(self._objects[node]).adapter
+        return adapter.shape(self._objects[node]) if adapter else ()
+
     def node_number(self, node: int) -> int | None:
         adapter = self._reader.kind(self._objects[node]).adapter
         return adapter.node_number(self._objects[node]) if adapter else None

@@ -51,9 +51,20 @@ class Region:
         return Adjacency(len(self.nodes), self.parents[below], below)
 
     @cached_property
+    def incoming(self) -> tuple[Integers, Integers]:
+        """As `Snapshot.edges_into`."""
+        return self.snapshot.edges_into(self.nodes)
+
+    @cached_property
+    def inner_edges(self) -> tuple[Integers, Integers]:
+        """Their sources and targets."""
+        sources = positions(self.nodes, self.incoming[0])
+        return sources[sources >= 0], self.incoming[1][sources >= 0]
+
+    @cached_property
     def edges(self) -> Adjacency:
         """All of them, and not only the tree's."""
-        return Adjacency(len(self.nodes), *self.snapshot.edges_among(self.nodes))
+        return Adjacency(len(self.nodes), *self.inner_edges)
 
     def from_node(self, node: int) -> "Region":
         """What one of its nodes reaches in it, as a tree from there."""

@@ -14,6 +14,7 @@ from leakmagic.ipython.awaiting import AwaitTransformer, finish
 from leakmagic.ipython.comparison import Comparisons
 from leakmagic.ipython.errors import show_from_cell
 from leakmagic.ipython.followed import FollowedCell
+from leakmagic.ipython.leakfix import edited_cell
 from leakmagic.ipython.leakwhy import largest_holders, why_alive
 from leakmagic.ipython.options import PARSER, Options, export_target, parse_options, split_words
 from leakmagic.ipython.repeated import RepeatedCell
@@ -37,6 +38,7 @@ class LeakMagics(Magics):
         self.screen = Screen(shell)
         self._comparisons = Comparisons()
         self._last: Report | Inventory | None = None
+        self._report: Report | None = None
 
     @cell_magic
     def leakcheck(self, line: str, cell: str) -> object:
@@ -51,6 +53,16 @@ class LeakMagics(Magics):
         line = self.shell.var_expand(line)
         options = parse_options(line, self.shell.user_ns)
         return await self._check(self._compile(line, cell), options)
+
+    @line_magic
+    def leakfix(self, line: str) -> None:
+        """%leakfix
+
+        Put the last checked cell, with its fix applied, in a new cell. It runs nothing.
+        """
+        if split_words(line):
+            raise UsageError("%leakfix takes no arguments")
+        self.shell.set_next_input(edited_cell(self._report))
 
     @line_magic
     def leakexport(self, line: str) -> None:
@@ -108,7 +120,7 @@ class LeakMagics(Magics):
     def _deliver(self, driver: FollowedCell | RepeatedCell, options: Options) -> tuple[Report, str]:
         """Keep, export and show the report. Returns it, and what went wrong with the exports."""
         cell_id = _cell_id(self.shell)
-        report = self._last = self._comparisons.add(driver.report(), cell_id)
+        report = self._last = self._report = self._comparisons.add(driver.report(), cell_id)
         if options.name:
             self.shell.user_ns[options.name] = report
         problem = _export(report, options.exports)

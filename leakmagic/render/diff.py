@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from leakmagic.report import Finding, Report
 
+HOW_TO_APPLY = "%leakfix puts the edited cell below"
+
 
 class ChangedLine(NamedTuple):
     """A line that goes, or one that comes."""
@@ -23,8 +25,3 @@ def changed_lines(finding: Finding, report: Report | None) -> list[ChangedLine]:
             changed += (ChangedLine("-", code) for code in old[start:end])
             changed += (ChangedLine("+", code) for code in new[new_start:new_end])
     return changed
-
-
-def how_to_apply(finding: Finding, report: Report) -> str:
-    number = next(number for number, one in enumerate(report.findings, 1) if one is finding)
-    return f"%leakfix{f' {number}' if number > 1 else ''} puts the edited cell below"

@@ -125,7 +125,7 @@ def _diff_html(finding: Finding, report: Report | None) -> Iterator[str]:
     if report and (changed := diff.changed_lines(finding, report)):
         styles = {"-": "lm-removed", "+": "lm-added"}
         rows = (f'<span class="{styles[sign]}">{sign} {markup(code.expandtabs(4))}</span>' for sign, code in changed)
-        yield "<pre>" + "\n".join(rows) + "</pre>" + _faint(diff.how_to_apply(finding, report))
+        yield "<pre>" + "\n".join(rows) + "</pre>" + _faint(diff.HOW_TO_APPLY)
 
 
 def finding_html(finding: Finding, report: Report | None, as_images: bool) -> str:

@@ -51,6 +51,7 @@ def _details(finding: Finding, report: Report) -> Iterator[str]:
     if stack := wording.stack_lines(finding):
         yield from ("allocated in:", *(f"  {line}" for line in stack))
     yield f"fix: {finding.advice}"
-    if changed := diff.changed_lines(finding, report):
+    is_first = finding is next((one for one in report.findings if one.fixed_cell), None)  # they share the cell
+    if is_first and (changed := diff.changed_lines(finding, report)):
         yield from (f"  {line.sign} {line.code.expandtabs(4)}" for line in changed)
-        yield f"  {diff.how_to_apply(finding, report)}"
+        yield f"  {diff.HOW_TO_APPLY}"

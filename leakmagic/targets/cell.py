@@ -71,7 +71,8 @@ class Cell:
         blank = next((index for index, line in enumerate(lines[1:]) if line.strip()), 0)
         source = f"# {lines[0]}\n" + "\n" * blank + shell.transform_cell("\n".join(lines[1 + blank :]) + "\n")
         # IPython joins a magic's continuation lines. The editor's lines then no longer match the numbers.
-        self.lines = tuple(lines if len(split_lines(source)) == len(lines) else [lines[0], *split_lines(source)[1:]])
+        self._is_as_typed = len(split_lines(source)) == len(lines)
+        self.lines = tuple(lines if self._is_as_typed else [lines[0], *split_lines(source)[1:]])
         self._filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
         self.tree = _as_one_module(shell.transform_ast(shell.compile.ast_parse(source, filename=self._filename)))
         if not self.tree.body:
@@ -116,7 +117,10 @@ class Cell:
             for namespace in namespaces:
                 yield from variables(namespace, rebound, in_shell=True)
 
-        return Target("cell", roots, namespaces, self.is_top, self.lines, self._filename, self._name_of)
+        python = self._source * self._is_as_typed
+        return Target(
+            "cell", roots, namespaces, self.is_top, self.lines, self._filename, self._name_of, python, loop_line or 0
+        )
 
     def _name_of(self, filename: str) -> str | None:
         return THIS_CELL if filename == self._filename else cell_names(self._shell)(filename)

@@ -26,3 +26,7 @@ class Target:
     filename: str = ""
     """What that cell was compiled under."""
     cell_name: CellNames = lambda filename: None
+    python: str = ""
+    """The cell as IPython has rewritten it; empty unless that left each line in its place."""
+    loop_line: int = 0
+    """Where the loop starts whose iterations are the runs; 0 if the whole cell is a run."""

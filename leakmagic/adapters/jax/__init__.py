@@ -46,6 +46,9 @@ class Jax(Adapter):
     def spell(self, obj: object) -> str:
         return self._arrays.spell(obj)
 
+    def shape(self, obj: object) -> tuple[int, ...]:
+        return self._arrays.shape(obj)
+
     def host_buffer(self, obj: Any) -> tuple[int, int, bool] | None:
         """`device_put` may use a numpy array's memory."""
         return (obj.address, obj.size, False) if obj.address and class_name(type(obj)) == "cpu" else None

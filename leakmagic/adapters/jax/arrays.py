@@ -87,6 +87,9 @@ class Arrays:
             self._buffers[key] = _buffer_class(device)(address, size)
         return self._buffers[key]
 
+    def shape(self, array: Any) -> tuple[int, ...]:
+        return () if (aval := _field(array, "aval")) is None else tuple(aval.shape)
+
     def spell(self, array: Any) -> str:
         """Such as `float32[128, 10] on gpu:0`."""
         aval = _field(array, "aval")

@@ -120,6 +120,9 @@ class Torch(Adapter):
     def spell(self, obj: object) -> str:
         return self._tensors.spell(obj)
 
+    def shape(self, obj: object) -> tuple[int, ...]:
+        return self._tensors.shape(obj)
+
     def element_bytes(self, obj: object) -> int:
         return self._tensors.element_bytes(obj)
 

@@ -113,6 +113,7 @@ class Tensors:
         found = {
             Trait.OPAQUE: hides_data or hides_graph,
             Trait.SCALAR: not self.is_python_wrapper(tensor) and self._read(tensor, "numel") == 1,
+            Trait.NEEDS_GRAD: self._read(tensor, "requires_grad"),
             Trait.SHARED_MEMORY: any(map(self.memory.is_in_shared_memory, storages)),
         }
         return [trait for trait, applies in found.items() if applies]
@@ -127,6 +128,10 @@ class Tensors:
         if self.is_python_wrapper(tensor) or self._unwrapped(tensor) is not None or self.layout(tensor) != "dense":
             return 0
         return int((self._read(tensor, "numel") or 0) * (self._read(tensor, "element_size") or 0))
+
+    def shape(self, tensor: object) -> tuple[int, ...]:
+        has_one = not (self.is_python_wrapper(tensor) or self._read(tensor, "is_nested"))
+        return tuple(self._read(tensor, "shape") or ()) if has_one else ()
 
     def layout(self, tensor: object) -> str:
         return str(self._read(tensor, "layout")).removeprefix("torch.").replace("strided", "dense")

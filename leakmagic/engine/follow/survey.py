@@ -170,7 +170,7 @@ class Survey:
         self._holders.examine(names, self._suspects())
         self.judge()
         self._holders.find_enforced_limits(names, self.lines)
-        explainer = Explainer(outcome.target, outcome.warmups, self.lines, self._holders.earlier_weights)
+        explainer = Explainer(outcome.target, outcome.warmups, self.lines, self._holders)
         if outcome.assessment.cycle:
             explainer.garbage = Facts("unknown")
             with outcome.faults.losing("the cycle that holds the garbage"):

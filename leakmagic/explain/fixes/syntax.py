@@ -1,0 +1,145 @@
+"""A cell's source as a tree, and edits of its text that leave all else as it was typed."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+Place = tuple[str | None, ...]
+"""A variable and the attributes and keys that follow it. None is a key that is not constant."""
+_ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+_COMPOUND = (ast.stmt, ast.excepthandler, ast.match_case)
+
+
+class Edit(NamedTuple):
+    """New text for a stretch of the cell. Positions are a line's number and a character's."""
+
+    start: tuple[int, int]
+    end: tuple[int, int]
+    text: str
+
+
+class Source:
+    """Python source, and the lines that were typed for it. They differ where there is a magic, or a common indent."""
+
+    def __init__(self, python: str, typed: Sequence[str] = ()) -> None:
+        """Raises SyntaxError."""
+        self._python = python.split("\n")
+        self._typed, self.tree = typed or self._python, ast.parse(python)
+        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self.statements = [node for node in ast.walk(self.tree) if isinstance(node, ast.stmt)]
+
+    @property
+    def one_indent(self) -> str:
+        return "\t" if any(line.startswith("\t") for line in self._typed) else " " * 4
+
+    def parent(self, node: ast.AST) -> ast.AST:
+        return self._parents[node]
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self._parents:
+            yield (node := self._parents[node])
+
+    def block(self, statement: ast.AST) -> list[ast.stmt]:
+        """The statements among which it stands."""
+        lists = (value for _, value in ast.iter_fields(self._parents[statement]) if isinstance(value, list))
+        return next(one for one in lists if statement in one)
+
+    def on_line(self, line: int) -> list[ast.stmt]:
+        """The simple statements that it is part of."""
+        simple = (one for one in self.statements if not hasattr(one, "body") and not isinstance(one, ast.Match))
+        return [one for one in simple if one.lineno <= line <= (one.end_lineno or 0)]
+
+    def _position(self, line: int, offset: int) -> tuple[int, int]:
+        """Raises LookupError in a line that IPython has rewritten."""
+        python, typed = self._python[line - 1], self._typed[line - 1]
+        if not typed.endswith(python) or typed.removesuffix(python).strip():
+            raise LookupError
+        return line, len(typed) - len(python) + len(python.encode()[:offset].decode())
+
+    def span(self, node: ast.expr | ast.stmt) -> tuple[tuple[int, int], tuple[int, int]]:
+        end = self._position(node.end_lineno or 0, node.end_col_offset or 0)
+        return self._position(node.lineno, node.col_offset), end
+
+    def text(self, node: ast.expr | ast.stmt) -> str:
+        (first, start), (last, end) = self.span(node)
+        lines = [*self._typed[first - 1 : last - 1], self._typed[last - 1][:end]]
+        return "\n".join(lines)[start:]
+
+    def replace(self, node: ast.expr | ast.stmt, text: str) -> Edit:
+        return Edit(*self.span(node), text)
+
+    def wrap(self, node: ast.expr, template: str) -> Edit:
+        return self.replace(node, filled(template, node, self.text(node)))
+
+    def _indent(self, statement: ast.stmt) -> str:
+        """Raises LookupError for a block that is on its header's line."""
+        first = self.block(statement)[0]
+        typed = self._typed[first.lineno - 1]
+        if self._python[first.lineno - 1].encode()[: first.col_offset].strip():
+            raise LookupError
+        return typed[: len(typed) - len(typed.lstrip())]
+
+    def add_after(self, statement: ast.stmt, lines: Iterable[str]) -> Edit:
+        """Below the line on which it ends, so that a comment stays with it."""
+        indent, last = self._indent(statement), statement.end_lineno or 0
+        if any(one.lineno == last < (one.end_lineno or 0) for one in self.block(statement)):
+            raise LookupError
+        end = last, len(self._typed[last - 1])
+        return Edit(end, end, "".join(f"\n{indent}{line}" for line in lines))
+
+    def add_before(self, statement: ast.stmt, lines: Iterable[str]) -> Edit:
+        indent, start = self._indent(statement), (statement.lineno, 0)
+        if self._python[statement.lineno - 1].encode()[: statement.col_offset].strip():
+            raise LookupError
+        return Edit(start, start, "".join(f"{indent}{line}\n" for line in lines))
+
+
+def filled(template: str, node: ast.expr, text: str) -> str:
+    """`text` is the node's source."""
+    return template.replace("{}", f"({text})" if template.startswith("{}") and not isinstance(node, _ATOMS) else text)
+
+
+def edited(typed: Sequence[str], edits: Iterable[Edit]) -> str | None:
+    """All but the first line, which is the magic's. None if two edits overlap."""
+    ordered, lines = sorted(dict.fromkeys(edits), key=lambda edit: edit[:2]), list(typed)
+    if any(earlier.end > later.start for earlier, later in pairwise(ordered)):
+        return None
+    for (first, start), (last, end), text in reversed(ordered):
+        lines[first - 1 : last] = [lines[first - 1][:start] + text + lines[last - 1][end:]]
+    return "\n".join(lines[1:]) + "\n"
+
+
+def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
+    """Its expressions, without those of the statements in it."""
+    pending = [statement]
+    while pending:
+        yield (node := pending.pop())
+        pending += (child for child in ast.iter_child_nodes(node) if not isinstance(child, _COMPOUND))
+
+
+def place_of(node: ast.AST) -> Place:
+    """Empty if it does not start at a variable."""
+    steps: list[str | None] = []
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        if isinstance(node, ast.Attribute):
+            steps.append(node.attr)
+        else:
+            is_key = isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str)
+            steps.append(ast.unparse(node.slice) if is_key else None)
+        node = node.value
+    return (node.id, *steps[::-1]) if isinstance(node, ast.Name) else ()
+
+
+def overlap(first: Place, second: Place) -> bool:
+    """Whether one may be the other, or be in it."""
+    pairs = zip(first, second, strict=False)
+    return bool(first and second) and all(one == other or None in (one, other) for one, other in pairs)
+
+
+def callee(call: ast.AST) -> str:
+    """The last name of what it calls."""
+    function = call.func if isinstance(call, ast.Call) else None
+    return (
+        function.attr if isinstance(function, ast.Attribute) else function.id if isinstance(function, ast.Name) else ""
+    )
