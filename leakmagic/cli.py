@@ -11,6 +11,7 @@ from typing import NoReturn
 from leakmagic.api import fails
 from leakmagic.following import Following
 from leakmagic.render.files import SUFFIXES, with_process, writable_target
+from leakmagic.render.hints import flag_hints
 from leakmagic.render.layout import DrawingError
 from leakmagic.report import load
 from leakmagic.targets.script import MissingScriptError, Script, show_ending
@@ -18,6 +19,7 @@ from leakmagic.units import parse_bytes
 
 # An abbreviation would stop working when a flag is added.
 _Parser = partial(argparse.ArgumentParser, allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter)
+_SYNONYMS = {"follow": "--step", "exclude": "--ignore", **dict.fromkeys(("o", "output", "save"), "--export")}
 
 PARSER = _Parser(
     prog="leakmagic",
@@ -74,7 +76,11 @@ SHOW.add_argument("--export", metavar="FILE", action="append", default=[], help=
 
 def execute(arguments: list[str]) -> int:
     """Gives the exit status, or lets the script's exception out, for Python to end as it would have."""
-    flags = PARSER.parse_args(arguments)
+    flags, unknown = PARSER.parse_known_args(arguments)
+    if unknown:
+        parser = RUN if flags.command == "run" else SHOW
+        hints = " ".join(flag_hints([*unknown, vars(flags).get("report", "")], parser, _SYNONYMS))
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. {hints}".rstrip())
     return _run(flags) if flags.command == "run" else _show(flags)
 
 
@@ -105,7 +111,7 @@ def _run(flags: argparse.Namespace) -> int:
     try:
         script.load()
     except MissingScriptError as error:
-        _refuse(RUN, error)
+        _refuse(RUN, next(flag_hints(command[:1], RUN, _SYNONYMS), error))
     except BaseException as error:
         show_ending(error)
         raise

@@ -97,7 +97,11 @@ class Following:
         if os.getpid() == self._pid and (follower := self._follower):
             with self._cleanup:
                 has_succeeded = isinstance(error, SystemExit) and error.code in (None, 0)
-                self._report = follower.finish(None if has_succeeded else error)
+                try:
+                    self._report = follower.finish(None if has_succeeded else error)
+                except KeyboardInterrupt:  # or the last report would say that the job still runs
+                    follower.finish(None if has_succeeded else error)
+                    raise
             self._handles = [one.handles for one in follower.outcome.listed()]
             self._follower = None  # its tables take tens of megabytes
             self._export(self._report)

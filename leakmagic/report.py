@@ -144,6 +144,8 @@ class WatchLine:
     added_keys: tuple[str, ...] = ()
     removed_keys: tuple[str, ...] = ()
     """The first few."""
+    execution: int = 0
+    """The last in which it did; 0 if that is the last that was watched."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ class Watch:
     values: tuple[float | None, ...]
     """After each execution; None where it could not be read."""
     lines: tuple[WatchLine, ...]
-    """Those that changed it, in the last execution that was watched to its end."""
+    """Those that changed it, each with its latest change."""
     problem: str = ""
 
 
@@ -230,6 +232,8 @@ class Report:
     """When memory will run out."""
     _is_live: bool = False
     """The job was still running."""
+    _unlisted: tuple[Finding, ...] = ()
+    """Growth on which the verdict does not rest, for the next check's comparison. It has a size and little else."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values, in the format that `load` reads."""
@@ -268,7 +272,7 @@ class Inventory:
 
 def load(path: StrPath) -> Report:
     """Read a report that was exported as .json. Raises ValueError if the file is damaged or too new."""
-    content = Path(path).expanduser().read_bytes()
+    content = Path(os.path.expanduser(path)).read_bytes()
     try:
         data = json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -85,12 +85,13 @@ def test_top_level_await(kernel):
     )
 
 
-def test_slow_cell_shows_progress_and_then_removes_it(kernel):
-    result = kernel.ok("%%leakcheck -n 3 --text\nimport time; time.sleep(0.6)")
+def test_progress_shows_from_the_first_run_and_is_then_removed(kernel):
+    result = kernel.ok("%%leakcheck -n 3 --text\ndisplay('ran')\nimport time; time.sleep(0.6)")
 
-    assert result.displays[0]["text/plain"].startswith("leakcheck: ")
-    assert "of 5" in result.displays[0]["text/plain"]
+    assert [data["text/plain"] for data in result.displays] == ["leakcheck: run 1 of 5", "'ran'"]
+    assert result.updates[0]["text/plain"].startswith("leakcheck: ")
     assert result.updates[-1]["text/plain"] == ""
+    assert result.stdout.startswith("CLEAN")
 
 
 @pytest.mark.parametrize("wait", ["", "await asyncio.sleep(0)"])

@@ -26,10 +26,25 @@ KEEP = "kept.append(bytes(2000))"
         ("--export missing/a.png", "does not exist"),
         ("--export folder.png", "is a folder"),
         ("--export 'a.png", "not closed"),
+        ("--export “a.png", "not closed"),
+        ("--export ~no-such-user/a.png", "no-such-user' does not exist"),
+        ("--export loop.png", "leads back to itself"),
+        ("--watch log[\u2018a\u2019]", "straight quotes"),
+        ("-h", "(?s)not run.*--max-bytes SIZE"),
+        ("-n 5 —help", "(?s)not run.*--max-bytes SIZE"),
+        ("--runs 5", "--runs is not a flag: did you mean -n"),
+        ("runs=5", "did you mean -n"),
+        ("--warmups=1", "did you mean -w"),
+        ("-watch kept", "did you mean --watch"),
+        ("--max_bytes 2kB", "did you mean --max-bytes"),
+        ("\u2013n 5", "not a plain hyphen: did you mean -n"),
+        ("--follow —text", "not a plain hyphen: did you mean --text"),
+        ("--text\u200b", r"--text\\u200b"),
     ],
 )
 def test_bad_option_is_refused_before_the_cell_runs(shell, tmp_path, options, cause):
     (tmp_path / "folder.png").mkdir()
+    (tmp_path / "loop.png").symlink_to("loop.png")
 
     with pytest.raises(UsageError, match=cause):
         shell.run_cell_magic("leakcheck", options, "ran = True")
@@ -66,6 +81,8 @@ def test_default_count_is_short_when_clean_and_capped_when_growing(check):
         (f"    x = 1\n    {KEEP}\n", 3),
         (f"if True:\n\t{KEEP}", 3),
         (f"%pwd\n{KEEP}", 3),
+        (f"%%time\nx = 1\n{KEEP}", 4),
+        (f"\r\n%%time \r\n\r\nx = 1\r\n{KEEP}", 6),
         (f"import os\nfrom __future__ import division\n{KEEP}", 4),
         (f"step = 0\nglobal step\n{KEEP}", 4),
     ],
@@ -129,3 +146,103 @@ def test_help_warns_of_side_effects_and_lists_every_flag(shell):
 
     assert "side effects repeat" in text
     assert all(flag in text for flag in PARSER._option_string_actions)
+
+
+@pytest.mark.parametrize("line", ["-h", "--help", "--export a.png", "\u2013o a.png"])
+def test_leakexport_has_no_flags(shell, line):
+    with pytest.raises(UsageError, match="and no flags: %leakexport FILE"):
+        shell.run_line_magic("leakexport", line)
+
+
+def test_unknown_home_is_a_missing_folder(check):
+    for use in (check("", "pass", "-n 3").export, leakmagic.load, lambda path: leakmagic.follow(export=path)):
+        with pytest.raises(FileNotFoundError, match="~no-such-user"):
+            use("~no-such-user/a.json")
+
+
+def test_last_report_outlasts_a_leakwhy(shell, check):
+    report = check("kept = []", "pass", "-n 3")
+
+    shell.run_line_magic("leakwhy", "kept")
+
+    assert shell.magics_manager.registry["LeakMagics"].last_report is report
+
+
+def test_report_says_that_the_cell_was_not_timed(check):
+    assert "The %%time on line 2 was left out" in str(check("", "%%time\nx = 1", "-n 3"))
+
+
+@pytest.mark.parametrize("magic", ["%%capture out", "%%timeit -n 1", "%%prun"])
+def test_magic_that_would_hide_the_lines_is_refused(shell, magic):
+    with pytest.raises(UsageError, match=f"{magic.split()[0]} on line 3 .* remove that line"):
+        shell.run_cell_magic("leakcheck", "", f"\n{magic}\nran = True")
+
+    assert "ran" not in shell.user_ns
+
+
+@pytest.mark.parametrize("magic", ["%time", "%timeit -n1 -r1", "%prun -q"])
+def test_line_magic_is_blamed_as_typed(check, magic):
+    setup = f"kept = []\ndef store():\n    {KEEP}"
+
+    direct, deeper = (check(setup, f"{magic} {code}", "-n 5").findings[0] for code in (KEEP, "store()"))
+
+    assert (direct.cell_line.code, direct.source_line) == (f"{magic} {KEEP}", None)
+    assert (deeper.cell_line.code, deeper.source_line.code) == (f"{magic} store()", KEEP)
+
+
+def test_another_cell_magic_is_blamed_as_typed(shell, check):
+    shell.user_ns["kept"] = kept = []
+    shell.register_magic_function(lambda line, cell: kept.append(cell * 99), "cell", "query")
+
+    blamed = check("", "%%query now\nselect 1\nfrom rows", "-n 5").findings[0].cell_line
+
+    assert (blamed.line, blamed.code) == (2, "%%query now")
+
+
+def test_question_that_comes_again_says_why(check, monkeypatch):
+    asked = {}
+    monkeypatch.setattr("builtins.input", lambda prompt: asked.setdefault(prompt, "yes"))
+
+    report = check("", "assert input('Sure? ') == 'yes'", "")
+
+    first, again = asked
+    assert (report.verdict, first) == ("clean", "Sure? ")
+    assert again.startswith("[%%leakcheck repeats the cell")
+    assert again.endswith("] Sure? ")
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_is_written_only_to_a_terminal(shell, capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    monkeypatch.setattr("leakmagic.ipython.progress._QUIET_SECONDS", 0)
+
+    shell.run_cell("%%leakcheck -n 3\npass").raise_error()
+
+    written = capsys.readouterr().err
+    assert written.startswith("leakcheck: run 1 of 5\n\rleakcheck: warming up") if is_terminal else written == ""
+
+
+def test_line_that_replaces_its_own_entry_is_not_blamed(check):
+    cell = "store.pop(last, None); store[last := object()] = bytes(5000)\nstore[object()] = bytes(5000)"
+
+    assert check("store, last = {}, None", cell).findings[0].cell_line.line == 3
+
+
+@pytest.mark.parametrize("options", ["", "-n 6", "-n 20"])
+def test_growth_that_goes_away_under_tracing_is_not_clean(check, options):
+    report = check(
+        "import sys; kept = []; usual = sys.gettrace()",
+        f"{KEEP}\nif sys.gettrace() is not usual: kept.clear()",
+        options,
+    )
+
+    assert (report.verdict, report.findings[0]._holder) == ("inconclusive", "kept")
+    assert "went away while the lines were traced" in str(report)
+
+
+@pytest.mark.parametrize("size", [9, 12, 13])
+def test_cache_that_levels_off_around_the_traced_run_has_not_gone_away(check, size):
+    report = check("kept = []", f"{KEEP}\ndel kept[:-{size}]")
+
+    assert report.verdict != "clean"
+    assert "went away" not in str(report)

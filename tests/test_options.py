@@ -1,4 +1,4 @@
-"""--watch, --ignore, and the comparison with a cell's last check."""
+"""--watch and --ignore."""
 
 import pytest
 from IPython.core.error import UsageError
@@ -54,6 +54,22 @@ def test_watch_reports_when_the_cell_raises(shell):
     assert watched(shell.user_ns["report"])["lines"][0]["removed"] == 1
 
 
+def test_watch_keeps_a_line_that_changes_the_value_every_few_runs(check):
+    cell = "run += 1\nif run % 4 == 0: kept.append(run)\nkept.append(0)\nkept.pop()"
+
+    report = check("kept = []; run = 0", cell, "-n 16 --watch kept")
+
+    rare, *others = watched(report)["lines"]
+    assert (rare["line"], rare["change"]) == (3, 1)
+    assert [(row["line"], row["change"], row["execution"]) for row in others] == [(4, 1, 0), (5, -1, 0)]
+
+
+def test_watch_says_when_a_line_last_changed_the_value(check):
+    report = check("size = run = 0", "run += 1\nif run % 3 == 0: size += 1", "-n 6 --watch size")
+
+    assert "line 3:  if run % 3 == 0: size += 1    +1, last in run 6" in str(report)
+
+
 def test_watch_in_a_loop_and_in_python(check):
     kept = []
 
@@ -81,6 +97,11 @@ def test_watch_in_a_loop_and_in_python(check):
         ("h?story", "history", False),
         ("a*b*c", "a.c.b", False),
         ("*", "", False),
+        ("“history”", "history[-1]", True),
+        ("log[\u2018a\u2019]", "log['a'][-1]", True),
+        ('log["a"]', "log['a'][-1]", True),
+        ('log["it\u2019s"]', "log['it\u2019s'][-1]", True),
+        ("log['a\xa0b']", "log['a b'][-1]", True),
     ],
 )
 def test_only_the_star_is_special(pattern, path, expected):
@@ -115,14 +136,29 @@ def test_ignore_in_python_takes_one_pattern_or_several():
         leakmagic.assert_no_leaks(lambda: kept.append([]), ignore="k")
 
 
-def test_edited_cell_shows_what_was_fixed_what_remains_and_what_is_new(check):
-    cell = "size = 5000\ndata = bytes(size)\nsecond.append(bytes(size))\n{}"
-    check("first, second, third = [], [], []", cell.format("first.append(data)"))
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--ignore “kept” --ignore \u2018log\u2019",
+        "--ignore=„kept“\xa0--ignore “log[\u2018loss values\u2019]”",
+    ],
+)
+def test_curly_quotes_are_quotes(check, flags):
+    report = check(*TWO, f"-n 6 {flags}")
 
-    edited = str(check("", cell.format("third.append(data)")))
-    unrelated = str(check("", "x = 1"))
-    fixed = str(check("", cell.format("").replace("second.append", "len")))
+    assert (report.verdict, len(report._ignored)) == ("clean", 2)
+    assert "matched nothing" not in str(report)
 
-    assert all(text in edited for text in ("Fixed: first keeps", "Remains: second keeps", "New: third keeps"))
-    assert "Was" not in unrelated
-    assert "Was 10.1 kB per run, now clean." in fixed
+
+def test_pattern_that_matched_nothing_is_named(check):
+    kept, patterns = [], ["kept", "kpet"]
+
+    in_cell = check(*TWO, "-n 6 --ignore kept --ignore kpet")
+    in_python = leakmagic.check(lambda: kept.append([]), runs=6, ignore=patterns)
+    with leakmagic.follow(ignore=patterns) as job:
+        for _ in range(60):
+            kept.append(bytes(5000))
+            job.tick()
+
+    assert [one.count("matched nothing") for one in map(str, (in_cell, in_python))] == [1, 1]
+    assert all("ignore, 'kpet', matched nothing" in str(one) for one in (in_cell, in_python, job.report))

@@ -2,6 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+DOUBLE_QUOTES, SINGLE_QUOTES = '"“”„‟«»', "'\u2018\u2019\u201a\u201b"
+QUOTES = DOUBLE_QUOTES + SINGLE_QUOTES
+"""Text that has been through a word processor or a chat has the curly ones."""
+_PLAIN = str.maketrans({**dict.fromkeys(QUOTES, "'"), "\N{NO-BREAK SPACE}": " "})
+
 
 def as_patterns(ignore: Iterable[str]) -> list[str]:
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
@@ -11,8 +16,11 @@ def as_patterns(ignore: Iterable[str]) -> list[str]:
 
 
 def matches(patterns: Sequence[str], path: str) -> bool:
-    """Only `*` is special, and a name also matches every path below it."""
-    return bool(path) and any(_matches(pattern.split("*"), path) for pattern in patterns)
+    """Only `*` is special, and a name also matches every path below it. All quotation marks are alike."""
+    plain = (pattern.translate(_PLAIN).strip() for pattern in patterns)
+    # A shell leaves curly ones around a word.
+    bare = (one[1:-1] if one[:1] == one[-1:] == "'" else one for one in plain)
+    return bool(path) and any(_matches(pattern.split("*"), path.translate(_PLAIN)) for pattern in bare)
 
 
 def _matches(pieces: list[str], path: str) -> bool:

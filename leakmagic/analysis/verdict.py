@@ -24,6 +24,17 @@ class Assessment:
         listed = [growth for growth in left_out if growth.shape is Shape.GROWING]
         return Assessment([growth for growth in self.growths if growth not in left_out], [*self.ignored, *listed])
 
+    def gone(self, earlier: Sequence[Growth]) -> list[Growth]:
+        """Those that have given their memory back, unless there is a leak anyway. One that levels off has not."""
+        kept = [*self.having(Shape.PLATEAU, Shape.DOUBTFUL), *self.ignored]
+        return [] if self.having(Shape.GROWING) else [one for one in earlier if not any(map(one.is_like, kept))]
+
+    def doubting(self, growths: Sequence[Growth]) -> "Assessment":
+        """With these, which were seen earlier, as unsettled."""
+        doubts = [replace(one, trend=one.trend._replace(shape=Shape.DOUBTFUL, is_settled=False)) for one in growths]
+        others = [one for one in self.growths if not any(map(one.is_like, growths))]
+        return Assessment([*doubts, *others], self.ignored)
+
     def having(self, *shapes: Shape) -> list[Growth]:
         return [growth for growth in self.growths if growth.shape in shapes and growth.place is not Place.GARBAGE]
 

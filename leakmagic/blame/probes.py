@@ -78,7 +78,8 @@ class ContainerProbe:
             is_dict = self._reader.family(container) is Family.DICT
             entries = list(dict.keys(container)) if is_dict else self._reader.entries(container)
             if stayed := Counter(self._stored[id(entry)] for entry in entries if id(entry) in self._stored):
-                return stayed.most_common(1)[0][0]
+                # The latest entry also stays of a line that removes its last one each time.
+                return max(stayed, key=lambda site: (self._net[site.top] > 0, stayed[site]))
         return max(self._added, key=lambda site: (self._net[site.top], self._added[site])) if net > 0 else None
 
 

@@ -1,6 +1,7 @@
 """Places in source code, and whose code they are."""
 
 import linecache
+import re
 from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from leakmagic.report import CellLine, SourceLine
 from leakmagic.targets.target import Target
 
 _LONGEST_LINE = 300
+_COMPILED_BY_MAGIC = re.compile(r"<(?!decorator-gen|frozen|ipython-input)")
 _EMPTY = compile("", "", "exec")
 Stack = tuple[tuple[str, int], ...]
 """Files and lines, the outermost first."""
@@ -69,7 +71,7 @@ def deeper_spot(site: Site | None) -> Spot | None:
     """The innermost line that the user can edit or, if the cell calls a library directly, the library's."""
     if site is None:
         return None
-    calls = [spot for spot in site.calls if place(spot) != place(site.top)]
+    calls = [spot for spot in _below_magic(site.calls) if place(spot) != place(site.top)]
     own = [spot for spot in calls if not is_library(spot.code.co_filename)]
     # Every assignment to a torch module goes through its __setattr__. The assignment itself says more.
     calls = [spot for spot in calls if spot.code.co_name != "__setattr__"]
@@ -77,4 +79,16 @@ def deeper_spot(site: Site | None) -> Spot | None:
 
 
 def users_spot(site: Site) -> Spot | None:
-    return next((spot for spot in reversed(site.calls) if not is_library(spot.code.co_filename)), site.top)
+    calls = reversed(_below_magic(site.calls))
+    return next((spot for spot in calls if not is_library(spot.code.co_filename)), site.top)
+
+
+def _below_magic(calls: tuple[Spot, ...]) -> tuple[Spot, ...]:
+    """A magic such as %time compiles the rest of its line, under a name that is no file's. The line says it all."""
+    if calls and calls[0].code.co_name in ("run_line_magic", "run_cell_magic"):
+        for at, spot in enumerate(calls):
+            if _COMPILED_BY_MAGIC.match(spot.code.co_filename):
+                return tuple(one for one in calls[at:] if one.code.co_filename != spot.code.co_filename)
+            if not is_library(spot.code.co_filename):  # a script under %run
+                break
+    return calls

@@ -6,7 +6,7 @@ from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
-from leakmagic.blame.source import Site, cell_line
+from leakmagic.blame.source import Site, cell_line, place
 from leakmagic.blame.trace import Tracer
 from leakmagic.heap.classes import class_name
 from leakmagic.heap.paths import excerpt
@@ -15,6 +15,8 @@ from leakmagic.targets.target import Target
 
 _MOST_KEYS = 100_000
 _KEYS_SHOWN = 3
+_Change = tuple[float, Counter[Any], Counter[Any]]
+"""Of the value; and the keys that were added, and removed."""
 
 
 class _Reading(NamedTuple):
@@ -40,8 +42,10 @@ class WatchProbe:
         self._expression, self._evaluate = expression, evaluate
         self._values: list[float | None] = []
         self._problem = ""
-        self._changes: dict[Site, tuple[float, Counter[Any], Counter[Any]]] = {}
-        self._completed = dict(self._changes)
+        self._changes: dict[Site, _Change] = {}
+        self._latest: dict[tuple[str, int] | None, tuple[int, Site, _Change]] = {}
+        """By line: the execution in which it last changed the value, and how."""
+        self._last_watched = 0
 
     def read(self) -> _Reading:
         value = self._evaluate()
@@ -65,7 +69,9 @@ class WatchProbe:
     def end_run(self, tracer: Tracer | None) -> None:
         """`tracer` has watched the run's lines, unless it was needed for something else."""
         if tracer and tracer.saw_every_line:
-            self._completed = self._changes
+            self._last_watched = len(self._values) + 1
+            for site, change in self._changes.items():
+                self._latest[place(site.top)] = self._last_watched, site, change
         elif tracer:
             self._problem = "the cell ran too many lines to watch each of them"
         self._changes = {}
@@ -76,11 +82,13 @@ class WatchProbe:
             self._problem = f"{class_name(type(error))}: {str(error)[:200]}"
 
     def result(self, target: Target) -> Watch:
-        rows = [
-            WatchLine(line.line, line.code, change, added.total(), removed.total(), _spell(added), _spell(removed))
-            for site, (change, added, removed) in self._completed.items()
-            if (line := cell_line(target, site))
-        ]
+        rows = []
+        for execution, site, (change, added, removed) in self._latest.values():
+            if line := cell_line(target, site):
+                keys = added.total(), removed.total(), _spell(added), _spell(removed)
+                rows.append(
+                    WatchLine(line.line, line.code, change, *keys, execution * (execution < self._last_watched))
+                )
         return Watch(
             self._expression, tuple(self._values), tuple(sorted(rows, key=lambda row: row.line)), self._problem
         )

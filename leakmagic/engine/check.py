@@ -27,8 +27,11 @@ from leakmagic.units import plural, spell_bytes
 class Checker:
     """Takes a check through its stages, and undoes what it changed however it ends."""
 
-    def __init__(self, target: Target, plan: Plan) -> None:
-        self._target, self._plan = target, plan
+    def __init__(self, target: Target, plan: Plan, *, reports_errors: bool = False) -> None:
+        """`reports_errors` says that the report is read after an error too, and so is worth one more snapshot."""
+        self._target, self._plan, self._reports_errors = target, plan, reports_errors
+        self._measurement: Measurement | None = None
+        self._is_over = False
         self._distributed = any(adapter.is_distributed() for adapter in adapters.loaded())
         self._fixed_runs = plan.runs or (limits.DISTRIBUTED_RUNS if self._distributed else None)
         self._cleanup = ExitStack()
@@ -46,18 +49,25 @@ class Checker:
     def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._cleanup:
             self.runs.close()
-        if error is not None:
-            self.outcome.cut_short = self._why_it_ended(as_raised(error))
+            measurement, self._measurement = self._measurement, None
+            if error is not None and not (self._is_over and isinstance(error, KeyboardInterrupt)):
+                self.outcome.cut_short = self._why_it_ended(as_raised(error))
+                if measurement and self._reports_errors:
+                    measurement.explain_so_far()
 
     def _why_it_ended(self, error: BaseException) -> str:
         name, run = class_name(type(error)), self.outcome.executions
         # A kernel interrupts a cell that awaits by cancelling it.
         if isinstance(error, KeyboardInterrupt | CancelledError):
-            return f"interrupted at run {run}; let it finish, or ask for fewer runs"
+            return self._interrupted
         if not self._runner.is_executing:
             return f"the check itself failed, with {name}; this is not your code's fault"
         hint = "it must be able to run repeatedly" if run > 1 else "fix that and check again"
         return f"the {self._target.noun} raised {name} in run {run}; {hint}"
+
+    @property
+    def _interrupted(self) -> str:
+        return f"interrupted at run {max(1, self.outcome.executions)}; let it finish, or ask for fewer runs"
 
     @property
     def stage(self) -> str:
@@ -69,7 +79,9 @@ class Checker:
 
     def report(self) -> Report:
         preface = " ".join(filter(None, [self.outcome.preface, *self._what_it_did()]))
-        return build_report(replace(self.outcome, preface=preface))
+        # An interrupt may come just before `__enter__`, or in `__exit__`.
+        cut_short = self.outcome.cut_short or ("" if self._is_over else self._interrupted)
+        return build_report(replace(self.outcome, preface=preface, cut_short=cut_short))
 
     @property
     def _following(self) -> str:
@@ -119,8 +131,13 @@ class Checker:
                 f"the loop ended after {plural(outcome.executions, 'iteration')}, too few to tell; "
                 "make it longer, or choose another with --loop LINE"
             )
+        self._is_over = True
 
     def _all_runs(self) -> Generator[None, None, None]:
+        yield from self._stages()
+        self._is_over = True
+
+    def _stages(self) -> Iterator[None]:
         runner = self._runner
         self._cleanup.callback(self.outcome.compilations.stop)
         self.outcome.compilations.start(self._target.is_top, lambda: runner.run, self.outcome.faults)
@@ -136,6 +153,7 @@ class Checker:
             with closing(Measurement(runner, schedule, self, self._distributed)) as measurement:
                 # So the walk reaches it from us, and an interrupt in the middle of closing it leaves nothing undone.
                 self._cleanup.callback(measurement.close)
+                self._measurement = measurement
                 yield from measurement.runs()
             self._stopped_for = measurement.stopped_for
         except (OverflowError, MemoryError):

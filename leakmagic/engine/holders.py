@@ -47,8 +47,10 @@ class Holders:
             self._weights[growth.anchors] = region.member_weights()
         # Which of several holders grows is known only from the second look at them.
         if self._outcome.ignore and growth.shape is Shape.GROWING:
-            path = locate(names, region, self._weights.get(growth.anchors)).path
-            self._ignored[growth.anchors] = matches(self._outcome.ignore, path.spell())
+            path = locate(names, region, self._weights.get(growth.anchors)).path.spell()
+            self._ignored[growth.anchors] = matches(self._outcome.ignore, path)
+            if self._ignored[growth.anchors]:
+                self._outcome.ignored_paths.add(path)
 
     def find_enforced_limits(self, names: Names, lines: Lines) -> None:
         """Those that the storing functions enforce, once they are known."""

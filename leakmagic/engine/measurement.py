@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from leakmagic.analysis import thresholds as limits
@@ -155,6 +155,12 @@ class Measurement:
             if self._schedule.takes_snapshot(self._run, self._outcome.assessment, recorder.is_event()):
                 self._schedule.note_snapshot(self._run)
                 recorder.snapshot_between_runs(self._run, lambda names: None)
+
+    def explain_so_far(self) -> None:
+        """Names the holders of what the last snapshot showed. The run that was cut short is not measured."""
+        if self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL) and not self._outcome.explained:
+            with self._outcome.faults.losing("what holds the growth"), suppress(OverflowError, MemoryError):
+                self._recorder.look(self._explain)
 
     def _explain(self, names: Names) -> None:
         outcome, recorder = self._outcome, self._recorder

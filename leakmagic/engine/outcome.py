@@ -44,6 +44,10 @@ class Outcome:
     """For a clean verdict."""
     untraced: str = ""
     """What kept us from tracing allocations."""
+    ignored_paths: set[str] = field(default_factory=set)
+    """Of the holders that were left out before they became findings."""
+    vanished: bool = False
+    """What grew in the measured runs went away in the traced ones."""
 
     @property
     def measured_runs(self) -> int:
@@ -60,3 +64,8 @@ class Outcome:
 
     def listed(self) -> list[Explained]:
         return [one for one in self.explained if not self.is_ignored(one)]
+
+    def unmatched(self) -> list[str]:
+        """The patterns that left nothing out."""
+        paths = [*self.ignored_paths, *(one.finding.path for one in self.explained)]
+        return [pattern for pattern in self.ignore if not any(matches([pattern], path) for path in paths)]

@@ -45,6 +45,8 @@ class Recorder:
         self._released: dict[Source, int] = {}
         self.holders, self.children = Holders(outcome), ChildWatch(outcome, self.counters.children)
         self._level = 0
+        self._measured: Sequence[Growth] = ()
+        """What was growing before we traced."""
         self._weighings = 0
         self._garbage: tuple[dict[str, int], int] = {}, 0
         self.garbage_facts: Facts | None = None
@@ -59,13 +61,13 @@ class Recorder:
         self.counters.levels()  # the first reading makes objects, which must not look new
         self._collector.start(adapters.hidden_from_compilers(self._collector.on_collection))
         while self._outcome.history is None:
-            self._look(self._take_baseline)
+            self.look(self._take_baseline)
             self._collector.collect()
         self.counters.record_resources(0)
         self.counters.record_memory(0, with_children=True)
         self.counters.record_memory(0, with_children=False)  # now that the series have their room
 
-    def _look(
+    def look(
         self, use: Callable[[Names], None], garbage: Sequence[object] = (), tiers: Sequence[Tier] = tuple(Tier)
     ) -> None:
         target = self._outcome.target
@@ -111,7 +113,7 @@ class Recorder:
             ):
                 self._weighings += 1
                 with self.counters.excluded():
-                    self._look(self._weigh_garbage, garbage)
+                    self.look(self._weigh_garbage, garbage)
                 held = _bytes_in_use()
             garbage.clear()
             self._collector.collect()
@@ -165,7 +167,7 @@ class Recorder:
             self._assess(names, run)
             then(names)
 
-        self._look(use, tiers=(Tier.USER, Tier.FRAME) if is_part else tuple(Tier))
+        self.look(use, tiers=(Tier.USER, Tier.FRAME) if is_part else tuple(Tier))
 
     def release_old_garbage(self) -> bool:
         """What died while it was frozen can pass for growth. False if there was none."""
@@ -205,7 +207,12 @@ class Recorder:
             garbage = []
         counted = outcome.compilations.set_apart(outcome.balance.growths)
         assessment = Assessment([*map(self.holders.with_limit, growths), *counted, *garbage])
-        outcome.assessment = assessment.ignoring(self.holders.is_ignored)
+        assessment = assessment.ignoring(self.holders.is_ignored)
+        if not self.is_final:
+            self._measured = assessment.having(Shape.GROWING)
+        gone = assessment.gone(self._measured)
+        outcome.vanished = bool(gone)
+        outcome.assessment = assessment.doubting(gone)
 
 
 def _is_beyond_tracing(growth: Growth) -> bool:

@@ -12,6 +12,7 @@ from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT, Quality
 from leakmagic.blame.lines import MOST_TRACED
 from leakmagic.counters import malloc
 from leakmagic.engine.outcome import Outcome
+from leakmagic.engine.unlisted import unlisted_findings
 from leakmagic.explain.findings import bytes_by_device
 from leakmagic.explain.series import TypeTable, charted_series
 from leakmagic.heap import walk
@@ -67,6 +68,7 @@ def assemble(outcome: Outcome, reason: str) -> Report:
         _versions={**_VERSIONS, **adapters.versions()},
         _is_finished=not (outcome.cut_short or outcome.shortage),
         _run_unit=outcome.unit,
+        _unlisted=tuple(_in_units(one, outcome.unit) for one in unlisted_findings(outcome)),
     )
 
 
@@ -99,6 +101,11 @@ def _reason(outcome: Outcome, verdict: Verdict) -> str:
         return "memory ran short before there were enough runs; try a smaller batch, or free some memory first"
     if verdict == "inconclusive":
         option = _more_runs(outcome, 4)
+        if outcome.vanished:
+            return (
+                "memory grew while it was measured, and went away while the lines were traced, "
+                f"which may have caused that; try more runs, with {option}"
+            )
         if malloc.quality().is_coarse and all(one.source == MALLOC for one in outcome.heeded().judge()[1]):
             return f"the process grew, but too little to tell a leak from its allocator; try more runs, with {option}"
         return f"memory rose, but seldom, unevenly or ever more slowly, as a cache may; try more runs, with {option}"
@@ -129,6 +136,8 @@ def _notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
         if outcome.untraced and not all(one.finding._holder or one.finding._verb for one in outcome.listed()):
             yield outcome.untraced
         yield from ignoring_note(outcome)
+    if outcome.cut_short and not all(one.is_traced for one in outcome.listed()):
+        yield "This is what had grown by then. Lines are traced last, so they may be missing."
     if verdict in ("clean", "bounded", "cycle"):
         yield _sensitivity(outcome)
     yield from measuring_notes(outcome, verdict)
@@ -144,7 +153,11 @@ def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
     growths, cycle = outcome.heeded().judge()[1], outcome.assessment.cycle
     compiled = sum(len(one.growths) for one in outcome.listed() if one.as_bounded)
     if (unlisted := len(growths) - compiled - MOST_TRACED) > 0:
-        yield f"{unlisted} smaller holders grow too. They are in the total, but not listed."
+        yield f"The total includes {plural(unlisted, 'smaller holder')}, not listed here."
+    if outcome.measured_runs >= limits.FEWEST_RUNS and not outcome.cut_short:
+        yield from (
+            f"The pattern to ignore, {pattern!r}, matched nothing that grew." for pattern in outcome.unmatched()
+        )
     if verdict != "cycle" and cycle:
         garbage = spell_bytes(cycle.bytes_per_run)
         yield f"Each {run_noun(outcome.unit)} also leaves {garbage} that only the cyclic collector frees."

@@ -1,8 +1,7 @@
 """The IPython magics."""
 
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
@@ -12,14 +11,13 @@ from leakmagic.api import raise_if_failed
 from leakmagic.engine.alone import CheckInProgressError
 from leakmagic.ipython.awaiting import AwaitTransformer, finish
 from leakmagic.ipython.comparison import Comparisons
-from leakmagic.ipython.errors import show_from_cell
+from leakmagic.ipython.delivery import deliver, export_problem
+from leakmagic.ipython.errors import plain_interrupts, show_from_cell
 from leakmagic.ipython.followed import FollowedCell
 from leakmagic.ipython.leakwhy import largest_holders, why_alive
-from leakmagic.ipython.options import PARSER, Options, export_target, parse_options, split_words
+from leakmagic.ipython.options import PARSER, Options, parse_export, parse_options
 from leakmagic.ipython.repeated import RepeatedCell
 from leakmagic.ipython.showing import Screen
-from leakmagic.render.files import export
-from leakmagic.render.layout import DrawingError
 from leakmagic.report import Inventory, Report
 from leakmagic.targets.carried import as_raised
 from leakmagic.targets.cell import Cell
@@ -37,20 +35,23 @@ class LeakMagics(Magics):
         self.screen = Screen(shell)
         self._comparisons = Comparisons()
         self._last: Report | Inventory | None = None
+        self.last_report: Report | None = None
 
     @cell_magic
     def leakcheck(self, line: str, cell: str) -> object:
-        options, code = parse_options(line, self.shell.user_ns), self._compile(line, cell)
-        if code.awaits:
-            raise UsageError("a cell with a top-level await needs %%leakcheck as its own first line")
-        return finish(self._check(code, options))
+        with plain_interrupts(self.shell):
+            options, code = parse_options(line, self.shell.user_ns), self._compile(line, cell)
+            if code.awaits:
+                raise UsageError("a cell with a top-level await needs %%leakcheck as its own first line")
+            return finish(self._check(code, options))
 
     leakcheck.__doc__ = PARSER.format_help()
 
     async def leakcheck_awaiting(self, line: str, cell: str) -> object:
-        line = self.shell.var_expand(line)
-        options = parse_options(line, self.shell.user_ns)
-        return await self._check(self._compile(line, cell), options)
+        with plain_interrupts(self.shell):
+            line = self.shell.var_expand(line)
+            options = parse_options(line, self.shell.user_ns)
+            return await self._check(self._compile(line, cell), options)
 
     @line_magic
     def leakexport(self, line: str) -> None:
@@ -58,14 +59,12 @@ class LeakMagics(Magics):
 
         Export the last report: its referrer graph as .svg, .png, .pdf or .dot, or all of it as .html or .json.
         """
-        words = split_words(line)
-        if len(words) != 1:
-            raise UsageError("%leakexport takes one file name; put it in quotes if it has spaces")
-        target = export_target(words[0])
+        target = parse_export(line)
         if self._last is None:
             raise UsageError("there is no report to export yet: run a cell under %%leakcheck first")
-        if problem := _export(self._last, [target]):
-            raise UsageError(problem)
+        with plain_interrupts(self.shell):
+            if problem := export_problem(self._last, target):
+                raise UsageError(problem)
 
     @line_magic
     @no_var_expand
@@ -76,8 +75,10 @@ class LeakMagics(Magics):
         kernel's memory now, and the statement that frees each part. It frees nothing itself.
         %leakexport then saves the diagram.
         """
-        self._last = inventory = why_alive(self.shell, line.strip()) if line.strip() else largest_holders(self.shell)
-        self.screen.show_inventory(inventory)
+        with plain_interrupts(self.shell):
+            expression = line.strip()
+            self._last = inventory = why_alive(self.shell, expression) if expression else largest_holders(self.shell)
+            self.screen.show_inventory(inventory)
 
     def _compile(self, line: str, cell: str) -> Cell:
         try:
@@ -94,27 +95,32 @@ class LeakMagics(Magics):
         except BaseException as error:
             if isinstance(error, CheckInProgressError) and not driver.has_begun:
                 raise UsageError(str(error)) from None
-            if problem := self._deliver(driver, options)[1]:
+            if problem := self._deliver(driver, cell, options)[1]:
                 print(problem, file=sys.stderr)
             show_from_cell(self.shell, as_raised(error), cell.codes)
             raise
-        report, problem = self._deliver(driver, options)
+        report, problem = self._deliver(driver, cell, options)
         if problem:
             raise UsageError(problem)
         if options.fail:
             raise_if_failed(report, options.max_bytes)
         return result
 
-    def _deliver(self, driver: FollowedCell | RepeatedCell, options: Options) -> tuple[Report, str]:
+    def _deliver(self, driver: FollowedCell | RepeatedCell, cell: Cell, options: Options) -> tuple[Report, str]:
         """Keep, export and show the report. Returns it, and what went wrong with the exports."""
-        cell_id = _cell_id(self.shell)
-        report = self._last = self._comparisons.add(driver.report(), cell_id)
-        if options.name:
-            self.shell.user_ns[options.name] = report
-        problem = _export(report, options.exports)
-        if not options.quiet:
-            self.screen.show_report(report, cell_id, driver.handles(), options.text)
-        return report, problem
+
+        def keep() -> Report:
+            report = driver.report()
+            report = replace(report, _notes=(*report._notes, *cell.notes))
+            report = self._last = self.last_report = self._comparisons.add(report, _cell_id(self.shell))
+            if options.name:
+                self.shell.user_ns[options.name] = report
+            return report
+
+        def show(report: Report) -> None:
+            self.screen.show_report(report, _cell_id(self.shell), driver.handles(), options.text)
+
+        return deliver(keep, options.exports, None if options.quiet else show)
 
 
 def _cell_id(shell: InteractiveShell) -> str | None:
@@ -123,16 +129,6 @@ def _cell_id(shell: InteractiveShell) -> str | None:
         case {"cellId": str(cell_id)} | {"colab": {"cell_id": str(cell_id)}}:
             return cell_id
     return None
-
-
-def _export(report: Report | Inventory, targets: Sequence[Path]) -> str:
-    problems = []
-    for target in targets:
-        try:
-            export(report, target)
-        except (OSError, DrawingError) as error:
-            problems.append(f"{target.name} was not written: {error}. The report is kept: try %leakexport.")
-    return "\n".join(problems)
 
 
 def install(shell: InteractiveShell) -> None:

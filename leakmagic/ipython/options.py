@@ -12,12 +12,28 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
+from leakmagic.analysis.ignore import DOUBLE_QUOTES, QUOTES, SINGLE_QUOTES
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
 from leakmagic.engine.schedule import Plan
 from leakmagic.render.files import SUFFIXES, with_process, writable_target
+from leakmagic.render.hints import DASHES, flag_hints
+from leakmagic.render.wording import printable
 from leakmagic.units import parse_bytes
 
-_WORD = re.compile(r"""(?P<flag>--[\w-]+=)?(?P<quote>["'])(?P<text>.*?)(?P=quote)(?!\S)|\S+""")
+_WORD = re.compile(
+    rf"(?P<flag>--[\w-]+=)?(?P<quoted>[{DOUBLE_QUOTES}].*?[{DOUBLE_QUOTES}]|[{SINGLE_QUOTES}].*?[{SINGLE_QUOTES}])(?!\S)|\S+",
+)
+_DASH = re.compile(f"[-{DASHES}]+")
+_HELP = re.compile(rf"{_DASH.pattern}(h|help)|\?")
+_SYNONYMS = {
+    **dict.fromkeys(("runs", "repeat", "iterations", "number", "r"), "-n"),
+    **dict.fromkeys(("out", "output", "name"), "-o"),
+    **dict.fromkeys(("quiet", "silent"), "-q"),
+    "warmup": "-w",
+    "step": "--follow",
+    "save": "--export",
+    "exclude": "--ignore",
+}
 
 PARSER = MagicArgumentParser(
     prog="%%leakcheck",
@@ -81,28 +97,54 @@ def split_words(line: str) -> list[str]:
     for word in _WORD.finditer(line):
         if word[0].startswith("#"):
             break
-        if word[0].startswith(("'", '"')) and not word["quote"]:
+        if word[0].startswith(tuple(QUOTES)) and not word["quoted"]:
             raise UsageError(f"a quotation mark is not closed in: {line.strip()}")
-        words.append((word["flag"] or "") + word["text"] if word["quote"] else word[0])
+        words.append((word["flag"] or "") + word["quoted"][1:-1] if word["quoted"] else word[0])
     return words
 
 
-def export_target(word: str) -> Path:
+def _export_target(word: str) -> Path:
     try:
         return writable_target(with_process(word))
     except (ValueError, OSError) as error:
         raise UsageError(str(error)) from None
 
 
+def parse_export(line: str) -> Path:
+    """Of `%leakexport`."""
+    words = split_words(line)
+    is_flag = any(_DASH.match(word) and not Path(word).suffix for word in words)
+    if len(words) != 1 or is_flag:
+        how = "and no flags" if is_flag else "in quotes if it has spaces"
+        raise UsageError(f"%leakexport takes one file name, {how}: %leakexport FILE, with {', '.join(SUFFIXES)}")
+    return _export_target(words[0])
+
+
+def _parse_flags(words: list[str]) -> argparse.Namespace:
+    if any(map(_HELP.fullmatch, words)):
+        raise UsageError(f"the cell was not run. This is the help, as %%leakcheck? shows it:\n\n{PARSER.format_help()}")
+    try:
+        flags: argparse.Namespace = PARSER.parse_args(words)
+    except UsageError as error:
+        hints = " ".join(flag_hints(words, PARSER, _SYNONYMS))
+        raise UsageError(f"{hints or f'{printable(str(error))}.'} %%leakcheck? lists the flags.") from None
+    # argparse takes a word with a typographic dash for the step.
+    if hint := next(flag_hints([getattr(flags, "follow", None) or ""], PARSER, _SYNONYMS), ""):
+        raise UsageError(hint)
+    return flags
+
+
 def _compiled(expression: str) -> CodeType:
     try:
         return compile(expression.strip(), "<watch>", "eval")
     except (SyntaxError, ValueError):
-        raise UsageError(f"--watch needs an expression, not {expression!r}; put one with spaces in quotes") from None
+        is_curly = any(mark in expression for mark in QUOTES if not mark.isascii())
+        how = "use straight quotes inside it" if is_curly else "put one with spaces in quotes"
+        raise UsageError(f"--watch needs an expression, not {expression!r}; {how}") from None
 
 
 def parse_options(line: str, namespace: dict[str, Any]) -> Options:
-    flags = PARSER.parse_args(split_words(line))
+    flags = _parse_flags(split_words(line))
     if flags.name is not None and (not flags.name.isidentifier() or keyword.iskeyword(flags.name)):
         raise UsageError(f"-o needs a variable name, not {flags.name!r}")
     given = {
@@ -120,7 +162,7 @@ def parse_options(line: str, namespace: dict[str, Any]) -> Options:
         max_bytes = parse_bytes(flags.max_bytes)
     except ValueError as error:
         raise UsageError(str(error)) from None
-    exports = list(map(export_target, flags.export))
+    exports = list(map(_export_target, flags.export))
     return Options(
         plan,
         getattr(flags, "loop", None),

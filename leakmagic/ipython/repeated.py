@@ -21,7 +21,7 @@ class RepeatedCell:
     def __init__(self, cell: Cell, options: Options, in_notebook: bool) -> None:
         self._cell, self._is_quiet, self._in_notebook = cell, options.quiet, in_notebook
         self._line = cell.loop_line(options.loop_line) if options.plan.may_end_early else None
-        self._checker = Checker(cell.target(self._line), options.plan)
+        self._checker = Checker(cell.target(self._line), options.plan, reports_errors=True)
 
     @property
     def has_begun(self) -> bool:
@@ -31,10 +31,10 @@ class RepeatedCell:
         checker = self._checker
 
         def before_run() -> None:
-            if not self._is_quiet:
-                progress.update(checker.stage, checker.outcome.executions, checker.planned_executions)
+            progress.update(checker.stage, checker.outcome.executions, checker.planned_executions)
 
-        with closing(Progress(self._in_notebook)) as progress, checker:
+        with closing(Progress(self._in_notebook, self._is_quiet)) as progress, checker:
+            progress.start(checker.planned_executions)
             if self._line is None:
                 await _repeat_cell(self._cell, checker, before_run)
             else:

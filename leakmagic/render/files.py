@@ -24,11 +24,14 @@ def with_process(path: StrPath) -> str:
 
 def writable_target(path: StrPath) -> Path:
     """Absolute, so that a cell may change the working folder. Raises ValueError or OSError with the cause."""
-    target = Path(path).expanduser().absolute()
+    # Unlike these two, Path's methods raise RuntimeError: for an unknown ~user, and for a loop of links.
+    target = Path(os.path.expanduser(path)).absolute()
+    real = Path(os.path.realpath(target))
     if target.suffix.lower() not in SUFFIXES:
         found = f"its suffix {target.suffix!r} is unknown" if target.suffix else "it has no suffix"
         raise ValueError(f"cannot export to {str(path)!r}: {found}; use one of {', '.join(SUFFIXES)}")
-    real = target.resolve()
+    if real.is_symlink():
+        raise OSError(f"cannot export to {str(path)!r}: it is a link that leads back to itself")
     if not real.parent.is_dir():
         raise FileNotFoundError(f"cannot export to {str(path)!r}: the folder {str(real.parent)!r} does not exist")
     if real.is_dir():

@@ -118,4 +118,4 @@ def line_change(row: WatchLine) -> str:
     for verb, count, keys in (("added", row.added, row.added_keys), ("removed", row.removed, row.removed_keys)):
         if count:
             parts.append(f"{verb} {count:,} ({', '.join(keys)}{', …' if count > len(keys) else ''})")
-    return ", ".join(parts)
+    return ", ".join(parts) + (f", last in run {row.execution:,}" if row.execution else "")

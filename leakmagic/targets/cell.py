@@ -23,6 +23,13 @@ from leakmagic.targets.mute import muted
 from leakmagic.targets.target import Target
 
 _WARNINGS = "__warningregistry__"
+_WRAPPERS = {
+    "%%capture": "The output of repeated runs is hidden anyway.",
+    "%%timeit": "%%leakcheck repeats the cell itself.",
+    "%%prun": "",
+    "%%debug": "",
+}
+"""IPython's cell magics that run Python, besides %%time."""
 _NUMBERED = re.compile(r"<ipython-input-(\d+)-")
 
 
@@ -60,6 +67,23 @@ def _as_one_module(tree: ast.Module) -> ast.Module:
     return ast.Module(body, [])
 
 
+def _lines_to_skip(body: list[str]) -> tuple[int, tuple[str, ...]]:
+    """How many come before the code, and what to tell the user of them. Raises UsageError."""
+    notes = []
+    for index, line in enumerate(body):
+        magic = line.split()[0] if line.strip() else ""
+        if magic == "%%time":
+            notes.append(f"The %%time on line {index + 2} was left out, since it would hide the lines below it.")
+        elif magic in _WRAPPERS:
+            raise UsageError(
+                f"{magic} on line {index + 2} runs the lines below it as a string, so none of them could be blamed: "
+                f"remove that line. {_WRAPPERS[magic]}".rstrip()
+            )
+        elif magic:
+            return index, tuple(notes)
+    return len(body), tuple(notes)
+
+
 class Cell:
     """A compiled cell, and its lines as the editor shows them."""
 
@@ -68,10 +92,12 @@ class Cell:
         self._shell = shell
         lines = [f"%%leakcheck {options}".strip(), *split_lines(body)]
         # IPython drops leading blank lines. We put them back, after a line for the magic.
-        blank = next((index for index, line in enumerate(lines[1:]) if line.strip()), 0)
+        blank, self.notes = _lines_to_skip(lines[1:])
         source = f"# {lines[0]}\n" + "\n" * blank + shell.transform_cell("\n".join(lines[1 + blank :]) + "\n")
         # IPython joins a magic's continuation lines. The editor's lines then no longer match the numbers.
-        self.lines = tuple(lines if len(split_lines(source)) == len(lines) else [lines[0], *split_lines(source)[1:]])
+        is_one_magic = any(line.lstrip().startswith("%%") for line in lines[1 + blank : 2 + blank])
+        is_aligned = is_one_magic or len(split_lines(source)) == len(lines)
+        self.lines = tuple(lines if is_aligned else [*lines[: 1 + blank], *split_lines(source)[1 + blank :]])
         self._filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
         self.tree = _as_one_module(shell.transform_ast(shell.compile.ast_parse(source, filename=self._filename)))
         if not self.tree.body:

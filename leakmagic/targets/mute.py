@@ -1,5 +1,7 @@
 """Silences the repeats of a cell."""
 
+import builtins
+import getpass
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from leakmagic.adapters import hidden_from_compilers
 
 _ABSENT = object()
+_ASKS_AGAIN = "[%%leakcheck repeats the cell, so it asks again; to answer once, ask in a cell above] "
 
 
 @contextmanager
@@ -21,10 +24,10 @@ def overridden(obj: object, name: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        if own.get(name) is value:
+        if own.get(name) is value and before is _ABSENT:
             del own[name]
-            if before is not _ABSENT:
-                own[name] = before
+        elif own.get(name) is value:
+            own[name] = before
 
 
 @contextmanager
@@ -40,7 +43,18 @@ def muted(shell: InteractiveShell) -> Iterator[None]:
 
         return hidden_from_compilers(call)
 
+    def explained(ask: Callable[..., str]) -> Callable[..., str]:
+        """With the output hidden, a question that comes again looks like a fault."""
+
+        def call(prompt: object = "", *args: Any, **kwargs: Any) -> str:
+            is_own = not is_over and threading.get_ident() not in bystanders
+            return ask(f"{_ASKS_AGAIN}{prompt}" if is_own else prompt, *args, **kwargs)
+
+        return hidden_from_compilers(call)
+
     with ExitStack() as stack:
+        for module, name in ((builtins, "input"), (getpass, "getpass")):
+            stack.enter_context(overridden(module, name, explained(getattr(module, name))))
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "__dict__"):
                 stack.enter_context(overridden(stream, "write", quiet(stream.write, len)))

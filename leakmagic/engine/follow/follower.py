@@ -97,11 +97,11 @@ class Follower:
         """`error` ended the job."""
         self._is_on = False
         with self._lock:
+            self._circumstances.is_over = True
+            self._circumstances.ended_by = class_name(type(error)) if error is not None else ""
             self.stop()
             self._observer.finish()
             self._note_climb_between_steps()
-            self._circumstances.is_over = True
-            self._circumstances.ended_by = class_name(type(error)) if error is not None else ""
             return self._refreshed()
 
     @property
