@@ -93,3 +93,17 @@ def test_interrupt_outside_a_check_is_plain(shell, check, capsys, stop_in, where
     stop_in(where)
 
     assert "KeyboardInterrupt" in stopped(shell, capsys, cell).out
+
+
+def test_interrupt_that_a_finalizer_gets_in_our_collection_is_not_lost(shell, capsys):
+    shell.run_cell(
+        "class Ring:\n"
+        "    def __init__(self): self.me = self\n"
+        "    def __del__(self):\n"
+        "        if pending and run >= 4: raise pending.pop()\n"
+        "run, pending = 0, [KeyboardInterrupt]"
+    )
+
+    shown = stopped(shell, capsys, "%%leakcheck -n 20\nrun += 1\nRing();")
+
+    assert shown.out.startswith("INCONCLUSIVE  interrupted at run 4")

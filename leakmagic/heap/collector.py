@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -34,7 +35,7 @@ class Collector:
 
     def start(self, callback: Callable[..., None]) -> None:
         """`callback` leads to `on_collection`. Whatever happens, call `close` afterwards."""
-        gc.collect()
+        self._collect_once()
         self._callback = callback
         gc.callbacks.append(callback)
 
@@ -89,11 +90,23 @@ class Collector:
         return freed
 
     def _collect_once(self) -> int:
-        self._is_ours = True
+        """A Stop that comes during a collection is raised in a callback or a finalizer, which would swallow it."""
+        usual_hook = sys.unraisablehook
+
+        def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+            if unraisable.exc_type is KeyboardInterrupt:
+                self.interrupted = True
+            else:
+                usual_hook(unraisable)
+
         try:
-            return gc.collect()
+            self._is_ours, sys.unraisablehook = True, hook
+            found = gc.collect()
         finally:
-            self._is_ours = False
+            self._is_ours, sys.unraisablehook = False, usual_hook
+        if self.interrupted:
+            raise KeyboardInterrupt
+        return found
 
     def _release(self) -> list[Any]:
         start, self._holding_from = self._holding_from, None

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from leakmagic.analysis.ignore import matches
 from leakmagic.analysis.thresholds import MINOR_BYTES
-from leakmagic.render.wording import finding_amount
+from leakmagic.render.wording import finding_amount, report_amount
 from leakmagic.report import Finding, Report
-from leakmagic.units import plural, run_noun, spell_bytes
+from leakmagic.units import plural, run_noun
 
 _BYTES, _GARBAGE = "bytes", "garbage"
 _SAME = 0.8
@@ -71,7 +71,7 @@ def changes(before: Report, after: Report) -> tuple[str, ...]:
 
 
 def _state(report: Report) -> str:
-    size = f"{spell_bytes(report.bytes_per_run or 0)} per {run_noun(report._run_unit)}"
+    size = f"{report_amount(report)} per {run_noun(report._run_unit)}"
     return {"leak": size, "cycle": f"a cycle of {size}"}.get(report.verdict, report.verdict)
 
 

@@ -43,7 +43,9 @@ class LeakMagics(Magics):
             options, code = parse_options(line, self.shell.user_ns), self._compile(line, cell)
             if code.awaits:
                 raise UsageError("a cell with a top-level await needs %%leakcheck as its own first line")
-            return finish(self._check(code, options))
+            result = finish(self._check(code, options))
+            sys.stdout.flush()  # a Stop that came while the check's tables were freed is raised at the next call
+            return result
 
     leakcheck.__doc__ = PARSER.format_help()
 

@@ -13,7 +13,7 @@ _FLAG = re.compile(rf"(?P<dashes>[-{DASHES}]*)(?P<name>[A-Za-z][-\w{DASHES}]*)(?
 def flag_hints(words: Iterable[str], parser: argparse.ArgumentParser, synonyms: Mapping[str, str]) -> Iterator[str]:
     """A sentence for each word that is no flag of `parser`, but resembles one."""
     flags = [flag for action in parser._actions for flag in action.option_strings]
-    meant = {**synonyms, **{flag.lstrip("-"): flag for flag in flags}}
+    meant = {**{flag.lstrip("-"): flag for flag in flags}, **synonyms}
     for word in words:
         found = _FLAG.fullmatch(word)
         if not found or not (found["dashes"] or found["value"]) or word.partition("=")[0] in flags:

@@ -38,10 +38,15 @@ def _amount(size: int, by_device: dict[str, int], resources: str) -> str:
     return " and ".join(filter(None, (text if size or not resources else "", resources)))
 
 
+def report_amount(report: Report) -> str:
+    resources = ", ".join(filter(None, (finding._resources for finding in report.findings)))
+    return _amount(report.bytes_per_run or 0, report.bytes_by_device, resources)
+
+
 def headline(report: Report) -> str:
     """What follows the verdict."""
     size = report.bytes_per_run or 0
-    amount = _amount(size, report.bytes_by_device, ", ".join(filter(None, (f._resources for f in report.findings))))
+    amount = report_amount(report)
     run, so_far = run_noun(report._run_unit), " so far" * report._is_live
     runs = f"({plural(report.executions - report._warmups, run)}{so_far} after {plural(report._warmups, 'warm-up')})"
     match report.verdict:
