@@ -103,6 +103,21 @@ class Arrow:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """What a box that stands for many opens into."""
+
+    box: int
+    """Its position in `Graph.boxes`."""
+    alone: Box
+    """That box, when it stands only for itself."""
+    boxes: tuple[Box, ...]
+    arrows: tuple[Arrow, ...]
+    """Their positions count on from the graph's own boxes."""
+    omitted: int
+    """Objects that no box stands for, once it is open."""
+
+
+@dataclass(frozen=True)
 class Graph:
     """A referrer diagram."""
 
@@ -116,10 +131,14 @@ class Graph:
     omitted: int = 0
     """Retained objects that no box stands for."""
     is_ring: bool = False
+    folds: tuple[Fold, ...] = ()
 
     def __post_init__(self) -> None:
-        if not all(0 <= end < len(self.boxes) for arrow in self.arrows for end in (arrow.source, arrow.target)):
-            raise ValueError("an arrow points at a box that is not in the graph")
+        for arrows, more in ((self.arrows, 0), *((fold.arrows, len(fold.boxes)) for fold in self.folds)):
+            if not all(0 <= end < len(self.boxes) + more for arrow in arrows for end in (arrow.source, arrow.target)):
+                raise ValueError("an arrow points at a box that is not in the graph")
+        if not all(0 <= fold.box < len(self.boxes) for fold in self.folds):
+            raise ValueError("a fold is of a box that is not in the graph")
 
 
 @dataclass(frozen=True)

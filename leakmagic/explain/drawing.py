@@ -5,24 +5,47 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
-from leakmagic.explain.tree import Branch
+from leakmagic.explain.tree import Branch, spine
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import SHOWN_BYTES, one_line
 from leakmagic.heap.links import Via
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import label
-from leakmagic.report import Arrow, Box, ChainRow, Graph
+from leakmagic.report import Arrow, Box, ChainRow, Fold, Graph
 from leakmagic.units import plural, spell_bytes
 
 _MOST_BOXES = 120
 _LONGEST_LINE = 9
 _LOOKALIKES = 3
+# Each fold that opens costs a layout.
+_MOST_FOLDS, _MOST_MEMBERS = 6, 31
 _TELLING_SHARE = 0.02
 
 
 Stop = tuple[str, int | None, Box]
 """An arrow's label, and the node and the box that it leads to."""
+
+
+class _Group(NamedTuple):
+    """Branches that one box stands for. Only the first is drawn with what is below it."""
+
+    members: list[Branch]
+    source: int
+    """The box that they hang from."""
+    times: float
+    """How often they occur, given the groups above."""
+
+    @property
+    def weight(self) -> float:
+        return self.times * sum(member.weight for member in self.members)
+
+
+def _box_of_many(box: Box, members: Sequence[Branch]) -> Box:
+    weight = sum(member.weight for member in members)
+    total = [f"together they hold {spell_bytes(weight)}"] * (weight >= SHOWN_BYTES)
+    return Box(box.kind, f"{box.title} × {len(members):,}", (*box.details, *total, "one of them is drawn"))
 
 
 class Drawing:
@@ -35,6 +58,9 @@ class Drawing:
         self._drawn: dict[int | None, int] = {}  # each drawn node, and its box
         self._essential = self._telling = 0
         self._omitted = 0
+        self._least_telling = 0.0
+        self._folded: dict[int, _Group] = {}  # each box that stands for many, and those
+        self._folds: list[Fold] = []
         self.is_a_chain = False
         """Whether what repeats is the growth itself."""
 
@@ -79,65 +105,110 @@ class Drawing:
         ]
 
     def add_tree(self, root: Branch) -> None:
-        """Hang the rest of a tree from those of its branches that are drawn, the heaviest first."""
-        pending: list[tuple[int, int, list[Branch], int]] = []
-        order = count()
+        """Hang the rest of a tree from those of its branches that are drawn. This ends the drawing."""
         one_period = root.weight - sum(c.weight for branch in root.visible() for c in branch.children if c.repeats)
-        self._telling = len(self._boxes)
-        opened, self._omitted = [root], root.objects - 1
-        while opened or (pending and len(self._boxes) < _MOST_BOXES):
-            if not opened:
-                *_, group, source = heapq.heappop(pending)
-                opened = self._add_group(group, source)
-                if group[0].repeats or sum(member.size for member in group) >= _TELLING_SHARE * one_period:
-                    self._telling = len(self._boxes)
-                continue
-            branch = opened.pop()
-            for group in self._groups(branch):
-                if group[0].node in self._drawn:
-                    self._omitted -= 1
-                    opened += group
-                else:
-                    weight = sum(member.weight for member in group)
-                    heapq.heappush(pending, (-weight, next(order), group, self._drawn[branch.node]))
+        self._least_telling, self._omitted = _TELLING_SHARE * one_period, root.objects - 1
+        self._hang(list(self._groups(root, 1)), _MOST_BOXES)
+        heaviest = sorted(self._folded, key=lambda box: (box >= self._telling, -self._folded[box].weight))
+        self._folds = [self._open(box, self._folded[box]) for box in heaviest[:_MOST_FOLDS]]
 
-    def _groups(self, branch: Branch) -> Iterator[list[Branch]]:
+    def _hang(self, groups: list[_Group], most: int) -> None:
+        """Draws the groups and what is below them, the heaviest first, until there are `most` boxes."""
+        pending: list[tuple[float, int, _Group]] = []
+        order = count()
+        self._telling = len(self._boxes)
+        while groups or (pending and len(self._boxes) < most):
+            if not groups:
+                group = heapq.heappop(pending)[2]
+                groups = self._add_group(group)
+                size = group.times * sum(member.size for member in group.members)
+                if group.members[0].repeats or size >= self._least_telling:
+                    self._telling = len(self._boxes)
+            elif (group := groups.pop(0)).members[0].node in self._drawn:
+                groups += self._add_group(group)
+            else:
+                heapq.heappush(pending, (-group.weight, next(order), group))
+
+    def _groups(self, branch: Branch, times: float) -> Iterator[_Group]:
+        """The branches that hang from a branch's box, with those that are alike together."""
+        source = self._drawn[branch.node]
         alike: dict[object, list[Branch]] = defaultdict(list)
-        for child in branch.children:
-            if child.node in self._drawn or child.repeats or child.family is Family.NODE:
-                yield [child]
-            elif self._is_worth_a_box(child):
+        children = list(branch.children)
+        for child in children:
+            box = self._drawn.get(child.node)
+            if box == source:  # one box stands for the middle of a long line
+                self._omitted -= 1
+                children += child.children
+            elif child.repeats or (box is not None and self._boxes[box].kind == "repeat"):
+                yield _Group([child], source, times)
+            elif box is not None or self._is_worth_a_box(child):
                 alike[self._names.name(child.node), child.size].append(child)
-        for group in alike.values():
-            yield from [group] if len(group) >= _LOOKALIKES else ([member] for member in group)
+        for members in alike.values():
+            members.sort(key=lambda member: (member.node not in self._drawn, -member.weight))
+            is_folded = len(members) >= _LOOKALIKES and members[1].node not in self._drawn
+            yield from (_Group(some, source, times) for some in ([members] if is_folded else ([m] for m in members)))
 
     def _is_worth_a_box(self, branch: Branch) -> bool:
-        is_telling = branch.family in (Family.TENSOR, Family.ARRAY, Family.FUNCTION, Family.METHOD)
+        is_telling = branch.family in (Family.NODE, Family.TENSOR, Family.ARRAY, Family.FUNCTION, Family.METHOD)
         is_named = branch.step is not None and branch.step.via is Via.CLOSURE
         return is_telling or is_named or branch.weight >= SHOWN_BYTES
 
-    def _add_group(self, group: list[Branch], source: int) -> list[Branch]:
-        first = group[0]
-        box = self._names.describe(first.node, first.size)
-        if first.repeats:
-            title = f"{box.title} × {first.repeats:,}" if first.period == 1 else f"the same again × {first.repeats:,}"
-            details = (
-                "from earlier runs" if self.is_a_chain else plural(first.objects, "object"),
-                spell_bytes(first.weight),
-            )
-            self.add(Box("repeat", title, details), source, label(first.step), grows=self.is_a_chain)
-            self._omitted -= first.objects
-            return []
-        if len(group) > 1:
-            box = replace(box, title=f"{box.title} × {len(group):,}")
-        self._drawn[first.node] = self.add(box, source, label(first.step) + (", …" if len(group) > 1 else ""))
-        self._omitted -= len(group)
-        return [first]
+    def _add_group(self, group: _Group) -> list[_Group]:
+        """Gives the groups below it."""
+        first, *others = group.members
+        if first.node not in self._drawn:
+            box = self._names.describe(first.node, first.size)
+            if first.repeats:
+                at = self.add(self._repeat_box(first, box.title), group.source, label(first.step), self.is_a_chain)
+                self._folded[at] = group
+                self._omitted -= first.objects
+                return []
+            self._drawn[first.node] = self.add(box, group.source, label(first.step))
+        self._omitted -= 1 + sum(member.objects for member in others)
+        if others:
+            at = self._drawn[first.node]
+            self._boxes[at], self._folded[at] = _box_of_many(self._boxes[at], group.members), group
+        return list(self._groups(first, group.weight / max(1, first.weight)))
+
+    def _repeat_box(self, first: Branch, name: str) -> Box:
+        title = f"{name if first.period == 1 else 'the same again'} × {first.repeats:,}"
+        origin = "from earlier runs" if self.is_a_chain else plural(first.objects, "object")
+        return Box("repeat", title, (origin, spell_bytes(first.weight)))
+
+    def _open(self, at: int, group: _Group) -> Fold:
+        """The other members of a group, or more of a chain."""
+        first, *others = group.members
+        inner, start = Drawing(self._names), len(self._boxes)
+        inner._boxes, inner._least_telling = list(self._boxes), self._least_telling
+        if others:
+            inner._add_members(others, group.source)
+        else:
+            inner._drawn, inner._omitted = {first.node: at}, first.objects - 1
+            first.unfold()
+            inner._hang(list(inner._groups(first, group.times)), start + _MOST_BOXES)
+        arrows = tuple(arrow for arrow in inner._arrows if arrow.target < inner._telling)
+        omitted = max(0, inner._omitted) + len(inner._boxes) - inner._telling
+        return Fold(at, self._weighed_box(first), tuple(inner._boxes[start : inner._telling]), arrows, omitted)
+
+    def _add_members(self, members: list[Branch], source: int) -> None:
+        """Each with the way to its largest object, which keeps them close together."""
+        for member in members[:_MOST_MEMBERS]:
+            below = spine(member)[len(member.lineage()) :]
+            stops = [(label(member.step), member.node, self._weighed_box(member)), *self.stops(below)]
+            self.add_line(stops, source)
+            self._omitted += member.objects - len(stops)
+        if rest := members[_MOST_MEMBERS:]:
+            self.add(Box("repeat", f"{len(rest):,} more", (spell_bytes(sum(one.weight for one in rest)),)), source)
+        self._telling = len(self._boxes)
+
+    def _weighed_box(self, branch: Branch) -> Box:
+        box = self._names.describe(branch.node, branch.size)
+        holds = [f"holds {spell_bytes(branch.weight)}"] * (branch.weight - branch.size >= SHOWN_BYTES)
+        return replace(box, details=(*box.details, *holds))
 
     def graph(self, is_ring: bool = False) -> Graph:
-        return Graph(
-            tuple(self._boxes), tuple(self._arrows), self._essential, self._telling, max(0, self._omitted), is_ring
-        )
+        boxes, arrows, omitted = tuple(self._boxes), tuple(self._arrows), max(0, self._omitted)
+        return Graph(boxes, arrows, self._essential, self._telling, omitted, is_ring, tuple(self._folds))
 
     def whole(self) -> Graph:
         """For a diagram of which no part may be left out."""

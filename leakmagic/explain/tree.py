@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import SHOWN_BYTES
@@ -43,6 +44,16 @@ class Branch:
             line.append(line[-1].parent)
         return line[::-1]
 
+    def unfold(self) -> None:
+        """Of a branch that stands for repeats: moves that mark some periods down."""
+        periods, later = min(self.repeats, _LONGEST_PERIOD // self.period), self
+        for _ in range(periods * self.period):
+            if not later.children:
+                break
+            later = later.children[0]
+        later.repeats, later.period = self.repeats - periods, self.period
+        self.repeats = 0
+
     def visible(self) -> Iterator["Branch"]:
         """This branch and those below it, nearest first, without what repeats."""
         level = [self]
@@ -73,14 +84,19 @@ class Tree:
         line = [self.branch(start)]
         while len(line) < (_FEWEST_REPEATS + 2) * _LONGEST_PERIOD and self._open(line[-1]):
             line.append(line[-1].children[0])
-        line = line[: self._fold_repeats(line)]
-        pending = [(-child.weight, child.node, child) for branch in line for child in branch.children[1:]]
+        end = self._fold_repeats(line)
+        pending = [
+            turn
+            for at, branch in enumerate(line[: end + _LONGEST_PERIOD])
+            for turn in islice(_turns(branch.children, in_copy=at >= end), 1, None)
+        ]
         heapq.heapify(pending)
         for _ in range(_MOST_OPENED):
             if not pending:
                 break
-            for child in self._open(heapq.heappop(pending)[2]):
-                heapq.heappush(pending, (-child.weight, child.node, child))
+            is_copy, *_, branch = heapq.heappop(pending)
+            for turn in _turns(self._open(branch), is_copy):
+                heapq.heappush(pending, turn)
         return line[0]
 
     def _is_storage(self, node: int) -> bool:
@@ -119,6 +135,15 @@ class Tree:
                     marker.period = period
                     return start + period
         return len(line)
+
+
+def _turns(siblings: list[Branch], in_copy: bool) -> Iterator[tuple[bool, int, int, Branch]]:
+    """Keys for the order of opening. Copies of a sibling wait, so that one of many heads is seen to its end."""
+    seen = set()
+    for branch in siblings:
+        totals = (branch.family, branch.weight, branch.objects)
+        yield in_copy or totals in seen, -branch.weight, branch.node, branch
+        seen.add(totals)
 
 
 def spine(root: Branch) -> list[Branch]:
