@@ -15,7 +15,6 @@ import psutil
 import torch
 
 import leakmagic
-from leakmagic.render.page import folded_html
 from leakmagic.render.panel import Panel
 
 WARMUP, RUNS, REPEATS = 2, 5, 7
@@ -54,7 +53,7 @@ def objgraph_recipe(step, leaks):
 
 
 def rendering_time(report):
-    return timed(lambda: (Panel(report, [()] * len(report.findings), lambda handle: None), folded_html(report)))[0]
+    return timed(lambda: Panel(report, [()] * len(report.findings), lambda handle: None).copy_html())[0]
 
 
 def compare(step, leaks):

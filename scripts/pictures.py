@@ -17,6 +17,6 @@ sources = [cell.source for cell in tour.cells if cell.cell_type == "code"][:3]
 with tempfile.TemporaryDirectory() as folder, running_lab(Path(folder), width=1180, height=1800, scale=1.5) as lab:
     lab.open("tour.ipynb", sources)
     lab.run_all()
-    lab.page.locator(".lm-panel .lm-diagram svg").wait_for()
+    lab.page.locator(".lm-panel .lm-stage svg").first.wait_for()
     lab.page.locator(".lm-panel").screenshot(path=ROOT / "docs" / "panel.png")
     shutil.copy(Path(folder, "referrers.png"), ROOT / "docs" / "referrers.png")

@@ -26,10 +26,16 @@ class Lab:
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
             cells = [nbformat.v4.new_code_cell(source.strip()) for source in sources]
             nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
-        self.page.goto(self._url.format(f"lab/tree/{name}") + "&reset")
+        self.page.goto(self._url.format(name) + "&reset")
         self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()
         self.page.wait_for_function("window.jupyterapp?.commands.hasCommand('notebook:run-all-cells')")
         self.command("application:toggle-left-area")
+
+    @contextlib.contextmanager
+    def another_tab(self):
+        """On the same server, with a workspace of its own."""
+        with self.page.context.new_page() as page:
+            yield Lab(page, self.folder, self._url.replace("/lab/", f"/lab/workspaces/{secrets.token_hex(4)}/"))
 
     def command(self, name, **arguments):
         self.page.evaluate(
@@ -102,8 +108,8 @@ def running_lab(folder: Path, width=1280, height=1400, scale=1):
             port = _port_of(server, home)
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=CHROMIUM)
-                page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
-                page.set_default_timeout(PATIENCE_MS)
-                yield Lab(page, folder, f"http://127.0.0.1:{port}/{{}}?token={token}")
+                context = browser.new_context(viewport={"width": width, "height": height}, device_scale_factor=scale)
+                context.set_default_timeout(PATIENCE_MS)
+                yield Lab(context.new_page(), folder, f"http://127.0.0.1:{port}/lab/tree/{{}}?token={token}")
         finally:
             server.terminate()

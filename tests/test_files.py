@@ -1,6 +1,7 @@
 """Exports, and loading them back."""
 
 import dataclasses
+import itertools
 import json
 import pickle
 import re
@@ -23,6 +24,7 @@ STARTS = {
     ".html": b"<!DOCTYPE",
     ".json": b"{",
 }
+STRAY_FOLD = {"box": 99, "alone": {"kind": "object", "title": "x"}, "boxes": [], "arrows": [], "omitted": 0}
 SAVED = Path(__file__).parent / "reports"
 
 
@@ -59,6 +61,30 @@ def test_reports_picture_has_all_findings_and_a_findings_only_its_own(report, tm
     assert "first" not in svg_text(tmp_path / "one.svg")
 
 
+def with_findings(report, count):
+    """Of many shapes, and numbered."""
+    saved = [one for path in sorted(SAVED.glob("*.json")) for one in leakmagic.load(path).findings]
+    findings = zip(range(count), itertools.cycle([*saved, *report.findings]))
+    return dataclasses.replace(report, findings=tuple(dataclasses.replace(one, summary=f"#{n}") for n, one in findings))
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_pictures_findings_read_in_order_in_rows_of_three(report, tmp_path, count):
+    with_findings(report, count).export(tmp_path / "all.svg")
+
+    titles = [text for text in ET.parse(tmp_path / "all.svg").iterfind(".//{*}text") if "#" in (text.text or "")]
+    titles.sort(key=lambda text: float(text.get("y")))
+    rows = [sorted(titles[at : at + 3], key=lambda text: float(text.get("x"))) for at in range(0, count, 3)]
+    assert [text.text for row in rows for text in row] == [f"{n + 1}. #{n}" for n in range(count)]
+    assert "1 more item each run" in svg_text(tmp_path / "all.svg")
+
+
+def test_html_has_every_findings_diagram(report, tmp_path):
+    with_findings(report, 9).export(tmp_path / "all.html")
+
+    assert (tmp_path / "all.html").read_text("utf-8").count('<svg role="img" aria-label="referrer diagram"') == 9
+
+
 def test_clean_chart_does_not_magnify_its_noise(tmp_path):
     leakmagic.check(lambda: None).export(tmp_path / "clean.html")
 
@@ -74,11 +100,11 @@ def test_clean_picture_says_so(tmp_path):
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text, self.links = set(), "", []
+        self.tags, self.text, self.links = [], "", []
         self.feed(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
+        self.tags.append(tag)
         self.links += [value for name, value in attributes if name in ("src", "href", "xlink:href")]
 
     def handle_data(self, data):
@@ -95,7 +121,7 @@ def test_users_text_stays_text(check, tmp_path, text):
     page = Page(tmp_path / "a.html")
     assert f"[{text!r}]" in report.findings[0].path
     assert text in page.text
-    assert "script" not in page.tags
+    assert page.tags.count("script") == 1  # ours
     assert text in " ".join(svg_text(tmp_path / "a.svg").split())
 
 
@@ -187,6 +213,7 @@ def test_load_reads_a_file_as_editors_save_it(report, tmp_path, encoding):
         (lambda data: data.update(verdict="fine"), "verdict should be one of"),
         (lambda data: data["findings"][1].update(bytes_per_run="7"), r"findings\[1\].bytes_per_run should be a whole"),
         (lambda data: data["findings"][0]["graph"]["boxes"].clear(), "arrow points at"),
+        (lambda data: data["findings"][0]["graph"].update(folds=[STRAY_FOLD]), "a fold is of a box that is not"),
         (lambda data: data["series"][0]["values"].pop(), "one value for each"),
         (lambda data: data["types"][0].update(bytes_per_run=float("nan")), "ordinary size"),
     ],
@@ -228,6 +255,7 @@ def test_saved_report_opens_whole_and_renders_without_torch(path, tmp_path):
         finding.setdefault("native_stack", [])
         finding.setdefault("verb", "")
         finding.setdefault("fixed_cell", None)
+        finding["graph"].setdefault("folds", [])
     saved = {"run_unit": "execution", "is_finished": True, "is_live": False, "forecast": "", **saved}
     assert saved == json.loads((tmp_path / "a.json").read_text())
     assert saved["findings"][0]["summary"] in Page(tmp_path / "a.html").text

@@ -67,6 +67,13 @@ def test_system_dot_draws(report, tmp_path, suffix):
 
 
 @needs_dot
+def test_system_dot_draws_several_diagrams_at_once(report):
+    first, second = layout.draw_each(["digraph { one }", "digraph { two }"])
+
+    assert (">one<" in first, ">two<" in first, ">two<" in second) == (True, False, True)
+
+
+@needs_dot
 def test_system_dot_draws_as_finely_and_its_errors_are_told(report):
     png = layout.draw("digraph { pad=0; a [shape=box, width=2, fixedsize=true] }", "png")
 

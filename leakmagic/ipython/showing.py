@@ -7,10 +7,12 @@ from IPython.display import display
 
 from leakmagic.heap.handle import Handle
 from leakmagic.ipython.leakwhy import inspector
-from leakmagic.render.page import folded_html, inventory_html
+from leakmagic.render.page import inventory_html
 from leakmagic.render.panel import Panels
 from leakmagic.render.text import inventory_text, report_text
 from leakmagic.report import Inventory, Report
+
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 class Screen:
@@ -28,8 +30,11 @@ class Screen:
         self, report: Report, cell_id: str | None, handles: Sequence[Sequence[Handle]], as_text: bool
     ) -> None:
         if self.is_notebook and not as_text:
-            display(self._panels.open(report, cell_id, handles, inspector(self._shell)).widget)
-            display({"text/html": folded_html(report), "text/plain": report_text(report)}, raw=True)
+            panel = self._panels.open(report, cell_id, handles, inspector(self._shell))
+            # Where widgets are not shown the copy is, so the panel needs no text of its own.
+            view = {"version_major": 2, "version_minor": 0, "model_id": panel.widget.model_id}
+            display({_WIDGET_VIEW: view, "text/plain": ""}, raw=True)
+            display({"text/html": panel.copy_html(), "text/plain": report_text(report)}, raw=True)
         else:
             print(report_text(report))
 

@@ -1,16 +1,19 @@
 """The referrer diagram, as DOT."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import graphviz
 
 from leakmagic.render import wording
-from leakmagic.report import Arrow, Box, Finding, Graph, Inventory, Report
+from leakmagic.report import Arrow, Box, Finding, Fold, Graph, Inventory, Report
 from leakmagic.units import plural
 
-USUAL_BOXES = 40
-# What is drawn straight on the background has these colours, which a page swaps for its theme's.
+_USUAL_BOXES = 40
+# What is drawn straight on the background has these colours, which style.css swaps for its theme's.
 INK, FAINT_INK, STRESS = "#1f2329", "#69707a", "#d1342b"
 _BOX_INK, _BOX_FAINT_INK = "#1f2328", "#4a5058"
 _FIX_INK = "#1d7039"
@@ -19,7 +22,9 @@ _FONT, _CODE_FONT = "DejaVu Sans,Verdana,sans-serif", "DejaVu Sans Mono,Menlo,Co
 _FEWEST_BOXES = 8
 _MOST_FINDINGS = 24
 _FINDINGS_PER_ROW = 3
+_WIDE_FAN = 6
 _WRAP = 56
+_MOST_FIX_ROWS = 10
 # Each kind has its own outline, so that colour is never the only sign.
 _LOOKS = {
     "name": ("your variable", {"shape": "box", "style": "filled,bold", "fillcolor": "#fff3c4", "color": "#9a7400"}),
@@ -44,13 +49,24 @@ _LOOKS = {
 }
 
 
+class View(NamedTuple):
+    """One layout of a diagram."""
+
+    dot: str
+    left_out: str = ""
+    opens: int | None = None
+    """The box whose fold is open."""
+
+
 def _text(text: str) -> str:
     """Graphviz expands \\N and its like even in HTML-like labels, and refuses an empty element."""
     return wording.markup(text).replace("\\", "\\\\") or " "
 
 
-def _rows(text: str, size: int, colour: str, bold: bool = False, font: str = _FONT, wrap: int = _WRAP) -> list[str]:
-    lines = [_text(line) for line in textwrap.wrap(text, wrap, max_lines=4, placeholder=" …")]
+def _rows(
+    text: str, size: int, colour: str, bold: bool = False, font: str = _FONT, wrap: int = _WRAP, most: int = 4
+) -> list[str]:
+    lines = [_text(line) for line in textwrap.wrap(text, wrap, max_lines=most, placeholder=" …")]
     style = f'POINT-SIZE="{size}" COLOR="{colour}" FACE="{font}"'
     return [f"<FONT {style}>{f'<B>{line}</B>' if bold else line}</FONT>" for line in lines]
 
@@ -73,19 +89,25 @@ def _arrow_look(arrow: Arrow) -> dict[str, str]:
     return {**look, "label": _label((f" {row}" for row in rows), "LEFT")} if rows else look
 
 
-def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> None:
+def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> str:
+    """Gives the name of the lowest box."""
     for index, box in enumerate(graph.boxes[:count]):
-        canvas.node(f"{prefix}{index}", _box_label(box), **_LOOKS[box.kind][1])
-    for arrow in graph.arrows:
-        if max(arrow.source, arrow.target) >= count:
-            continue
-        ends, look = [f"{prefix}{arrow.source}", f"{prefix}{arrow.target}"], _arrow_look(arrow)
-        on_path = max(arrow.source, arrow.target) < graph.essential
+        classes = f"lm-box-{index}" + " lm-name" * (box.kind == "name")  # for viewer.js
+        canvas.node(f"{prefix}{index}", _box_label(box), **_LOOKS[box.kind][1], **{"class": classes})
+    arrows = [arrow for arrow in graph.arrows if max(arrow.source, arrow.target) < count]
+    fans, depths = Counter(arrow.source for arrow in arrows), Counter({0: 0})
+    for arrow in arrows:
+        upper, lower, look = arrow.source, arrow.target, _arrow_look(arrow)
+        on_path = max(upper, lower) < graph.essential
         # A ring's first half runs down one side, and its second half back up the other.
-        turns_up = arrow.source >= (graph.essential + 1) // 2 or arrow.target < arrow.source
-        if graph.is_ring and on_path and turns_up:
-            ends, look = ends[::-1], {**look, "dir": "back"}
-        canvas.edge(*ends, weight="4" if on_path and not graph.is_ring else "1", **look)
+        if graph.is_ring and on_path and (upper >= (graph.essential + 1) // 2 or lower < upper):
+            upper, lower, look = lower, upper, {**look, "dir": "back"}
+        # A heavy arrow is kept upright. Those of a wide fan give way, so that each branch stands over its own boxes.
+        is_in_fan = fans[arrow.source] >= _WIDE_FAN
+        weight, length = 32 if on_path and not graph.is_ring else 1 if is_in_fan else 8, 1 + is_in_fan
+        canvas.edge(f"{prefix}{upper}", f"{prefix}{lower}", weight=str(weight), minlen=str(length), **look)
+        depths[lower] = max(depths[lower], depths[upper] + length)
+    return f"{prefix}{depths.most_common(1)[0][0]}"
 
 
 def _caption(finding: Finding, number: str, report: Report | None, shown: int) -> str:
@@ -94,64 +116,89 @@ def _caption(finding: Finding, number: str, report: Report | None, shown: int) -
     )
     for introduction, code in list(wording.blamed_lines(finding))[: 2 if finding.source_line else 1]:
         rows += _rows(introduction, 10, FAINT_INK) + _rows(code, 11, INK, font=_CODE_FONT)
-    rows += _rows(f"Fix: {finding.advice}", 11, _FIX_INK, wrap=68)
-    rows += _rows(left_out_text(finding._graph, shown), 10, FAINT_INK)
+    rows += _rows(f"Fix: {finding.advice}", 11, _FIX_INK, wrap=68, most=_MOST_FIX_ROWS)
+    rows += _rows(_left_out_text(finding._graph, shown), 10, FAINT_INK)
     return _label(rows, "LEFT")
 
 
-def left_out_text(graph: Graph, shown: int) -> str:
+def caption_lines(finding: Finding, report: Report | None) -> list[str]:
+    """For a picture that the viewer saves."""
+    blamed = (f"{introduction} {code}" for introduction, code in wording.blamed_lines(finding))
+    texts = (finding.summary, wording.finding_amount(finding, report), *blamed, f"Fix: {finding.advice}")
+    return [line for text in texts for line in textwrap.wrap(wording.printable(text), 80, subsequent_indent="  ")]
+
+
+def _left_out_text(graph: Graph, shown: int) -> str:
     count = graph.omitted + len(graph.boxes[shown:])
     return f"not drawn: {plural(count, 'smaller object')}" if count else ""
 
 
-def shown_boxes(graph: Graph, wanted: int | None = None, most: int = USUAL_BOXES) -> int:
-    if wanted is None:
-        wanted = min(graph.telling, most)
-    return min(len(graph.boxes), max(graph.essential, wanted))
+def _shown_boxes(graph: Graph, most: int = _USUAL_BOXES) -> int:
+    return min(len(graph.boxes), max(graph.essential, min(graph.telling, most)))
 
 
 def _legend(kinds: set[str]) -> str:
     cells = [
-        f'<TD BGCOLOR="{look["fillcolor"]}" COLOR="{look["color"]}" BORDER="1">{_rows(name, 9, _BOX_INK)[0]}</TD>'
+        f'<TD BGCOLOR="{look["fillcolor"]}" COLOR="{look["color"]}" BORDER="1">{_rows(name, 10, _BOX_INK)[0]}</TD>'
         for kind, (name, look) in _LOOKS.items()
         if kind in kinds
     ]
     rows = ["".join(cells[start : start + 4]) for start in range(0, len(cells), 4)]
     meaning = "a thick arrow is the cause" if "line" in kinds else "an arrow means “holds”; a thick one is the cause"
-    key = f'<TD COLSPAN="4">{_rows(meaning, 9, FAINT_INK)[0]}</TD>'
+    key = f'<TD COLSPAN="4">{_rows(meaning, 10, FAINT_INK)[0]}</TD>'
     body = "".join(f"<TR>{row}</TR>" for row in (*rows, key))
-    return f'<<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2">{body}</TABLE>>'
+    return f'<<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="4">{body}</TABLE>>'
 
 
-def _canvas(background: str) -> graphviz.Digraph:
+def _canvas() -> graphviz.Digraph:
     return graphviz.Digraph(
         "referrers",
-        graph_attr={"bgcolor": background, "fontname": _FONT, "pad": "0.2", "nodesep": "0.3", "ranksep": "0.22"},
+        graph_attr={"bgcolor": "white", "fontname": _FONT, "pad": "0.2", "nodesep": "0.3", "ranksep": "0.22"},
         node_attr={"fontname": _FONT, "margin": "0.12,0.05", "height": "0.3"},
         edge_attr={"fontname": _FONT, "arrowsize": "0.7"},
     )
 
 
-def bare_dot(graph: Graph, boxes: int | None = None, background: str = "transparent") -> str:
-    """For a page, which has its own captions."""
-    canvas, count = _canvas(background), shown_boxes(graph, boxes)
+def views(graph: Graph) -> list[View]:
+    """For a page, which has its own captions: the usual view, that of every box, and one with each fold open."""
+    usual, every = _shown_boxes(graph), len(graph.boxes)
+    closed = [_view(graph, count) for count in dict.fromkeys((usual, every))]
+    opened = [(_opened(graph, fold, usual if fold.box < usual else every), fold.box) for fold in graph.folds]
+    return closed + [_view(one, len(one.boxes), box) for one, box in opened]
+
+
+def _view(graph: Graph, count: int, opens: int | None = None) -> View:
+    canvas = _canvas()
     _draw(canvas, graph, "box", count)
     canvas.attr(label=_legend({box.kind for box in graph.boxes[:count]}))
-    return str(canvas.source)
+    return View(str(canvas.source), _left_out_text(graph, count), opens)
 
 
-def inventory_dot(inventory: Inventory) -> str:
-    canvas = _canvas("white")
-    canvas.attr(
-        rankdir="LR", nodesep="0.15", labelloc="t", label=_label(_rows(inventory.title, 13, INK, True, wrap=80))
-    )
+def _opened(graph: Graph, fold: Fold, count: int) -> Graph:
+    """The first `count` boxes, and those of the fold."""
+    cut = len(graph.boxes) - count
+
+    def moved(position: int) -> int:
+        return position - cut if position >= len(graph.boxes) else position
+
+    boxes = (*graph.boxes[: fold.box], fold.alone, *graph.boxes[fold.box + 1 : count], *fold.boxes)
+    arrows = [arrow for arrow in graph.arrows if max(arrow.source, arrow.target) < count]
+    arrows += (replace(arrow, source=moved(arrow.source), target=moved(arrow.target)) for arrow in fold.arrows)
+    return replace(graph, boxes=boxes, arrows=tuple(arrows), omitted=graph.omitted + cut + fold.omitted, folds=())
+
+
+def inventory_dot(inventory: Inventory, is_titled: bool = True) -> str:
+    canvas = _canvas()
+    canvas.attr(rankdir="LR", nodesep="0.15")
+    if is_titled:
+        canvas.attr(labelloc="t", label=_label(_rows(inventory.title, 13, INK, True, wrap=80)))
     _draw(canvas, inventory.graph, "box", len(inventory.graph.boxes))
     return str(canvas.source)
 
 
-def captioned_dot(findings: Sequence[Finding], report: Report | None = None, boxes: int | None = None) -> str:
+def captioned_dot(findings: Sequence[Finding], report: Report | None = None) -> str:
     """A picture that explains itself. The findings share the boxes."""
-    canvas, kinds = _canvas("white"), set[str]()
+    canvas, kinds = _canvas(), set[str]()
     drawn = findings[:_MOST_FINDINGS]
     title = []
     if report:
@@ -162,18 +209,23 @@ def captioned_dot(findings: Sequence[Finding], report: Report | None = None, box
     if not drawn:
         canvas.node("verdict", _label(title), shape="box", style="rounded", color=FAINT_INK, margin="0.25")
         return str(canvas.source)
+    if len(findings) > len(drawn):
+        title += _rows(f"not drawn: {plural(len(findings) - len(drawn), 'smaller finding')}", 10, FAINT_INK)
     with canvas.subgraph(name="cluster_all") as page:
         page.attr(label=_label(title) if title else "", peripheries="0")
         for index, finding in enumerate(drawn):
-            count = shown_boxes(finding._graph, boxes, max(USUAL_BOXES // len(drawn), _FEWEST_BOXES))
+            # Left alone, clusters come in any order. So each row hangs from a hidden point, which hangs from the last.
+            row, column = divmod(index, _FINDINGS_PER_ROW)
+            if not column:
+                page.node(f"row{row}", "", shape="point", style="invis", height="0", ordering="out")
+            count = _shown_boxes(finding._graph, max(_USUAL_BOXES // len(drawn), _FEWEST_BOXES))
             kinds |= {box.kind for box in finding._graph.boxes[:count]}
             with page.subgraph(name=f"cluster_{index}") as frame:
                 caption = _caption(finding, f"{index + 1}. " if len(drawn) > 1 else "", report, count)
                 frame.attr(label=caption, labeljust="l", peripheries="1", style="rounded", color="#c8cdd4", margin="14")
-                _draw(frame, finding._graph, f"finding{index}_", count)
-            if index >= _FINDINGS_PER_ROW:
-                above = index - _FINDINGS_PER_ROW
-                lowest = max(0, drawn[above]._graph.essential - 1)
-                page.edge(f"finding{above}_{lowest}", f"finding{index}_0", style="invis")
+                lowest = _draw(frame, finding._graph, f"finding{index}_", count)
+            page.edge(f"row{row}", f"finding{index}_0", style="invis")
+            if (row + 1) * _FINDINGS_PER_ROW < len(drawn):
+                page.edge(lowest, f"row{row + 1}", style="invis")
     canvas.attr(label=_legend(kinds))
     return str(canvas.source)

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
 
 _SECONDS = 60
@@ -14,6 +15,7 @@ _MISSING = (
 # With -c, the working folder comes first on the path, and a user's file there could hide a module.
 _FIRST_PATH = sys.path[:]  # so could one beside a script that we have run since
 _NO_PYGRAPHVIZ = 86
+_BETWEEN = "\n// next\n"  # a comment to dot, which reads one graph after another
 _PROGRAM = f"""
 import sys
 sys.path[:] = sys.argv[2:]
@@ -21,10 +23,11 @@ try:
     import pygraphviz
 except ImportError:
     sys.exit({_NO_PYGRAPHVIZ})
-graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
-if sys.argv[1] == "png":
-    graph.graph_attr.update({_PNG})
-sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
+for dot in sys.stdin.buffer.read().decode().split({_BETWEEN!r}):
+    graph = pygraphviz.AGraph(string=dot)
+    if sys.argv[1] == "png":
+        graph.graph_attr.update({_PNG})
+    sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 """
 
 
@@ -46,6 +49,12 @@ def draw(dot: str, file_format: str) -> bytes:
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         raise DrawingError(f"Graphviz failed: {lines[-1] if lines else f'exit status {done.returncode}'}")
     return done.stdout
+
+
+def draw_each(dots: Sequence[str]) -> list[str]:
+    """As SVG, in one process."""
+    svgs = draw(_BETWEEN.join(dots), "svg").decode() if dots else ""
+    return [f"{svg}</svg>" for svg in svgs.split("</svg>")[:-1]]
 
 
 def _run(command: list[str], dot: str) -> subprocess.CompletedProcess[bytes]:

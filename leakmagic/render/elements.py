@@ -1,0 +1,34 @@
+"""The style sheet, the script and the small pieces of HTML that pages share."""
+
+import base64
+import zlib
+from importlib import resources
+
+from leakmagic.render.wording import markup
+
+
+def _read(*names: str) -> str:
+    return "".join(resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in names)
+
+
+STYLESHEET = f"<style>{_read('style.css')}</style>"
+_CODE = _read("viewer.js", "page.js")
+# A browser lets a name be defined once, and a page may also show what another release has saved.
+_STARTER = f"leakmagic-{zlib.crc32(_CODE.encode()):08x}"
+
+
+def started(html: str) -> str:
+    """The script makes this interactive whenever it enters a page, even in a widget, which runs no script itself."""
+    return f"<div>{html}<{_STARTER}></{_STARTER}></div>"
+
+
+def scripted(html: str) -> str:
+    """As `started`, with the script."""
+    return f'{started(html)}<script>(() => {{\n"use strict";\n{_CODE}install("{_STARTER}");\n}})();</script>'
+
+
+def image(svg: str, alternative: str) -> str:
+    """Jupyter strips inline SVG from a notebook that is not trusted, but keeps an image."""
+    return (
+        f'<img alt="{markup(alternative)}" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}">'
+    )
