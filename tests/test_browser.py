@@ -233,7 +233,11 @@ def test_keyboard_alone_reaches_and_works_everything(own_lab, expect):
     expect(report.locator(".lm-needs-kernel").last).to_contain_text("list, 10 items")
     press("Space")
     expect(report.locator(".lm-needs-kernel").last).to_have_text("Inspect the live heap", use_inner_text=True)
-    expect(lab.page.locator(".jp-CodeCell.jp-mod-active .lm-panel")).to_have_count(1)
+    active = lab.page.locator(".jp-CodeCell.jp-mod-active")
+    expect(active.locator(".lm-panel")).to_have_count(1)
+    press("Escape")
+    press("ArrowUp")
+    expect(active).to_contain_text("%load_ext")
 
 
 def test_choosing_a_finding_moves_the_inspector_and_its_picture_is_saved(lab, expect):
@@ -306,6 +310,19 @@ def test_export_has_the_viewer_follows_the_colour_scheme_and_fetches_nothing(ser
             page.emulate_media(color_scheme=scheme)
             assert inks(page) == {ink}
     assert requests == [url]
+
+
+def test_inspector_says_so_while_the_kernel_does_not_answer(lab, expect):
+    report, flag = panel(lab, "gru"), lab.folder / "go on"
+    waiting = f"import os, time\nwhile not os.path.exists({str(flag)!r}): time.sleep(0.05)"
+    start = "code => void window.jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestExecute({code})"
+    lab.page.evaluate(start, waiting)
+    try:
+        report.get_by_role("button", name="Inspect the live heap").click()
+        expect(report).to_contain_text("The kernel has not answered")
+    finally:
+        flag.touch()
+    expect(report).not_to_contain_text("The kernel has not answered")
 
 
 def test_edited_cell_replaces_its_panel_and_says_what_changed(own_lab, expect):

@@ -1,5 +1,7 @@
 // Makes a report interactive, in place. Without this script the report is still whole. It follows viewer.js.
 
+const PATIENCE_MS = 2000;
+
 // A notebook takes the arrows, Enter and the letters as commands. In a report it keeps only Escape and the chords.
 function isOurs(event) {
   const isChord = event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
@@ -12,7 +14,10 @@ function keepKeys() {
     const report = event.target.closest?.(".lm, .lm-panel");
     if (!report) return;
     report.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event));
-    report.onkeydown = (key) => void (isOurs(key) && key.stopPropagation());
+    report.onkeydown = (key) => {
+      if (isOurs(key)) key.stopPropagation();
+      if (key.key === "Escape") report.parentElement.closest("[tabindex]")?.focus({ preventScroll: true });
+    };
   }, true);
 }
 
@@ -72,12 +77,33 @@ function addFilter(table) {
   table.before(search);
 }
 
+// A widget is not told that its kernel is busy, or was shut down. But then a click changes nothing.
+function noticeSilence(panel) {
+  const notice = element("p", { class: "lm lm-notice", role: "status" },
+    "The kernel has not answered. It is busy, or it has been shut down.");
+  let timer;
+  const answers = new MutationObserver(() => {
+    answers.disconnect();
+    clearTimeout(timer);
+    notice.remove();
+  });
+  panel.addEventListener("click", ({ target }) => {
+    const section = target.closest(".widget-button")?.closest(".lm-needs-kernel");
+    if (!section) return;
+    clearTimeout(timer);
+    timer = setTimeout(() => section.before(notice), PATIENCE_MS);
+    answers.observe(section, { subtree: true, childList: true, attributeFilter: ["class", "style"] });
+  }, true);
+}
+
 function start(report) {
   const each = (selector, action) => report.querySelectorAll(selector).forEach(action);
   each(".lm-charts img", inlineChart);
   each(".lm-findings", addChoice);
   each(".lm-types", addFilter);
   each(".lm-diagram[data-views]", async (frame) => new Viewer(frame, await unpack(frame.dataset.views)));
+  const panel = report.closest(".lm-panel");
+  if (panel) noticeSilence(panel);
 }
 
 // The element of this name is the last in a report, so all the rest is there when it arrives.

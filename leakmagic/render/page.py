@@ -29,7 +29,7 @@ def _faint(*texts: str) -> str:
 def headline_html(report: Report) -> str:
     style = "minor" if wording.is_minor(report) else report.verdict
     changes = "".join(f"<p>{markup(change)}</p>" for change in wording.under_headline(report))
-    badge = f'<span class="lm-verdict lm-{style}">{wording.verdict_label(report)}</span>'
+    badge = f'<b class="lm-verdict lm-{style}">{wording.verdict_label(report)}</b>'
     return f'<span class="lm-headline">{badge} {markup(wording.headline(report))}</span>{changes}'
 
 
@@ -98,7 +98,8 @@ def overview_html(report: Report, as_images: bool) -> str:
 def _listing(rows: Iterable[tuple[str, str, str]]) -> str:
     """Each row has a margin, its code and a class. A long one wraps."""
     lines = (
-        f'<span class="lm-row {style}">{margin}{markup(code.expandtabs(4))}</span>' for margin, code, style in rows
+        f'<span class="lm-code-line {style}">{margin}{markup(code.expandtabs(4))}</span>'
+        for margin, code, style in rows
     )
     return "<pre>" + "\n".join(lines) + "</pre>"
 
@@ -137,7 +138,7 @@ def _chain_html(finding: Finding) -> str:
 def finding_html(finding: Finding, report: Report | None, as_images: bool) -> str:
     """All but the diagram."""
     amount = f'<span class="lm-faint lm-amount">{markup(wording.finding_amount(finding, report))}</span>'
-    parts = [f'<p><span class="lm-title">{markup(finding.summary)}</span> {amount}</p>']
+    parts = [f'<p><b class="lm-title">{markup(finding.summary)}</b> {amount}</p>']
     parts += _source_html(finding, report._source if report else ())
     parts.append(f'<p class="lm-fix"><b>Fix:</b> {markup(finding.advice)}</p>')
     parts += _diff_html(finding, report)
@@ -190,7 +191,7 @@ def report_html(report: Report) -> str:
 
 def panel_html(report: Report) -> str:
     """For the panel's first widget. The script comes with the copy."""
-    warning = f'<p class="lm-no-kernel">{_NO_KERNEL}</p>' if report.findings else ""
+    warning = f'<p class="lm-notice lm-no-kernel">{_NO_KERNEL}</p>' if report.findings else ""
     return STYLESHEET + started(warning + _body(report, as_images=False))
 
 
