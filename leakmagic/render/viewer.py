@@ -45,7 +45,7 @@ def _viewer(views: list[View], svgs: list[str], caption: list[str], as_images: b
             {"svg": svg, "leftOut": view.left_out, "opens": view.opens} for view, svg in zip(views, svgs, strict=True)
         ],
     }
-    # A notebook stores this, and it packs to a twentieth.
+    # Packed, since a notebook stores it and the views repeat each other.
     packed = base64.b64encode(gzip.compress(json.dumps(content).encode(), mtime=0)).decode()
     picture = svgs[0].replace("<svg ", '<svg role="img" aria-label="referrer diagram" ', 1)
     if as_images:
