@@ -11,6 +11,7 @@ from leakmagic.schema import decode, encode
 FORMAT = 1
 Verdict = Literal["leak", "cycle", "bounded", "clean", "inconclusive"]
 RunUnit = Literal["execution", "iteration", "step", "second"]
+Role = Literal["parameters", "gradients", "optimizer", "activations", "temporary", "other"]
 StrPath = str | os.PathLike[str]
 THIS_CELL = "this cell"
 
@@ -219,6 +220,52 @@ class Finding:
         _renderer.export(self, path)
 
 
+@dataclass(frozen=True)
+class PeakPart:
+    """Memory that is alive at the peak, old or new."""
+
+    role: Role
+    path: str
+    """Empty for a temporary."""
+    bytes: int
+    _detail: str = ""
+    """Such as the module that made these activations, a shape, or a device other than the host."""
+
+
+@dataclass(frozen=True)
+class PeakStage:
+    """One line of the run, for the picture."""
+
+    line: SourceLine
+    bytes_by_role: dict[str, int]
+    """What is alive at the line's own highest point."""
+    is_peak: bool = False
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The highest point of one run, or the point at which it failed to allocate."""
+
+    bytes: int | None
+    """The height above the start of the run; None if it was not measured."""
+    bytes_by_device: dict[str, int]
+    cell_line: CellLine | None
+    source_line: SourceLine | None
+    """In the user's deepest function; None if the cell's own line is the deepest."""
+    parts: tuple[PeakPart, ...]
+    """Largest first."""
+    advice: tuple[str, ...] = ()
+    """Each with what it would save, the most first."""
+    requested: int | None = None
+    """The bytes that a failed allocation asked for; None if none failed, or if its error does not say."""
+    _error: str = ""
+    """The class of that error."""
+    _stages: tuple[PeakStage, ...] = ()
+    """In the order in which they ran."""
+    _notes: tuple[str, ...] = ()
+    """Which high-water mark gave the height, and what could not be measured or left as it was."""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """What a check found. `print` it to read it."""
@@ -251,6 +298,8 @@ class Report:
     """When memory will run out."""
     _is_live: bool = False
     """The job was still running."""
+    peak: Peak | None = None
+    """None unless it was asked for, or a run failed to allocate."""
     _unlisted: tuple[Finding, ...] = ()
     """Growth on which the verdict does not rest, for the next check's comparison. It has a size and little else."""
 

@@ -257,6 +257,7 @@ def test_saved_report_opens_whole_and_renders_without_torch(path, tmp_path):
         finding.setdefault("fixed_cell", None)
         finding["graph"].setdefault("folds", [])
     saved = {"run_unit": "execution", "is_finished": True, "is_live": False, "unlisted": [], "forecast": "", **saved}
+    saved.setdefault("peak", None)
     assert saved == json.loads((tmp_path / "a.json").read_text())
     assert saved["findings"][0]["summary"] in Page(tmp_path / "a.html").text
 
