@@ -5,7 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leakmagic.analysis.graph import components, dominators, nearest, owners, totals_below
+from leakmagic.analysis.graph import (
+    components,
+    dominators,
+    nearest,
+    on_cycles,
+    owners,
+    reachable,
+    reached_by,
+    search,
+    totals_below,
+)
 
 pytestmark = pytest.mark.fast
 seeded = settings(max_examples=200, derandomize=True, deadline=None)
@@ -70,3 +80,41 @@ def test_components_are_the_sets_that_reach_each_other(edges):
 
     pairs = [(a, b) for a in range(len(edges)) for b in range(len(edges))]
     assert [found[a] == found[b] for a, b in pairs] == [a in reach[b] and b in reach[a] for a, b in pairs]
+
+
+def random_graph(parents, others):
+    """The forest's edges and the others, as two arrays and as lists."""
+    pairs = [(parent, child) for child, parent in enumerate(parents) if parent >= 0]
+    pairs += [(source % len(parents), target % len(parents)) for source, target in others]
+    edges = [[target for source, target in pairs if source == vertex] for vertex in range(len(parents))]
+    return np.array(parents), *np.array(pairs, np.int64).reshape(-1, 2).T, edges
+
+
+PAIRS = st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99)), max_size=12)
+
+
+@seeded
+@given(FORESTS, PAIRS, st.lists(st.integers(0, 99), max_size=5))
+def test_each_vertex_has_the_bits_of_the_starts_that_reach_it(parents, others, picked):
+    *arrays, edges = random_graph(parents, others)
+    starts = {vertex % len(parents): 1 << bit for bit, vertex in enumerate(picked)}
+
+    groups, masks = reached_by(*arrays, starts)
+
+    vertices = range(len(parents))
+    expected = [sum(bit for start, bit in starts.items() if one in search(edges, [start])) for one in vertices]
+    assert [masks[group] for group in groups] == expected
+    assert reachable(*arrays, list(starts)).tolist() == list(map(bool, expected))
+
+
+@seeded
+@given(FORESTS, PAIRS, st.sets(st.integers(0, 20)))
+def test_every_cycle_is_found_and_those_through_a_marked_vertex_are_told_apart(parents, others, marked):
+    *arrays, edges = random_graph(parents, others)
+    component = components(edges)
+    cyclic = [one for one in range(len(parents)) if one in search(edges, edges[one])]
+
+    found, found_marked = on_cycles(*arrays, np.isin(np.arange(len(parents)), list(marked)))
+
+    assert {component[one] for one in found} == {component[one] for one in cyclic}
+    assert {component[one] for one in found_marked} == {component[one] for one in cyclic if one in marked}
