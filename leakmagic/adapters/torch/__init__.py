@@ -8,6 +8,7 @@ from typing import Any
 
 from leakmagic.adapters.torch import compiles, devices, operators, threads
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
+from leakmagic.adapters.torch.scripts import Scripts
 from leakmagic.adapters.torch.steps import TorchSteps
 from leakmagic.adapters.torch.storages import STORAGE_OVERHEAD, DeviceMemory, Storages
 from leakmagic.adapters.torch.tensors import REFUSALS, TENSOR_OVERHEAD, Tensors
@@ -35,7 +36,7 @@ class Torch(Adapter):
     def __init__(self, module: Any) -> None:
         self._module = module
         self._storages, self._nodes = Storages(), Nodes(module)
-        self._tensors = Tensors(module, self._storages)
+        self._tensors, self._scripts = Tensors(module, self._storages), Scripts(module)
         self._wrappers: dict[int, bool] = {}
 
     def versions(self) -> dict[str, str]:
@@ -54,6 +55,8 @@ class Torch(Adapter):
             is_opaque = self._nodes.may_hide_saved(cls)
             parts, extra = self._nodes.reader(cls), NODE_BYTES - object.__sizeof__(object())
             return Layout(Family.NODE, Mode.ITEMS, extra=extra, parts=parts, is_opaque=is_opaque)
+        if self._scripts.is_script_class(cls):
+            return Layout(parts=self._scripts.parts)
         return Layout() if cls is self._module.device or cls is self._module.dtype else None
 
     @contextmanager
