@@ -18,7 +18,7 @@ PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 OLD_KERNEL = "ipykernel==6.17.*"
 # These three test size, not versions, and would take a quarter of the time. `-- -k ""` brings them back.
 NOT_SLOW = "not (a_million_deep or keeps_slowing or repeated_checks)"
-PYTEST_OPTIONS = ("-n", "2", "--ignore=tests/test_browser.py", "-m", "not cases and not install", "-k", NOT_SLOW)
+PYTEST_OPTIONS = ("-n", "2", "--ignore-glob=*browser.py", "-m", "not cases and not install", "-k", NOT_SLOW)
 
 
 def candidates(version: str) -> Iterator[Path]:

@@ -1,16 +1,10 @@
-"""%leakwhy, and the panel's look at the live heap."""
+"""%leakwhy: its paths, and what its statements free."""
 
-import gc
 import re
-import weakref
 
 import pytest
 from IPython.core.error import UsageError
 from support import PNG_SIGNATURE, needs_torch
-
-from leakmagic import adapters
-from leakmagic.heap.handle import handles_along
-from leakmagic.heap.inspector import Inspector
 
 
 def paths(text):
@@ -52,8 +46,10 @@ def test_every_independent_path_is_shown_and_cutting_them_frees_it(shell, why, t
 
 def test_temporary_and_bad_expressions(shell, why):
     assert "No name leads to it" in why("", "[1, 2]")
-    with pytest.raises(UsageError, match="NameError"):
-        shell.run_line_magic("leakwhy", "nope")
+    shell.run_cell("def broken(): return nope")
+    for expression, error in (("broken()", "NameError"), ("broken.nope", "AttributeError"), ("1 +", "SyntaxError")):
+        with pytest.raises(UsageError, match=error):
+            shell.run_line_magic("leakwhy", expression)
 
 
 @needs_torch
@@ -96,7 +92,7 @@ alias = {"view": shared[:1]}
 
     text = kernel.ok("%leakwhy").displays[0]["text/plain"]
 
-    rows = re.findall(r"^\d+\. (.*)\n +(\S+ MB).*\n +to let go: +(.*)", text, re.MULTILINE)
+    rows = re.findall(r"^\d+\. (.*)\n +(\S+ MB).*((?:\n +to let go: .*)+)", text, re.MULTILINE)
     assert [row[:2] for row in rows[:4]] == [
         ("alone", "50 MB"),
         ("shared, alias", "40 MB"),
@@ -104,7 +100,7 @@ alias = {"view": shared[:1]}
         ("Out[3]", "20 MB"),
     ]
     for left, (*_, statement) in zip(([20, 30, 40], [20, 30], [20], []), rows, strict=False):
-        kernel.ok(statement)
+        kernel.ok("\n".join(re.findall(r"to let go: +(.*)", statement)))
         assert kernel.ok("print(sorted(alive))").stdout == f"{left}\n"
 
 
@@ -135,32 +131,8 @@ def test_holder_in_the_shells_own_state_is_named_and_can_be_released(kernel, cel
         kernel.run(cell)
 
     text = kernel.ok("%leakwhy probe()").displays[0]["text/plain"]
-    for statement in set(re.findall(r"to let go: +(.*)", text)):
+    for statement in re.findall(r"to let go: +(.*)", text):
         kernel.ok(statement)
 
     assert path in paths(text)
     assert kernel.ok("print(probe())").stdout == "None\n"
-
-
-class Thing:
-    pass
-
-
-def test_inspector_walks_both_ways_and_keeps_nothing_alive():
-    inspector = Inspector(lambda filename: None, {}, adapters.loaded, lambda: 2**40)
-    kept, other = [Thing()], Thing()
-    other.favourite = kept[0]
-    kept[0].payload = bytes(5000)
-    probe = weakref.ref(kept[0])
-    handle = handles_along([("kept", kept), ("[-1]", kept[0])])[-1]
-
-    view = inspector.look(handle)
-
-    assert sorted(one.text for one in view.referrers) == ["Thing  .favourite", "list, 1 item  [0]"]
-    assert [one.text for one in view.contents] == [".payload  bytes, 5.04 kB"]
-    assert inspector.look(view.contents[0].handle).description == "bytes, 5.04 kB"
-    kept.clear()
-    del other
-    gc.collect()
-    assert probe() is None
-    assert inspector.look(handle) is None

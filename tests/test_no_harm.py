@@ -20,17 +20,18 @@ from leakmagic.targets.cell import Cell
 
 SHELL = """
         from IPython.core.interactiveshell import InteractiveShell
-        from leakmagic.heap.handle import handles_along
+        from leakmagic.heap.handle import Handle, Query
         from leakmagic import adapters
         from leakmagic.heap.inspector import Inspector
         shell = InteractiveShell.instance()
         shell.run_line_magic("load_ext", "leakmagic")
 
-        def drill(obj, levels):
+        def drill(name, levels):
             inspector = Inspector(lambda filename: None, shell.user_ns, adapters.loaded, lambda: 2**40)
-            handles = handles_along([("start", obj)])
+            variables = inspector.look(Handle(), Query(text=name)).contents.rows
+            handles = [next(one.handle for one in variables if one.reference == name)]
             for _ in range(levels):
-                handles = [one.handle for handle in handles[:6] for one in inspector.look(handle).contents]
+                handles = [one.handle for handle in handles[:6] for one in inspector.look(handle).contents.rows]
 """
 
 
@@ -42,7 +43,7 @@ def test_million_node_chain_can_be_freed_after_a_look(tmp_path, stage):
         grow = "for _ in range({{}}): total = total + 1"
         shell.run_cell(grow.format({1_000_000 * (stage == "before")}))
         shell.run_cell("%%leakcheck -n 3 -w 1\\n" + grow.format({1 if stage == "before" else 250_000}))
-        drill(shell.user_ns["total"], 1)
+        drill("total", 1)
         shell.run_cell("%leakwhy")
         shell.run_cell("del total; print('freed')")
     """
@@ -106,7 +107,7 @@ def test_list_nested_a_million_deep(tmp_path):
     source = f"""{SHELL}
         shell.run_cell("nest = []\\nfor _ in range(700_000): nest = [nest]")
         shell.run_cell("%%leakcheck -n 4 -w 0\\nfor _ in range(75_000): nest = [nest]")
-        drill(shell.user_ns["nest"], 1)
+        drill("nest", 1)
         shell.run_cell("%leakwhy")
         shell.run_cell("del nest; print('freed')")
     """
@@ -172,7 +173,7 @@ def test_no_code_of_the_users_objects_runs(tmp_path):
         shell.run_cell({SPIES!r}).raise_error()
         shell.run_cell_magic("leakcheck", "-n 8 --export a.html", {SPIED_CELL!r})
         for name in ("kept", "keyed", "owner", "old"):
-            drill(shell.user_ns[name], 2)
+            drill(name, 2)
             shell.run_line_magic("leakwhy", name)
         shell.run_line_magic("leakwhy", "")
         print(sorted(set(shell.user_ns["calls"])))

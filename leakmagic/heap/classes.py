@@ -32,6 +32,10 @@ def class_sizes(cls: type) -> tuple[int, int]:
     return _TYPE["__basicsize__"].__get__(cls), _TYPE["__itemsize__"].__get__(cls)
 
 
+def takes_weak_references(cls: type) -> bool:
+    return bool(_TYPE["__weakrefoffset__"].__get__(cls))
+
+
 def class_module(cls: type) -> str:
     try:
         module = _TYPE["__module__"].__get__(cls)

@@ -44,6 +44,7 @@ class Step(NamedTuple):
 
 
 ENTRY_VIAS = (Via.INDEX, Via.KEY, Via.MEMBER, Via.EACH)
+NAMED_VIAS = (Via.ATTRIBUTE, Via.CLOSURE, Via.LOCAL)
 OWN_DICT = Step(Via.ATTRIBUTE, "__dict__")
 Link = tuple[Step, Any]
 

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from leakmagic.heap.handle import Handle, handles_along
 from leakmagic.heap.interpreter import referents, struct_words
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.libraries import package_of, with_version
-from leakmagic.heap.links import LONGEST_LINK, OWN_DICT, Step, Via, bare_links, links
+from leakmagic.heap.links import LONGEST_LINK, NAMED_VIAS, OWN_DICT, Step, Via, bare_links, links
 from leakmagic.heap.origin import is_library, is_users_class, is_users_module
 from leakmagic.heap.paths import Path, excerpt
 from leakmagic.heap.roots import Root, Tier
@@ -38,6 +38,10 @@ class Route(NamedTuple):
     nodes: list[int]
     is_users: bool = True
 
+    def stops(self) -> list[tuple[str, int]]:
+        """The root's name and each reference, with the node that it leads to."""
+        return [(text.removeprefix(" → "), self.nodes[taken]) for text, taken in self.path.segments()]
+
 
 class Entry(NamedTuple):
     """An entry of a container. A small one is no node."""
@@ -51,6 +55,11 @@ class Entry(NamedTuple):
 def type_counts(objects: Sequence[object], most: int) -> list[tuple[str, int]]:
     """objgraph's table. It asks each class for its name, which a metaclass could answer, so those are left out."""
     return list(objgraph.most_common_types(most, objects, filter=lambda obj: type(type(obj)) is type))
+
+
+def spell_root(root: Root) -> str:
+    is_spellable = root.scope is None or root.code or root.name.isidentifier()
+    return root.name if is_spellable else f"globals()[{excerpt(root.name)!r}]"
 
 
 class Names:
@@ -79,6 +88,26 @@ class Names:
         adapter = self._reader.kind(obj).adapter
         found = (self.snapshot.find(id(storage)) for storage in (adapter.sharers(obj) if adapter else ()))
         return [node for node in found if node is not None]
+
+    def instances(self, span: range) -> tuple[Integers, Integers]:
+        """Those whose classes are in the span too, and these classes. The walk has only the first such edge of each."""
+        nodes = np.arange(span.start, span.stop)
+        classes = self.snapshot.find_all(map(id, map(type, islice(self._objects, span.start, span.stop))))
+        is_inside = (classes >= span.start) & (classes < span.stop)
+        return nodes[is_inside], classes[is_inside]
+
+    def mistaken_for_garbage(self) -> list[int]:
+        """The uncollected nodes that a live object holds."""
+        span, found = self.snapshot.spans[Tier.UNCOLLECTED], list[int]()
+        holders, seen = self.snapshot.unentered, set[int]()
+        while holders:
+            children = {id(child): child for child in referents(*holders) if id(child) not in seen}
+            seen.update(children)
+            nodes = self.snapshot.find_all(children).tolist()
+            found += (node for node in nodes if node in span)
+            # Only what the walk has left out needs following here.
+            holders = [one for one, node in zip(children.values(), nodes, strict=True) if node < 0]
+        return found
 
     def entry_noun(self, node: int) -> str:
         return labels.entry_noun(self._reader, self._objects[node])
@@ -163,7 +192,12 @@ class Names:
         return name in attributes(self._objects[node])
 
     def handles(self, stops: Sequence[tuple[str, int]]) -> list[Handle]:
-        return handles_along([(text, self._objects[node]) for text, node in stops])
+        """A handle must start at a root. For what C code holds, the way from there is put before the stops."""
+        lead = list(stops[:1])
+        if stops and stops[0][1] in self.snapshot.spans.get(Tier.UNNAMED, ()):
+            lead = self.route(stops[0][1]).stops()
+        objects = [(text, self._objects[node]) for text, node in (*lead, *stops[1:])]
+        return handles_along(self._reader, objects)[len(lead) - 1 :]
 
     def steps_to(self, node: int, others: Sequence[int]) -> dict[int, Step]:
         """The best name by which a node refers to each of the others, for those that have one."""
@@ -191,9 +225,7 @@ class Names:
             is_plain = self._reader.is_container(self._objects[nodes[at]]) and not attributes(self._objects[nodes[at]])
             ahead = ahead[: 1 if is_plain else [*passes, False].index(False) + 1]
             steps = self.steps_to(nodes[at], ahead)
-            named = [
-                n for n, one in enumerate(ahead) if one in steps and steps[one].via in (Via.ATTRIBUTE, Via.CLOSURE)
-            ]
+            named = [n for n, one in enumerate(ahead) if one in steps and steps[one].via in NAMED_VIAS]
             jump = max(named, default=0)
             # Another thread may have dropped the reference since the walk.
             yield steps.get(ahead[jump], Step(Via.MEMBER)), ahead[jump]
@@ -214,8 +246,7 @@ class Names:
         steps = [step for step, _ in pairs]
         if root.is_namespace and steps and steps[0].via is Via.KEY:
             steps[0] = Step(Via.ATTRIBUTE, str(steps[0].key))
-        is_spellable = root.scope is None or root.code or root.name.isidentifier()
-        name = root.name if is_spellable else f"globals()[{excerpt(root.name)!r}]"
+        name = spell_root(root)
         if root.tier is Tier.UNNAMED:
             name = f"(unnamed {self.name(nodes[0])})"
         is_users = root.tier in (Tier.USER, Tier.FRAME, Tier.REBOUND, Tier.SHOWN) or (

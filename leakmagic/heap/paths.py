@@ -10,7 +10,7 @@ LONGEST_PATH = 200
 _LONGEST_EXCERPT = 40
 _SPACE = re.compile(r"\s")  # compiled between runs, it would make re's cache grow
 # nn.Module files these under its own names; users write `model.fc.weight`.
-_MODULE_TABLES = [Step(Via.ATTRIBUTE, name) for name in ("_modules", "_parameters", "_buffers")]
+MODULE_TABLES = [Step(Via.ATTRIBUTE, name) for name in ("_modules", "_parameters", "_buffers")]
 
 
 class Path(NamedTuple):
@@ -27,7 +27,7 @@ class Path(NamedTuple):
         pieces = [(self.root, 0)]
         for taken, step in enumerate(self.steps, 1):
             text = spell_step(step)
-            if taken > 1 and self.steps[taken - 2] in _MODULE_TABLES and step.via in (Via.KEY, Via.EACH):
+            if taken > 1 and self.steps[taken - 2] in MODULE_TABLES and step.via in (Via.KEY, Via.EACH):
                 pieces.pop()
                 name = "*" if step.via is Via.EACH else excerpt(str(step.key))
                 text = f"[{name}]" if name.isdigit() else f".{name}"
@@ -51,6 +51,8 @@ def common_path(paths: Sequence[Path]) -> Path:
 
 def spell_step(step: Step) -> str:
     match step.via:
+        case Via.ATTRIBUTE if step.key.isdigit():  # a layer of a Sequential
+            return f"[{excerpt(step.key)}]"
         case Via.ATTRIBUTE:
             return f".{excerpt(step.key)}"
         case Via.INDEX:

@@ -47,6 +47,8 @@ class Snapshot:
         """By node."""
         self.aliases: list[Root] = []
         """Roots whose values had been reached already."""
+        self.unentered: list[Any] = []
+        """Live objects that the walk has passed over. What only they hold is among the uncollected, yet no garbage."""
         self.spans: dict[Tier, range] = {}
         """Each tier's nodes."""
         self.nodes: Any = None
@@ -84,6 +86,11 @@ class Snapshot:
         order, ordered = self._by_address
         at = int(ordered.searchsorted(np.uint64(address)))
         return int(order[at]) if at < len(order) and int(ordered[at]) == address else None
+
+    def find_all(self, addresses: Iterable[int]) -> Integers:
+        """-1 for each that is no node's."""
+        order, ordered = self._by_address
+        return np.append(order, -1)[positions(ordered.view(np.int64), np.fromiter(addresses, np.int64))]
 
     @cached_property
     def _by_address(self) -> tuple[Integers, Any]:
@@ -170,7 +177,7 @@ class Heap:
                     return use(snapshot)
                 finally:
                     self.walker.end()
-                    snapshot.roots, snapshot.aliases = {}, []
+                    snapshot.roots, snapshot.aliases, snapshot.unentered = {}, [], []
 
         return pinning_nothing(look)
 
@@ -201,6 +208,7 @@ class _Walk:
 
     def __init__(self, heap: Heap, snapshot: Snapshot, since: list[object] | None) -> None:
         self._since = since
+        self._held: list[Any] = []
         self._unheld: list[Any] = []
         self._heap, self._walker, self._snapshot, self._reader = heap, heap.walker, snapshot, heap.reader
         self._claimed: dict[Tier, list[Root]] = defaultdict(list)
@@ -234,6 +242,8 @@ class _Walk:
                 waiting[tier] += (root for root in held if root.name not in old)
             elif tier is Tier.UNCOLLECTED and self._since is not None:
                 waiting[tier].append(Root("garbage", tier, self._walker.unmarked(self._unheld)))
+                put_off = [root.value for roots in self._claimed.values() for root in roots]
+                self._snapshot.unentered = self._walker.unmarked(self._held) + put_off
             self._spread(tier, waiting.pop(tier, []), has_libraries=Tier.LIBRARY in tiers[: done + 1])
             self._snapshot.spans[tier] = range(first, len(self._snapshot.objects))
             if tier not in (Tier.OURS, Tier.GARBAGE):
@@ -319,6 +329,7 @@ class _Walk:
         is_held = counts - counts[-1] > known.searchsorted(addresses, "right") - known.searchsorted(addresses)
         held = [obj for obj in compress(unreached, is_held.tolist()) if not _is_no_holder(obj)]
         if self._since is not None:
+            self._held = list(compress(unreached, is_held.tolist()))
             self._unheld = list(compress(unreached[:-1], (~is_held).tolist()))
         streams = np.flatnonzero(np.isin(self._heap.array(walk.NODES)["kind"], list(self._reader.text_streams)))
         # Up to 3.11 a stream has lists of what was written.

@@ -1,6 +1,7 @@
 """`%leakwhy`: takes a snapshot from the kernel's names, and asks it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -10,6 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from leakmagic import adapters
 from leakmagic.counters import headroom
 from leakmagic.explain import largest, why
+from leakmagic.explain.shares import TIERS, Releases
 from leakmagic.faults import Faults, pinning_nothing
 from leakmagic.heap.classes import class_name
 from leakmagic.heap.inspector import Inspector
@@ -18,13 +20,12 @@ from leakmagic.heap.paths import excerpt
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap
-from leakmagic.ipython.namespace import barriers, held_values
+from leakmagic.ipython import namespace
 from leakmagic.render.drilldown import Look
 from leakmagic.report import Inventory
 from leakmagic.targets.cell import cell_names
 
-# What a library or a running function reaches is its own, whoever else does: no `del` would free it.
-_TIERS = (Tier.LIBRARY, Tier.FRAME, Tier.SHELL, Tier.USER)
+_Question = Callable[[Names, Releases, Any], Inventory]
 
 
 def inspector(shell: InteractiveShell) -> Look:
@@ -33,38 +34,55 @@ def inspector(shell: InteractiveShell) -> Look:
 
 def largest_holders(shell: InteractiveShell) -> Inventory:
     resident = psutil.Process().memory_info().rss
-    return _ask(shell, lambda names, releases: largest.inventory(names, releases, resident), None)
+    return pinning_nothing(
+        lambda: _ask(shell, lambda names, releases, _: largest.inventory(names, releases, resident), None)
+    )
 
 
 def why_alive(shell: InteractiveShell, expression: str) -> Inventory:
-    def ask() -> Inventory:
+    def question(names: Names, releases: Releases, target: object) -> Inventory:
+        return why.inventory(names, releases, excerpt(expression), target)
+
+    def ask() -> Inventory | str:
+        """Or a name in the expression that is not defined."""
         try:
-            target = shell.ev(expression)
+            code = compile(expression, "<string>", "eval")
+            target = eval(code, shell.user_global_ns, shell.user_ns)
         except Exception as error:
+            name = error.name if type(error) is NameError else None
+            if name is not None and name in code.co_names:
+                return str(name)
             raise UsageError(f"cannot evaluate {expression}: {class_name(type(error))}: {error}") from None
         if target is None:
             raise UsageError(f"{expression} is None, so there is nothing to look for")
-        return _ask(shell, lambda names, releases: why.inventory(names, releases, excerpt(expression), target), target)
+        return _ask(shell, question, target)
 
-    return pinning_nothing(ask)
+    if isinstance(answer := pinning_nothing(ask), Inventory):
+        return answer
+    found = largest_holders(shell)
+    note = f"If you deleted {answer} and its memory is still in use, it is with one of these."
+    return replace(found, title=f"{answer} is not defined. {found.title}", notes=(note, *found.notes))
 
 
-def _ask(shell: InteractiveShell, question: Callable[[Names, Mapping[str, str]], Inventory], wanted: Any) -> Inventory:
-    reader, releases = Reader(adapters.loaded, Faults()), dict[str, str]()
+def _ask(shell: InteractiveShell, question: _Question, wanted: Any) -> Inventory:
+    reader = Reader(adapters.loaded, Faults())
+    # Garbage is not collected but walked, since it holds things too. That takes a mark for where our own objects begin.
+    with reader.reading():
+        since: list[object] = []
+        try:
+            return _look(shell, reader, question, wanted, since)
+        except OverflowError:
+            raise UsageError("looking at this heap would take more memory than is free") from None
 
-    def roots() -> Iterator[Root]:
-        yield Root("get_ipython()", Tier.SHELL, shell, is_barrier=True)
-        for name, value, releases[name] in held_values(shell, reader):
-            yield Root(name, Tier.USER, value)
 
-    try:
-        return Heap(reader).look(
-            roots,
-            lambda snapshot: question(Names(snapshot, cell_names(shell)), releases),
-            room=headroom.host_free(),
-            tiers=_TIERS,
-            barriers=barriers(shell),
-            wanted=wanted,
-        )
-    except OverflowError:
-        raise UsageError("looking at this heap would take more memory than is free") from None
+def _look(shell: InteractiveShell, reader: Reader, question: _Question, wanted: Any, since: list[object]) -> Inventory:
+    roots, barriers, releases = namespace.read(shell)
+    return Heap(reader).look(
+        lambda: [*roots, Root("the question", Tier.GARBAGE, wanted)],
+        lambda snapshot: question(Names(snapshot, cell_names(shell)), releases, wanted),
+        room=headroom.host_free(),
+        tiers=TIERS,
+        barriers=barriers,
+        wanted=wanted,
+        since=since,
+    )

@@ -1,16 +1,77 @@
 """The part of the panel that walks the live heap, a level at a time. It keeps only handles."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
 
-from leakmagic.heap.handle import MOST_NEIGHBOURS, Handle, Neighbour, View
+from leakmagic.heap.handle import PAGE, Handle, Neighbour, Order, Page, Query, View
 from leakmagic.render.page import framed
 from leakmagic.render.parts import fold, html
 from leakmagic.render.wording import markup, printable
+from leakmagic.units import spell_bytes
 
-Look = Callable[[Handle], View | None]
+Look = Callable[[Handle, Query], View]
+
+_WIDEST_REFERENCE = 28
+_STYLE = """<style>
+.lm-inspector .lm-row.jupyter-button { width: auto; height: 22px; margin: 0 2px; padding: 0 6px; flex: none;
+  text-align: left; white-space: pre; font: 12px/22px var(--jp-code-font-family, ui-monospace, monospace);
+  background: none; box-shadow: none; border-bottom: 1px solid rgba(128, 128, 128, .2); }
+.lm-inspector .lm-row.jupyter-button:hover { background: rgba(128, 128, 128, .15); }
+.lm-inspector button.jupyter-button:focus-visible { outline: 2px solid #2f7fd0 !important; outline-offset: -2px; }
+.lm-inspector .widget-toggle-buttons .widget-toggle-button { width: auto; }
+.lm-inspector .widget-dropdown select { min-width: 0; text-overflow: ellipsis; }
+</style>"""
+
+
+def _button(description: str, on_click: Callable[[], None], icon: str = "") -> Any:
+    button = widgets.Button(description=description, icon=icon, layout={"width": "auto", "flex": "none"})
+    button.on_click(lambda _: on_click())
+    return button
+
+
+def _bar(*children: Any) -> Any:
+    return widgets.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
+
+
+class _List:
+    """A page of neighbours. Each is a button, since a notebook takes the arrow keys from a list box."""
+
+    def __init__(self, go_to: Callable[[Handle], None], turn_to: Callable[[int], None]) -> None:
+        self._go_to, self._page = go_to, Page()
+        self._caption, self._rows = html(flex="1 1 auto"), widgets.VBox()
+        self._previous = _button("Previous", lambda: turn_to(self._page.start - PAGE))
+        self._next = _button("Next", lambda: turn_to(self._page.start + PAGE))
+        self.widget = widgets.VBox([_bar(self._caption, self._previous, self._next), self._rows])
+
+    def show(self, caption: str, page: Page) -> None:
+        self._page, end = page, page.start + len(page.rows)
+        count = f"{page.start + 1:,} to {end:,} of {page.total:,}" if page.total > PAGE else str(page.total or "none")
+        self._caption.value = framed(f'<b>{caption}</b> <span class="lm-faint">{count}</span>')
+        for button, is_possible in ((self._previous, page.start > 0), (self._next, end < page.total)):
+            button.disabled, button.layout.display = not is_possible, None if page.total > PAGE else "none"
+        # Buttons are kept and hidden: the focus stays where it is, and the panel finds them all when it closes.
+        missing = range(len(self._rows.children), len(page.rows))
+        self._rows.children += tuple(_button("", partial(self._choose, at)).add_class("lm-row") for at in missing)
+        lines = _lines(page.rows)
+        for at, button in enumerate(self._rows.children):
+            button.description = button.tooltip = lines[at] if at < len(lines) else ""
+            button.layout.display = None if at < len(lines) else "none"
+
+    def _choose(self, at: int) -> None:
+        if at < len(self._page.rows):  # a click can arrive after the page has changed
+            self._go_to(self._page.rows[at].handle)
+
+
+def _lines(rows: Sequence[Neighbour]) -> list[str]:
+    width = min(_WIDEST_REFERENCE, max((len(row.reference) for row in rows), default=0))
+    has_sizes = any(row.retained is not None for row in rows)
+    sizes = [f"{'' if row.retained is None else spell_bytes(row.retained):>8}  " * has_sizes for row in rows]
+    return [
+        printable(f"{size}{row.reference:{width}}  {row.description}") for size, row in zip(sizes, rows, strict=True)
+    ]
 
 
 class DrillDown:
@@ -18,62 +79,90 @@ class DrillDown:
 
     def __init__(self, look: Look) -> None:
         self._look = look
-        self._visited: list[Handle] = []
-        self._choices: dict[Any, Sequence[Handle]] = {}
-        self._path = widgets.Dropdown(description="On the path", layout={"flex": "1 1 auto", "width": "auto"})
-        self._referrers, self._contents = (widgets.Select(rows=7, layout={"width": "auto"}) for _ in range(2))
-        self._captions = {self._referrers: html(), self._contents: html()}
+        self._visited: list[tuple[Handle, Query]] = []
+        self._starts: list[Handle] = []
+        self._is_updating = False
+        self._back = _button("Back", self._go_back, "arrow-left")
+        self._path = widgets.Dropdown(description="Go to", layout={"flex": "1 1 200px", "min_width": "0"})
+        self._order = widgets.ToggleButtons(options=[order.value for order in Order], description="Sort by")
+        self._filter = widgets.Text(placeholder="Filter by name or type", continuous_update=False)
+        for control in (self._path, self._order):
+            control.style.description_width = "initial"
         self._status = html()
-        back = widgets.Button(description="Back", icon="arrow-left", layout={"width": "auto"})
-        back.on_click(self._go_back)
-        columns = [
-            widgets.VBox([caption, choice], layout={"flex": "1 1 300px", "min_width": "0"})
-            for choice, caption in self._captions.items()
-        ]
-        lists = widgets.HBox(columns, layout={"flex_flow": "row wrap"})
-        self.widget = fold("Inspect the live heap", widgets.HBox([self._path, back]), self._status, lists)
-        self.widget.observe(self._show, "selected_index")
-        for choice in (self._path, self._referrers, self._contents):
-            choice.observe(self._choose, "index")
+        self._referrers = _List(self._go_to, lambda start: self._ask(referrers=start))
+        self._contents = _List(self._go_to, lambda start: self._ask(contents=start))
+        self._arranging = _bar(self._order, self._filter)
+        self.widget = fold(
+            "Inspect the live heap",
+            _bar(self._back, _button("Refresh", self._show, "refresh"), self._path),
+            self._status,
+            self._referrers.widget,
+            self._contents.widget,
+            self._arranging,
+            html(_STYLE, display="none"),
+        )
+        self.widget.add_class("lm-inspector")
+        self.widget.observe(lambda _: self._show(), "selected_index")
+        self._path.observe(self._choose_start, "index")
+        for control in (self._order, self._filter):
+            control.observe(self._arrange, "value")
 
     def start_from(self, handles: Sequence[Handle]) -> None:
         self.widget.layout.display = None if handles else "none"
-        self._visited = list(handles[:1])
-        self._offer(self._path, [Neighbour(handle.name, handle) for handle in handles], 0 if handles else None)
+        self._starts = [*handles, Handle()]
+        self._visited = [(handle, Query()) for handle in handles[:1]]
+        self._is_updating = True
+        # Numbered, since a list with two equal labels cannot tell which was chosen.
+        self._path.options = [f"{n}. {printable(handle.name)}" for n, handle in enumerate(self._starts, 1)]
+        self._is_updating = False
         self._show()
 
-    def _offer(self, choice: Any, neighbours: Sequence[Neighbour], index: int | None = None) -> None:
-        self._choices[choice] = ()  # so that the change is not taken for the user's
-        choice.index = None
-        # Numbered, since a list with two equal labels cannot tell which was chosen.
-        choice.options = [f"{n}. {printable(one.text)}" for n, one in enumerate(neighbours[:MOST_NEIGHBOURS], 1)]
-        choice.index = index
-        self._choices[choice] = [one.handle for one in neighbours]
+    def _choose_start(self, change: Any) -> None:
+        if not self._is_updating and change.new is not None:
+            self._go_to(self._starts[change.new])
 
-    def _choose(self, change: Any) -> None:
-        if (handles := self._choices.get(change.owner)) and change.new is not None:
-            self._visited.append(handles[change.new])
-            self._show()
+    def _arrange(self, _: object) -> None:
+        if not self._is_updating:
+            self._ask(order=Order(self._order.value), text=self._filter.value, contents=0)
 
-    def _go_back(self, _: object) -> None:
+    def _go_to(self, handle: Handle) -> None:
+        self._visited.append((handle, Query(Order(self._order.value))))
+        self._show()
+
+    def _ask(self, **changes: Any) -> None:
+        handle, query = self._visited[-1]
+        self._visited[-1] = handle, query._replace(**changes)
+        self._show()
+
+    def _go_back(self) -> None:
         del self._visited[max(1, len(self._visited) - 1) :]
         self._show()
 
-    def _show(self, _: object = None) -> None:
+    def _show(self) -> None:
         """Only while open: a look costs a scan of the heap."""
         if self.widget.selected_index is None or not self._visited:
             return
-        handle = self._visited[-1]
-        view = self._look(handle) or View("gone: it has been freed, or is no longer there", [], [])
+        handle, query = self._visited[-1]
+        self._is_updating = True
+        self._path.index = next((at for at, start in enumerate(self._starts) if start is handle), None)
+        self._order.value, self._filter.value = query.order.value, query.text
+        self._is_updating = False
+        self._back.disabled = len(self._visited) == 1
+        self._say(handle.name, "", ["Looking…"])
+        view = self._look(handle, query)
+        self._say(view.name, view.description, view.notes)
+        self._referrers.show("Held by", view.referrers)
+        self._contents.show("Holds, with retained sizes" if view.description else "Look instead at", view.contents)
+        for part, is_shown in (
+            (self._referrers.widget, view.description and handle.stops),
+            (self._contents.widget, view.contents.total or query.text),
+            (self._arranging, view.description and (view.contents.total > 1 or query.text)),
+        ):
+            part.layout.display = None if is_shown else "none"
+
+    def _say(self, name: str, description: str, notes: Sequence[str]) -> None:
+        described = f": <b>{markup(description)}</b>" if description else ""
         self._status.value = framed(
-            f"<p><code>{markup(handle.name)}</code> is now <b>{markup(view.description)}</b></p>"
-            f'<p class="lm-faint">{markup(view.retained)}</p>'
+            f'<div role="status"><p><code>{markup(name)}</code>{described}</p>'
+            f"<p>{markup(' '.join(notes)) or '&nbsp;'}</p></div>"
         )
-        lists = (
-            (self._referrers, "Held by (choose one to go there)", view.referrers),
-            (self._contents, "Holds", view.contents),
-        )
-        for choice, caption, neighbours in lists:
-            cut = f", the first {MOST_NEIGHBOURS}" if len(neighbours) > MOST_NEIGHBOURS else ""
-            self._captions[choice].value = framed(f'<span class="lm-faint">{caption}{cut}</span>')
-            self._offer(choice, neighbours)
