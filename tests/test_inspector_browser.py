@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reaso
 NAME = "a_store_with_a_name_so_long_that_it_would_push_the_buttons_aside_" * 3
 CELLS = [
     f"%load_ext leakmagic\nclass Row: pass\n{NAME} = rows = []\n"
-    "def row(size):\n    made = Row(); made.data = {'<b>$x$</b>': bytearray(size)}; return made\n"
+    "def row(size):\n    made = Row(); made.data = bytearray(size); return made\n"
     "rows += [row(10_000), row(5_000_000)]",
     "%%leakcheck -n 12\nrows.append(row(90_000))",
 ]
@@ -25,7 +25,7 @@ def test_sort_go_down_refresh_and_go_back_with_keys(tmp_path):
         lab.page.get_by_text("Inspect the live heap").click()
         inspector = lab.page.locator(".lm-inspector")
         status, refresh = inspector.get_by_role("status"), inspector.get_by_role("button", name="Refresh")
-        contents = inspector.locator(".lm-row:visible", has_text="  Row")
+        contents = inspector.locator(".lm-row:visible", has_text="B [")
 
         def press(button, key="Tab"):
             """Reach it with Tab or Shift+Tab, and press the space bar."""
@@ -40,7 +40,7 @@ def test_sort_go_down_refresh_and_go_back_with_keys(tmp_path):
         refresh.focus()
         press(inspector.get_by_role("button", name="Position"))
         expect(contents.first).to_contain_text("[0]")
-        press(contents.nth(1), "Shift+Tab")
+        press(contents.nth(1))
         expect(status).to_contain_text("[1]: Row")
         expect(status).to_contain_text("It alone keeps 5 MB alive")
 

@@ -11,6 +11,7 @@ import objgraph
 from leakmagic.analysis.graph import Integers, nearest, positions, totals_below
 from leakmagic.faults import Faults
 from leakmagic.heap import walk
+from leakmagic.heap.classes import attributes
 from leakmagic.heap.handle import PAGE, Handle, Neighbour, Order, Page, Query, View
 from leakmagic.heap.kinds import Adapter, Family, Mode
 from leakmagic.heap.labels import CellNames, one_line, short_name
@@ -63,7 +64,7 @@ def _view(names: Names, handle: Handle, query: Query) -> View:
         entries = [(spell_root(root), root.value) for root in _names(snapshot) if _is_a_variable(names, root)]
         retained = _Retained(snapshot, [value for _, value in entries])
         contents = _contents(names, handle, entries, retained, query)
-        return View(handle.name, "the names that cells have set", [], contents=contents)
+        return View(handle.name, "what each name keeps", [], contents=contents)
     place, has_moved, successor = locate(names, handle)
     if place is None:
         return _missing(names, handle, successor)
@@ -144,7 +145,8 @@ def _entries(names: Names, obj: Any) -> Iterator[tuple[str, Any]]:
     reader = names.snapshot.reader
     keys = dict.keys(obj) if reader.family(obj) is Family.DICT else ()
     plain_keys = {id(key) for key in keys if type(key) is str or type(key) is int}
-    seen, named = set[int](), set[Step]()
+    own = attributes(obj)
+    seen, named = {id(own)}, set[Step]()
     for step, child in references(names, obj):
         if step.via is Via.UNNAMED:
             is_hidden = id(child) in seen or type(child) is CellType

@@ -72,8 +72,8 @@ class LeakMagics(Magics):
     def leakwhy(self, line: str) -> None:
         """%leakwhy [EXPR]
 
-        Show every independent path that keeps the value of EXPR alive. Without EXPR, show what holds the
-        kernel's memory now, and the statement that frees each part. It frees nothing itself.
+        Show every independent path that keeps the value of EXPR, or the memory under it, alive. Without EXPR, show
+        what holds the kernel's memory now. Run the rows' statements in order to let go: it frees nothing itself.
         %leakexport then saves the diagram.
         """
         self._last = inventory = why_alive(self.shell, line.strip()) if line.strip() else largest_holders(self.shell)

@@ -84,21 +84,20 @@ class DrillDown:
         self._is_updating = False
         self._back = _button("Back", self._go_back, "arrow-left")
         self._path = widgets.Dropdown(description="Go to", layout={"flex": "1 1 200px", "min_width": "0"})
-        self._order = widgets.ToggleButtons(options=[order.value for order in Order], description="Sort by")
+        self._order = widgets.ToggleButtons(options=[order.value for order in Order])
         self._filter = widgets.Text(placeholder="Filter by name or type", continuous_update=False)
-        for control in (self._path, self._order):
-            control.style.description_width = "initial"
+        self._path.style.description_width = "initial"
         self._status = html()
         self._referrers = _List(self._go_to, lambda start: self._ask(referrers=start))
         self._contents = _List(self._go_to, lambda start: self._ask(contents=start))
-        self._arranging = _bar(self._order, self._filter)
+        self._arranging = _bar(html("Sort by"), self._order, self._filter)
         self.widget = fold(
             "Inspect the live heap",
             _bar(self._back, _button("Refresh", self._show, "refresh"), self._path),
             self._status,
             self._referrers.widget,
-            self._contents.widget,
             self._arranging,
+            self._contents.widget,
             html(_STYLE, display="none"),
         )
         self.widget.add_class("lm-inspector")

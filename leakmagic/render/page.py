@@ -69,9 +69,9 @@ def watches_html(report: Report, as_images: bool) -> str:
 
 def inventory_html(inventory: Inventory) -> str:
     rows = "".join(
-        f"<tr><td><code>{markup(one.path)}</code></td><td>{markup(one.detail)}</td>"
+        f"<tr><td>{number}. <code>{markup(one.path)}</code></td><td>{markup(one.detail)}</td>"
         f"<td><code>{'<br>'.join(map(markup, one.release.splitlines()))}</code></td></tr>"
-        for one in inventory.holdings
+        for number, one in enumerate(inventory.holdings, 1)
     )
     table = f'<table class="lm-left"><tr><th>Held by</th><th></th><th>To let go</th></tr>{rows}</table>' if rows else ""
     notes = _faint(*inventory.notes)
