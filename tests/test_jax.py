@@ -90,7 +90,7 @@ def test_leakwhy_counts_each_buffer_once_and_changes_nothing(kernel):
     title, rows = holdings(kernel, "why_alive(get_ipython(), 'one')")
 
     assert "jax.Array float32[100000], 400 kB" in title
-    assert rows["alias"] == rows["got"] == "shares its storage"
+    assert rows["alias"] == rows["got"] == "shares its storage; frees none of it yet"
     assert any(path.startswith("view.base") for path in rows)
     assert "deleted or donated" in holdings(kernel, "why_alive(get_ipython(), 'donated')")[0]
     assert "with no data" in holdings(kernel, "why_alive(get_ipython(), 'unfinished')")[0]
