@@ -4,6 +4,7 @@ import gc
 import json
 import random
 import re
+import weakref
 from itertools import cycle
 
 import pytest
@@ -185,11 +186,10 @@ def test_largest_part_is_weighed_with_what_it_holds(shell, run, cell, part):
     assert next(row for row in largest_holders(shell).holdings if "net" in row.path).detail.endswith(f" {part}")
 
 
-def test_one_smaller_holder_is_counted_in_the_singular(shell, run):
-    others = len(largest_holders(shell).holdings)
-    run(f"globals().update({{f'name{{n}}': blob() for n in range({13 - others})}})")
+def test_one_smaller_holder_is_counted_in_the_singular(kernel):
+    kernel.ok("globals().update({f'name{n}': bytes(1_000_000) for n in range(13)})")
 
-    assert largest_holders(shell).notes[-1].endswith("more, in 1 smaller holder.")
+    assert kernel.ok("%leakwhy").displays[0]["text/plain"].endswith("1 MB more, in 1 smaller holder.")
 
 
 def release(kernel, expression=""):
@@ -270,6 +270,19 @@ def test_weights_are_freed_by_asking_about_the_model(kernel):
 
         # A deleted name gets the list of what is large, and the bias is not.
         assert kernel.ok("print(sum(probe() is not None for probe in probes))").stdout == f"{int(bool(before))}\n", rows
+
+
+@needs_torch
+@pytest.mark.parametrize("expression", ["", "values", "tensor"])
+def test_tensor_keeps_the_array_that_it_is_made_from(shell, run, expression):
+    run("import numpy, torch; values = numpy.ones(500_000); tensor = torch.from_numpy(values[1:]); other = values + 1")
+    probe = weakref.ref(shell.user_ns["values"])
+
+    rows = (why_alive(shell, expression) if expression else largest_holders(shell)).holdings
+
+    assert run("\n".join(row.release for row in rows))
+    assert probe() is None
+    assert ("other" in shell.user_ns) is bool(expression)
 
 
 @needs_torch

@@ -20,7 +20,7 @@ from leakmagic.heap.roots import Tier
 from leakmagic.report import Box, Holding, Inventory
 from leakmagic.units import plural, spell_by_device, spell_bytes
 
-_MOST_ROWS = 12
+_MOST_STEPS, _MOST_OTHERS = 12, 4
 _MOST_NAMES = 4
 _DEEPEST_PART = 16
 # A library's code and tables are not the user's to free, and any kernel has some garbage. Only this much data is
@@ -41,14 +41,15 @@ class _Row(NamedTuple):
 def inventory(names: Names, releases: Releases, resident: int) -> Inventory:
     shares = Shares(names, releases)
     sizes, rows = shares.sizes(), list[_Row]()
-    for row in (*_steps(shares, sizes), *_kept_by_others(shares)):
+    steps, others = list(_steps(shares, sizes)), sorted(_kept_by_others(shares), key=lambda row: -row.size)
+    for row in steps[:_MOST_STEPS] + others[:_MOST_OTHERS]:
         at = len(rows)  # the largest first, but never before a row that it depends on
         while at and rows[at - 1].size < row.size and not rows[at - 1].freed.released & row.freed.needs:
             at -= 1
         rows.insert(at, row)
 
     drawing, holdings, name_boxes = Drawing(names), [], dict[str, int]()
-    for at, row in enumerate(rows[:_MOST_ROWS]):
+    for at, row in enumerate(rows):
         region = Region(names.snapshot, _nodes(shares, [row]))
         amount = spell_by_device(region.bytes_by_device())
         part, size = _largest_part(names, region)
@@ -69,15 +70,13 @@ def inventory(names: Names, releases: Releases, resident: int) -> Inventory:
                 name_boxes[name] = drawing.add(Box("name", name))
             drawing.connect(name_boxes[name], total, "")
 
-    notes = ["Run the statements from the top: each row counts what its own then free."] * any(
-        one.release for one in holdings
-    )
-    if not all(one.release for one in holdings):
+    notes = ["Run the statements from the top: each row counts what its own then free."] if steps else []
+    if others:
         notes.append("A row with no statement is held by a library, a running function or C code.")
-    if rest := rows[_MOST_ROWS:]:
+    if rest := steps[_MOST_STEPS:] + others[_MOST_OTHERS:]:
         more = spell_bytes(sum(row.size for row in rest))
         notes.append(f"Not listed: {more} more, in {plural(len(rest), 'smaller holder')}.")
-    counted = spell_by_device(Region(names.snapshot, _nodes(shares, rows)).bytes_by_device())
+    counted = spell_by_device(Region(names.snapshot, _nodes(shares, rows + rest)).bytes_by_device())
     title = f"Names hold {counted}; the process has {spell_bytes(resident)} resident"
     return Inventory(title, tuple(holdings), drawing.whole(), tuple(notes))
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
+from itertools import takewhile
 from operator import or_
 from typing import NamedTuple
 
@@ -59,7 +60,8 @@ def is_of_error(root: Root) -> bool:
 class Shares:
     """The nodes that no library keeps, in groups: each has those with the same holders."""
 
-    def __init__(self, names: Names, releases: Releases) -> None:
+    def __init__(self, names: Names, releases: Releases, asked: int | None = None) -> None:
+        """`asked` is a node that the question holds, so that it looks as if C code did."""
         self._names, self._releases = names, releases
         self.snapshot = snapshot = names.snapshot
         self._is_passing = np.zeros(len(snapshot.nodes), bool)
@@ -67,7 +69,11 @@ class Shares:
             self._is_passing[snapshot.spans[tier].start : snapshot.spans[tier].stop] = True
         first = snapshot.spans[Tier.USER].start
         self.nodes = nodes = first + np.flatnonzero(~self._is_passing[first:])
-        self.starts = [(root, node) for node, root in snapshot.roots.items() if root.tier not in PASSING]
+        self.starts = [
+            (root, node)
+            for node, root in snapshot.roots.items()
+            if root.tier not in PASSING and (node != asked or root.tier <= Tier.FRAME)
+        ]
         """The roots, with their nodes."""
         self.starts += [
             (root, node)
@@ -105,14 +111,16 @@ class Shares:
         return [name for name, text in self._releases.by_name.items() if self._bits[text] & mask]
 
     def edges_into(self, nodes: Integers) -> tuple[Integers, Integers]:
-        """As the snapshot's, but only those that last, and with those from the user's instances to their classes."""
+        """As the snapshot's, but only those that last, and with the two sorts that it leaves out."""
         snapshot, span = self.snapshot, self.snapshot.spans[Tier.USER]
         sources, targets = snapshot.edges_into(nodes)
+        borrowed = np.array(list(snapshot.borrowed.items()), np.int64).reshape(-1, 2).T
+        holders, held = np.concatenate([np.stack(self._names.instances(span)), borrowed], axis=1)
+        held = positions(nodes, held)
+        sources, targets = np.append(sources, holders[held >= 0]), np.append(targets, held[held >= 0])
         is_cleared = np.isin(snapshot.addresses[sources], np.array(list(self._releases.cleared), np.uint64))
         lasts = ~self._is_passing[sources] & ~(is_cleared & (nodes[targets] >= span.start))
-        instances, classes = self._names.instances(span)
-        classes = positions(nodes, classes)
-        return np.append(sources[lasts], instances[classes >= 0]), np.append(targets[lasts], classes[classes >= 0])
+        return sources[lasts], targets[lasts]
 
     def route(self, node: int, mask: int) -> Route:
         """The walk's, if that is from one of these holders. Or from the first of them that leads there."""
@@ -168,8 +176,8 @@ def prerequisites(freed: Freed, earlier: list[Freed]) -> str:
 
 
 def short_route(names: Names, root: Root, way: Sequence[int]) -> Route:
-    """Of a stretch of autograd nodes, the first and the last say enough."""
-    nodes = [node for at, node in enumerate(way) if not at or names.snapshot.family(node) is not Family.STORAGE]
+    """Of a stretch of autograd nodes, the first and the last say enough. A tensor stands for its storage."""
+    nodes = [way[0], *takewhile(lambda node: names.snapshot.family(node) is not Family.STORAGE, way[1:])]
     in_graph = [names.snapshot.family(node) is Family.NODE for node in nodes]
     nodes = [node for at, node in enumerate(nodes) if not (0 < at < len(nodes) - 1 and all(in_graph[at - 1 : at + 2]))]
     route = names.route_from(root, nodes)

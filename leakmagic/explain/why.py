@@ -43,8 +43,8 @@ class _Way(NamedTuple):
 
 
 def inventory(names: Names, releases: Releases, expression: str, target: object) -> Inventory:
-    snapshot, shares = names.snapshot, Shares(names, releases)
-    node, box = snapshot.find(id(target)), names.describe_object(target)
+    snapshot, node = names.snapshot, names.snapshot.find(id(target))
+    shares, box = Shares(names, releases, node), names.describe_object(target)
     # A tensor's memory stays for as long as any tensor shares it.
     own = [goal for goal in (node, *names.sharers(target)) if goal is not None]
     heap = _Heap(shares, own)
@@ -65,15 +65,15 @@ def inventory(names: Names, releases: Releases, expression: str, target: object)
         route = short_route(names, root, way)
         if (path := route.path.spell()) in rows:  # a frame has each variable twice, once its traceback was shown
             continue
-        is_shared = way[-1] != node and way[-1] in own
+        is_direct, is_shared = route.nodes[-1] == node, way[-1] in own
         held = sum(size for size, mask in zip(sizes, shares.masks, strict=True) if mask & shares.bit(root))
         part = f"holds {spell_bytes(held) if held >= NOTABLE else 'a part'} of it"
-        clauses = [] if way[-1] == node else ["shares its storage" if is_shared else part]
+        clauses = [] if is_direct else ["shares its storage" if is_shared else part]
         freed = shares.let_go(shares.bit(root))
         rows[path] = Holding(path, "; ".join(clauses + _effect(shares, root, freed, steps, sizes)), freed.statements)
         steps.append(freed)
         last = _draw(drawing, names, root, route, node)
-        if way[-1] != node:
+        if not is_direct:
             drawing.connect(last, end, "same storage" if is_shared else "part of", grows=True)
 
     holdings = list(rows.values())
@@ -126,12 +126,7 @@ class _Heap:
         """`own` are its node, and those of its storages."""
         self._snapshot = snapshot = shares.snapshot
         self._own, self._count, first = own, len(snapshot.nodes), snapshot.spans[Tier.USER].start
-        # A value that only the question holds looks as if C code did.
-        self._starts = [
-            (root, node)
-            for root, node in shares.starts
-            if root.tier is not Tier.GARBAGE and not (node in own[:1] and root.tier not in (Tier.USER, Tier.FRAME))
-        ]
+        self._starts = shares.starts
         sources, targets = shares.edges_into(np.arange(self._count))
         # Every function leads to its module, and many objects to a library's class. Those have names of their own.
         is_closed = np.zeros(self._count, bool)

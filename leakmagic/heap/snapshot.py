@@ -57,6 +57,8 @@ class Snapshot:
         self.sources: Any = None
         self.targets: Any = None
         """The other edges: from nodes, to addresses."""
+        self.borrowed: dict[int, int] = {}
+        """For each storage that is made from an array, that array. No edge shows that it keeps it alive."""
         self.users_kinds: list[int] = []
         self.remembered: dict[object, list[Integers]] = {}
         """The nodes of regions, which several stages ask for."""
@@ -374,11 +376,12 @@ def _count_shared_buffers_once(snapshot: Snapshot) -> None:
     """A tensor that is made from an array has no bytes of its own."""
     storages = snapshot.host_buffers(Family.STORAGE, _SHARED_BUFFER)
     if borrowers := {node: buffer for node, buffer in storages.items() if not buffer[2]}:
-        owned = np.array(sorted([(0, 0, True), *snapshot.host_buffers(Family.ARRAY, _SHARED_BUFFER).values()]))
+        arrays = snapshot.host_buffers(Family.ARRAY, _SHARED_BUFFER)
+        owned = np.array(sorted([(0, 0, -1), *((start, length, node) for node, (start, length, _) in arrays.items())]))
         for node, (address, size, _) in borrowers.items():
-            start, length, _ = owned[owned[:, 0].searchsorted(address, "right") - 1]
+            start, length, owner = owned[owned[:, 0].searchsorted(address, "right") - 1]
             if address < start + length:
-                row = snapshot.nodes[node]
+                row, snapshot.borrowed[node] = snapshot.nodes[node], int(owner)
                 snapshot.nodes["size"][node] -= size
                 snapshot.totals.by_signature[row["signature"], 1] -= size
                 snapshot.totals.by_type[row["kind"], 1] -= size
