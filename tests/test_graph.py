@@ -5,17 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leakmagic.analysis.graph import (
-    components,
-    dominators,
-    nearest,
-    on_cycles,
-    owners,
-    reachable,
-    reached_by,
-    search,
-    totals_below,
-)
+from leakmagic.analysis.graph import components, dominators, nearest, owners, search, totals_below
+from leakmagic.analysis.reach import on_cycles, reachable, reached_by
 
 pytestmark = pytest.mark.fast
 seeded = settings(max_examples=200, derandomize=True, deadline=None)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leakmagic.analysis.graph import Adjacency, Integers, on_cycles, positions, reached_by, search, trail
+from leakmagic.analysis.graph import Adjacency, Integers, positions, search, trail
+from leakmagic.analysis.reach import on_cycles, reached_by
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names, Route

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leakmagic.analysis.graph import Adjacency, Integers, positions, reachable, search, trail
+from leakmagic.analysis.graph import Adjacency, Integers, positions, search, trail
+from leakmagic.analysis.reach import reachable
 from leakmagic.explain.drawing import Drawing
 from leakmagic.explain.shares import (
     DATA,
