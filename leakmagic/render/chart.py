@@ -1,8 +1,9 @@
-"""A growth chart, as SVG that needs no script and takes its text colour from the page."""
+"""Charts of growth and of a peak, as SVG that needs no script and takes its text colour from the page."""
 
 import math
 from collections.abc import Iterator, Sequence
 
+from leakmagic.render import peak
 from leakmagic.render.wording import markup
 from leakmagic.report import Series
 from leakmagic.units import spell_bytes
@@ -18,6 +19,8 @@ _TITLES = {
     "watch": "Watched value",
 }
 _LONGEST_NAME = 26
+_LETTER, _BAR, _BAR_ROW, _TOTAL, _KEY = 6.7, 300, 20, 96, 115
+"""A code letter's width; the longest bar; a row's height; the room for a total, and for a role in the legend."""
 
 
 def _round_step(span: float, least: float) -> float:
@@ -82,7 +85,7 @@ def chart_svg(
     series = series[: len(_STYLES)]
     plot = _Plot(series, height, least_top, noun)
     title = title or _TITLES[plot.group]
-    parts = [f'<text x="2" y="12" font-weight="600" font-size="12">{markup(title)}</text>', *plot.axes(warmups)]
+    parts = [_heading(title), *plot.axes(warmups)]
     for index, (one, (colour, dashes)) in enumerate(zip(series, _STYLES, strict=False)):
         pen = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes or "none"}"'
         parts += plot.line(one, colour, pen)
@@ -90,8 +93,42 @@ def chart_svg(
         name = one.name if len(one.name) <= _LONGEST_NAME else "…" + one.name[1 - _LONGEST_NAME :]
         parts.append(f'<path d="M{x} {y}h20" {pen}/><text x="{x + 25}" y="{y + 4}">{markup(name)}</text>')
     total = plot.bottom + _AXIS + (len(series) + 1) // 2 * _LEGEND_ROW
+    return _svg(parts, WIDTH, total, title, ink)
+
+
+def peak_svg(bars: Sequence[peak.Bar], ink: str) -> str:
+    """A bar for each line, stacked by role."""
+    left = round(_LETTER * max(len(bar.label) for bar in bars)) + 14
+    width, parts = left + _BAR + _TOTAL, [_heading(peak.TITLE)]
+    for row, bar in enumerate(bars):
+        total = spell_bytes(bar.total) + " peak" * bar.is_peak
+        x, y, weight = float(left), _TOP + row * _BAR_ROW, ' font-weight="700"' * bar.is_peak
+        if bar.is_peak:
+            parts.append(f'<rect y="{y - 2}" width="{width}" height="{_BAR_ROW}" opacity=".1"/>')
+        font = 'font-family="ui-monospace, monospace" xml:space="preserve" style="white-space:pre"'
+        parts.append(f'<text x="2" y="{y + 12}" {font}{weight}>{markup(bar.label)}</text>')
+        for role, size, share in bar.segments:
+            name, colour = peak.ROLES[role]
+            box = f'x="{x:.1f}" y="{y}" width="{share * _BAR:.1f}" height="{_BAR_ROW - 4}" fill="{colour}"'
+            parts.append(f"<rect {box}><title>{name}: {spell_bytes(size)}</title></rect>")
+            x += share * _BAR
+        parts.append(f'<text x="{x + 6:.1f}" y="{y + 12}"{weight}>{total}</text>')
+    y = _TOP + len(bars) * _BAR_ROW + 6
+    for index, role in enumerate(peak.drawn_roles(bars)):
+        (name, colour), (row, column) = peak.ROLES[role], divmod(index, 3)
+        x, top = left + column * _KEY, y + row * _LEGEND_ROW
+        parts.append(f'<rect x="{x}" y="{top}" width="10" height="10" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 14}" y="{top + 9}">{name}</text>')
+    return _svg(parts, width, y + 2 * _LEGEND_ROW, peak.TITLE, ink)
+
+
+def _heading(title: str) -> str:
+    return f'<text x="2" y="12" font-weight="600" font-size="12">{markup(title)}</text>'
+
+
+def _svg(parts: Sequence[str], width: int, height: int, title: str, ink: str) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" class="lm-chart" role="img" aria-label="{markup(title)}" '
-        f'width="{WIDTH}" height="{total}" viewBox="0 0 {WIDTH} {total}" fill="currentColor" style="color:{ink}" '
+        f'width="{width}" height="{height}" viewBox="0 0 {width} {height}" fill="currentColor" style="color:{ink}" '
         f'font-family="system-ui, sans-serif" font-size="11">{"".join(parts)}</svg>'
     )

@@ -2,28 +2,24 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import graphviz
 
 from leakmagic.render import wording
+from leakmagic.render.dot import CODE_FONT, FAINT_INK, FIX_INK, FONT, INK, STRESS, label, text_rows
+from leakmagic.render.peak_dot import peak_label
 from leakmagic.report import Arrow, Box, Finding, Fold, Graph, Inventory, Report
 from leakmagic.units import plural
 
 _USUAL_BOXES = 40
-# What is drawn straight on the background has these colours, which style.css swaps for its theme's.
-INK, FAINT_INK, STRESS = "#1f2329", "#69707a", "#d1342b"
 _BOX_INK, _BOX_FAINT_INK = "#1f2328", "#4a5058"
-_FIX_INK = "#1d7039"
-# Graphviz measures text in one font and a browser draws it in another. These have like widths.
-_FONT, _CODE_FONT = "DejaVu Sans,Verdana,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
 _FEWEST_BOXES = 8
 _MOST_FINDINGS = 24
 _FINDINGS_PER_ROW = 3
 _WIDE_FAN = 6
-_WRAP = 56
 _MOST_FIX_ROWS = 10
 # Each kind has its own outline, so that colour is never the only sign.
 _LOOKS = {
@@ -58,35 +54,17 @@ class View(NamedTuple):
     """The box whose fold is open."""
 
 
-def _text(text: str) -> str:
-    """Graphviz expands \\N and its like even in HTML-like labels, and refuses an empty element."""
-    return wording.markup(text).replace("\\", "\\\\") or " "
-
-
-def _rows(
-    text: str, size: int, colour: str, bold: bool = False, font: str = _FONT, wrap: int = _WRAP, most: int = 4
-) -> list[str]:
-    lines = [_text(line) for line in textwrap.wrap(text, wrap, max_lines=most, placeholder=" …")]
-    style = f'POINT-SIZE="{size}" COLOR="{colour}" FACE="{font}"'
-    return [f"<FONT {style}>{f'<B>{line}</B>' if bold else line}</FONT>" for line in lines]
-
-
-def _label(rows: Iterable[str], align: str = "CENTER") -> str:
-    cells = "".join(f'<TR><TD ALIGN="{align}">{row}</TD></TR>' for row in rows) or "<TR><TD> </TD></TR>"
-    return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="1">{cells}</TABLE>>'
-
-
 def _box_label(box: Box) -> str:
-    details = [row for detail in box.details for row in _rows(detail, 10, _BOX_FAINT_INK, wrap=44)]
-    return _label(_rows(box.title, 13 if box.kind == "name" else 11, _BOX_INK, bold=True, wrap=44) + details)
+    details = [row for detail in box.details for row in text_rows(detail, 10, _BOX_FAINT_INK, wrap=44)]
+    return label(text_rows(box.title, 13 if box.kind == "name" else 11, _BOX_INK, bold=True, wrap=44) + details)
 
 
 def _arrow_look(arrow: Arrow) -> dict[str, str]:
     # Which input of a node it is helps nobody, and would crowd the picture.
     lines = [] if arrow.label.startswith(".next_functions") else arrow.label.split("\n")
-    rows = [row for line in lines for row in _rows(line, 10, STRESS if arrow.grows else INK, arrow.grows, wrap=32)]
+    rows = [row for line in lines for row in text_rows(line, 10, STRESS if arrow.grows else INK, arrow.grows, wrap=32)]
     look = {"color": STRESS, "penwidth": "2.6"} if arrow.grows else {"color": FAINT_INK}
-    return {**look, "label": _label((f" {row}" for row in rows), "LEFT")} if rows else look
+    return {**look, "label": label((f" {row}" for row in rows), "LEFT")} if rows else look
 
 
 def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> str:
@@ -111,14 +89,14 @@ def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> st
 
 
 def _caption(finding: Finding, number: str, report: Report | None, shown: int) -> str:
-    rows = _rows(f"{number}{finding.summary}", 13, INK, bold=True) + _rows(
+    rows = text_rows(f"{number}{finding.summary}", 13, INK, bold=True) + text_rows(
         wording.finding_amount(finding, report), 11, INK
     )
     for introduction, code in list(wording.blamed_lines(finding))[: 2 if finding.source_line else 1]:
-        rows += _rows(introduction, 10, FAINT_INK) + _rows(code, 11, INK, font=_CODE_FONT)
-    rows += _rows(f"Fix: {finding.advice}", 11, _FIX_INK, wrap=68, most=_MOST_FIX_ROWS)
-    rows += _rows(_left_out_text(finding._graph, shown), 10, FAINT_INK)
-    return _label(rows, "LEFT")
+        rows += text_rows(introduction, 10, FAINT_INK) + text_rows(code, 11, INK, font=CODE_FONT)
+    rows += text_rows(f"Fix: {finding.advice}", 11, FIX_INK, wrap=68, most=_MOST_FIX_ROWS)
+    rows += text_rows(_left_out_text(finding._graph, shown), 10, FAINT_INK)
+    return label(rows, "LEFT")
 
 
 def caption_lines(finding: Finding, report: Report | None) -> list[str]:
@@ -139,13 +117,13 @@ def _shown_boxes(graph: Graph, most: int = _USUAL_BOXES) -> int:
 
 def _legend(kinds: set[str]) -> str:
     cells = [
-        f'<TD BGCOLOR="{look["fillcolor"]}" COLOR="{look["color"]}" BORDER="1">{_rows(name, 10, _BOX_INK)[0]}</TD>'
+        f'<TD BGCOLOR="{look["fillcolor"]}" COLOR="{look["color"]}" BORDER="1">{text_rows(name, 10, _BOX_INK)[0]}</TD>'
         for kind, (name, look) in _LOOKS.items()
         if kind in kinds
     ]
     rows = ["".join(cells[start : start + 4]) for start in range(0, len(cells), 4)]
     meaning = "a thick arrow is the cause" if "line" in kinds else "an arrow means “holds”; a thick one is the cause"
-    key = f'<TD COLSPAN="4">{_rows(meaning, 10, FAINT_INK)[0]}</TD>'
+    key = f'<TD COLSPAN="4">{text_rows(meaning, 10, FAINT_INK)[0]}</TD>'
     body = "".join(f"<TR>{row}</TR>" for row in (*rows, key))
     return f'<<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="4">{body}</TABLE>>'
 
@@ -153,9 +131,9 @@ def _legend(kinds: set[str]) -> str:
 def _canvas() -> graphviz.Digraph:
     return graphviz.Digraph(
         "referrers",
-        graph_attr={"bgcolor": "white", "fontname": _FONT, "pad": "0.2", "nodesep": "0.3", "ranksep": "0.22"},
-        node_attr={"fontname": _FONT, "margin": "0.12,0.05", "height": "0.3"},
-        edge_attr={"fontname": _FONT, "arrowsize": "0.7"},
+        graph_attr={"bgcolor": "white", "fontname": FONT, "pad": "0.2", "nodesep": "0.3", "ranksep": "0.22"},
+        node_attr={"fontname": FONT, "margin": "0.12,0.05", "height": "0.3"},
+        edge_attr={"fontname": FONT, "arrowsize": "0.7"},
     )
 
 
@@ -191,7 +169,7 @@ def inventory_dot(inventory: Inventory, is_titled: bool = True) -> str:
     canvas = _canvas()
     canvas.attr(rankdir="LR", nodesep="0.15")
     if is_titled:
-        canvas.attr(labelloc="t", label=_label(_rows(inventory.title, 13, INK, True, wrap=80)))
+        canvas.attr(labelloc="t", label=label(text_rows(inventory.title, 13, INK, True, wrap=80)))
     _draw(canvas, inventory.graph, "box", len(inventory.graph.boxes))
     return str(canvas.source)
 
@@ -203,16 +181,21 @@ def captioned_dot(findings: Sequence[Finding], report: Report | None = None) -> 
     title = []
     if report:
         colour = STRESS if report.verdict == "leak" and not wording.is_minor(report) else INK
-        title = _rows(wording.verdict_label(report), 16, colour, bold=True) + _rows(
+        title = text_rows(wording.verdict_label(report), 16, colour, bold=True) + text_rows(
             wording.headline(report), 12, INK, wrap=72
         )
+    frame_look = {"shape": "box", "style": "rounded", "color": FAINT_INK, "margin": "0.25"}
+    if report and report.peak:
+        canvas.node("peak", peak_label(report.peak, report._run_unit), **frame_look)
     if not drawn:
-        canvas.node("verdict", _label(title), shape="box", style="rounded", color=FAINT_INK, margin="0.25")
+        canvas.node("verdict", label(title), **frame_look)
+        if report and report.peak:
+            canvas.edge("verdict", "peak", style="invis")
         return str(canvas.source)
     if len(findings) > len(drawn):
-        title += _rows(f"not drawn: {plural(len(findings) - len(drawn), 'smaller finding')}", 10, FAINT_INK)
+        title += text_rows(f"not drawn: {plural(len(findings) - len(drawn), 'smaller finding')}", 10, FAINT_INK)
     with canvas.subgraph(name="cluster_all") as page:
-        page.attr(label=_label(title) if title else "", peripheries="0")
+        page.attr(label=label(title) if title else "", peripheries="0")
         for index, finding in enumerate(drawn):
             # Left alone, clusters come in any order. So each row hangs from a hidden point, which hangs from the last.
             row, column = divmod(index, _FINDINGS_PER_ROW)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from leakmagic.render import diff, wording
-from leakmagic.render.chart import chart_svg
+from leakmagic.render import diff, peak, wording
+from leakmagic.render.chart import chart_svg, peak_svg
 from leakmagic.render.elements import STYLESHEET, image, scripted, started
 from leakmagic.render.viewer import finding_viewers, inventory_viewer
 from leakmagic.render.wording import markup
-from leakmagic.report import Finding, Inventory, Report, Series, TypeChange
+from leakmagic.report import CellLine, Finding, Inventory, Peak, Report, Series, TypeChange
 from leakmagic.units import run_noun, spell_bytes
 
 _CONTEXT_LINES = 5
@@ -87,6 +87,8 @@ def charts_html(
 
 
 def overview_html(report: Report, as_images: bool) -> str:
+    if report.peak and not report.findings:  # a flat line would only push the peak down
+        return ""
     if report.verdict == "clean":
         series = [one for one in report._series if one.group == "bytes"]
         return charts_html(
@@ -104,9 +106,9 @@ def _listing(rows: Iterable[tuple[str, str, str]]) -> str:
     return "<pre>" + "\n".join(lines) + "</pre>"
 
 
-def _source_html(finding: Finding, source: Sequence[str]) -> Iterator[str]:
-    blamed = finding.cell_line.line if finding.cell_line else 0
-    for index, (introduction, code) in enumerate(wording.blamed_lines(finding)):
+def _source_html(lines: Iterable[tuple[str, str]], in_cell: CellLine | None, source: Sequence[str]) -> Iterator[str]:
+    blamed = in_cell.line if in_cell else 0
+    for index, (introduction, code) in enumerate(lines):
         yield _faint(introduction)
         if index == 0 and 0 < blamed <= len(source):
             numbers = range(max(1, blamed - _CONTEXT_LINES), min(len(source), blamed + 2) + 1)
@@ -139,7 +141,7 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
     """All but the diagram."""
     amount = f'<span class="lm-faint lm-amount">{markup(wording.finding_amount(finding, report))}</span>'
     parts = [f'<p><b class="lm-title">{markup(finding.summary)}</b> {amount}</p>']
-    parts += _source_html(finding, report._source if report else ())
+    parts += _source_html(wording.blamed_lines(finding), finding.cell_line, report._source if report else ())
     parts.append(f'<p class="lm-fix"><b>Fix:</b> {markup(finding.advice)}</p>')
     parts += _diff_html(finding, report)
     if finding._chain:
@@ -155,6 +157,30 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
             )
         )
     return "".join(parts)
+
+
+def _parts_html(top: Peak) -> str:
+    parts, rest = peak.rows(top)
+    rows = "".join(
+        f'<tr><td>{spell_bytes(part.bytes)}</td><td><span style="color:{peak.ROLES[part.role][1]}">■</span>&nbsp;'
+        f"{peak.ROLES[part.role][0]}</td><td><code>{markup(part.path)}</code>"
+        f' <span class="lm-faint">{markup(part._detail)}</span></td></tr>'
+        for part in parts
+    )
+    return f'<p>{markup(peak.alive(top))}</p><table class="lm-left lm-parts">{rows}</table>{_faint(rest)}' * bool(parts)
+
+
+def _peak_html(report: Report, as_images: bool) -> str:
+    if not (top := report.peak):
+        return ""
+    badge = f'<b class="lm-verdict lm-{"leak" if top._error else "bounded"}">{peak.badge(top)}</b>'
+    title = f'<span class="lm-headline">{badge} {markup(peak.headline(top, report._run_unit))}</span>'
+    lines = "".join(_source_html(peak.lines(top), top.cell_line, report._source))
+    advice = "".join(f'<p class="lm-fix"><b>To lower it:</b> {markup(one)}</p>' for one in top.advice)
+    chart = peak_svg(bars, _GREY if as_images else "inherit") if (bars := peak.bars(top)) else ""
+    chart = image(chart, peak.TITLE) if chart and as_images else chart
+    columns = f'<div>{lines}{advice}</div><div class="lm-peak">{chart}{_parts_html(top)}</div>'
+    return f'<div class="lm-finding">{title}<div class="lm-columns">{columns}</div>{_faint(*top._notes)}</div>'
 
 
 def _types_html(changes: Sequence[TypeChange]) -> str:
@@ -181,7 +207,8 @@ def _body(report: Report, as_images: bool, offers_choice: bool = True) -> str:
     if offers_choice and len(report.findings) > 1:
         findings = f'<div class="lm-findings">{findings}</div>'
     types = _types_html(report._types) if report._types and report.verdict != "clean" else ""
-    return headline_html(report) + overview_html(report, as_images) + findings + watches_html(report, as_images) + types
+    asked_for = _peak_html(report, as_images) + watches_html(report, as_images)
+    return headline_html(report) + overview_html(report, as_images) + findings + asked_for + types
 
 
 def report_html(report: Report) -> str:
@@ -210,7 +237,8 @@ def live_html(report: Report) -> str:
     findings = "".join(
         f'<div class="lm-finding">{finding_html(one, report, True)}</div>' for one in report.findings[:3]
     )
-    return STYLESHEET + framed(headline_html(report) + overview_html(report, as_images=True) + findings)
+    overview = overview_html(report, as_images=True)
+    return STYLESHEET + framed(headline_html(report) + overview + findings + _peak_html(report, as_images=True))
 
 
 def document(subject: Report | Finding | Inventory) -> str:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from leakmagic.render import diff, wording
-from leakmagic.report import Finding, Inventory, Report
+from leakmagic.render import diff, peak, wording
+from leakmagic.report import Finding, Inventory, Peak, Report
+from leakmagic.units import spell_bytes
 
 _WIDEST_REFERENCE = 40
 
@@ -13,6 +14,8 @@ def report_text(report: Report) -> str:
     for number, finding in enumerate(report.findings, 1):
         title = f"{number}. {finding.summary}    {wording.finding_amount(finding, report)}"
         blocks.append([title, *(f"   {line}" for line in _details(finding, report))])
+    if report.peak:
+        blocks.append(_peak_lines(report.peak, report._run_unit))
     for watch in report._watches:
         rows = [f"   line {row.line}:  {row.code}    {wording.line_change(row)}" for row in watch.lines]
         blocks.append([f"watch {watch.expression}, {wording.watch_summary(watch)}", *rows])
@@ -55,3 +58,12 @@ def _details(finding: Finding, report: Report) -> Iterator[str]:
     if is_first and (changed := diff.changed_lines(finding, report)):
         yield from (f"  {line.sign} {line.code.expandtabs(4)}" for line in changed)
         yield f"  {diff.HOW_TO_APPLY}"
+
+
+def _peak_lines(top: Peak, unit: str) -> list[str]:
+    parts, rest = peak.rows(top)
+    rows = (f"  {spell_bytes(one.bytes):>7}  {peak.ROLES[one.role][0]:15}  {peak.holder(one)}" for one in parts)
+    lines = [f"{introduction}  {code}" for introduction, code in peak.lines(top)]
+    lines += filter(None, (peak.alive(top), *rows, rest and f"  {rest}"))
+    lines += (*(f"to lower it: {advice}" for advice in top.advice), *top._notes)
+    return [f"{peak.badge(top)}  {peak.headline(top, unit)}", *(f"   {line}".rstrip() for line in lines)]
