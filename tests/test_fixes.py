@@ -130,12 +130,15 @@ class Worker:
 
 
 @pytest.mark.parametrize(("setup", "cell", "fixed", "options"), EDITS)
-def test_offered_cell_ends_the_leak(check, setup, cell, fixed, options):
-    before = check(PLAIN + setup, cell, options)
+def test_offered_cell_ends_the_leak(kernel, setup, cell, fixed, options):
+    kernel.ok(PLAIN + setup)
+
+    before = kernel.check(cell, options)
     assert before.findings[0].fixed_cell == fixed, before
 
     # A holder that the cell does not reset keeps the graph that it has, as the advice says.
-    after = check("meter = Meter()" * ("meter." in cell), fixed, options)
+    kernel.ok("meter = Meter()" * ("meter." in cell))
+    after = kernel.check(fixed, options)
     assert after.verdict in ("clean", "bounded") or after.bytes_per_run < before.bytes_per_run / 10, after
 
 
@@ -166,8 +169,10 @@ def torch_refusal(cell, setup=""):
         torch_refusal("model[0].register_forward_hook(lambda *_, data=bytes(9000): None)"),
     ],
 )
-def test_no_cell_is_offered_that_computes_something_else_or_still_leaks(check, setup, cell):
-    report = check(PLAIN + setup, cell, "-n 5")
+def test_no_cell_is_offered_that_computes_something_else_or_still_leaks(kernel, setup, cell):
+    kernel.ok(PLAIN + setup)
+
+    report = kernel.check(cell, "-n 5")
 
     assert report.verdict == "leak", report
     assert [finding.fixed_cell for finding in report.findings] == [None] * len(report.findings), report

@@ -8,7 +8,7 @@ import numpy as np
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Source
+from leakmagic.analysis.growth import Growth, Place, Source
 from leakmagic.analysis.history import History
 from leakmagic.analysis.ledger import Ledger, balance
 from leakmagic.analysis.signatures import Changes
@@ -198,7 +198,8 @@ class Recorder:
         assessment = Assessment([*map(self.holders.with_limit, growths), *counted, *garbage])
         assessment = assessment.ignoring(self.holders.is_ignored)
         if not self.is_final:
-            self._measured = assessment.having(Shape.GROWING)
+            # What only C code holds may be a backlog, such as the kernel's messages, which drains by itself.
+            self._measured = [one for one in assessment.having(Shape.GROWING) if one.place is not Place.UNNAMED]
         gone = assessment.gone(self._measured)
         outcome.vanished = bool(gone)
         outcome.assessment = assessment.doubting(gone)

@@ -3,6 +3,7 @@
 import sys
 from functools import cached_property
 from types import CodeType, FunctionType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
 from leakmagic.heap.origin import is_library, is_our_code
 from leakmagic.heap.roots import Root, Tier
+
+
+class Function(NamedTuple):
+    """One that the user wrote."""
+
+    code: CodeType
+    shares_globals: bool
 
 
 class Variables:
@@ -43,7 +51,12 @@ class Variables:
         found = (members(cls)[name] for cls in mro(type(self._snapshot.objects[node])) if name in members(cls))
         return function.__code__ if type(function := next(found, None)) is FunctionType else None
 
-    def functions(self) -> list[CodeType]:
+    def functions(self, namespace: object) -> list[Function]:
+        """The user's. `namespace` has the globals of the code under test."""
         nodes = np.flatnonzero(self._snapshot.are(slice(None), Family.FUNCTION)).tolist()
-        codes = {id(code): code for code in map(self._names.code, nodes) if code}
-        return [code for code in codes.values() if not (is_library(code.co_filename) or is_our_code(code))]
+        found = {id(one.__code__): one for one in map(self._snapshot.objects.__getitem__, nodes)}
+        return [
+            Function(code, one.__globals__ is namespace)
+            for one in found.values()
+            if not (is_library((code := one.__code__).co_filename) or is_our_code(code))
+        ]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 
 from leakmagic.explain.fixes.syntax import Place, Source, callee, overlap, own_nodes, place_of
+from leakmagic.heap.variables import Function
 
 _GRADIENT = re.compile(r"(.*_)?backward|grad|autograd|vjp|jacobian|hessian|minimize|fit")
 _WORD = re.compile(r"\w+")
@@ -37,10 +38,10 @@ def _loads(code: CodeType, name: str, is_attribute: bool) -> bool:
 class Flow:
     """Follows values through a cell's statements, in any order, and through the user's functions by their names."""
 
-    def __init__(self, source: Source, functions: Sequence[CodeType]) -> None:
-        self._source, self._functions = source, [(code, mentions(code)) for code in functions]
+    def __init__(self, source: Source, functions: Sequence[Function]) -> None:
+        self._source, self._functions = source, [(one, mentions(one.code)) for one in functions]
         own = [one for one in source.statements if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef)]
-        self._uses = [(code.co_name, names) for code, names in self._functions]
+        self._uses = [(one.code.co_name, names) for one, names in self._functions]
         self._uses += ((one.name, set(_words(ast.walk(one)))) for one in own)
         self._deriving = self._with_callers(name for name, names in self._uses if any(map(_GRADIENT.fullmatch, names)))
 
@@ -59,8 +60,8 @@ class Flow:
     def readers(self, place: Place) -> set[str]:
         """The user's functions that may read it, by its last variable or attribute, and their callers."""
         at, name = max((at, step) for at, step in enumerate(place) if step and (step.isidentifier() or not at))
-        codes = (code for code, names in self._functions if name in names and _loads(code, name, at > 0))
-        return self._with_callers(code.co_name for code in codes)
+        codes = (one.code for one, names in self._functions if name in names and (at or one.shares_globals))
+        return self._with_callers(code.co_name for code in codes if _loads(code, name, at > 0))
 
     def reads(self, places: Iterable[Place], nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         """The expressions that may read one of these places, each as long as it can be."""

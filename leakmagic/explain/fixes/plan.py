@@ -63,8 +63,8 @@ class Planner:
     @cached_property
     def flow(self) -> Flow:
         assert self.source
-        in_cell = self.target.filename
-        return Flow(self.source, [code for code in self.variables.functions() if code.co_filename != in_cell])
+        functions = self.variables.functions(self.target.namespaces[0])
+        return Flow(self.source, [one for one in functions if one.code.co_filename != self.target.filename])
 
     def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> Plan:
         """`size` is the finding's growth per run."""
