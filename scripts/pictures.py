@@ -13,7 +13,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 from lab import running_lab  # noqa: E402
 
 tour = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
-sources = [cell.source for cell in tour.cells if cell.cell_type == "code"][:3]
+sources = [cell.source for cell in tour.cells if cell.cell_type == "code"][:4]
 with tempfile.TemporaryDirectory() as folder, running_lab(Path(folder), width=1180, height=1800, scale=1.5) as lab:
     lab.open("tour.ipynb", sources)
     lab.run_all()

@@ -1,5 +1,6 @@
 """The notebooks run, and give the verdicts that their tags promise."""
 
+import re
 import subprocess
 import sys
 
@@ -30,14 +31,16 @@ def test_notebook(path, tmp_path):
 
 
 @needs_torch("2.6")  # before, any kept tensor may hide memory, so what the graph saves is listed apart
-def test_demo_finds_both_leaks_and_writes_its_files(tmp_path):
+def test_demo_finds_its_leaks_and_writes_its_files(tmp_path):
     command = [sys.executable, ROOT / "scripts" / "demo.py", tmp_path]
 
     printed = subprocess.run(command, check=True, capture_output=True, text=True, timeout=TIMEOUT).stdout
 
     assert "1. history keeps an autograd graph" in printed
-    assert "2. probes keeps a closure" in printed
-    assert "1. train() → local 'mistakes' keeps one tuple each step" in printed
+    assert "+ history.append(val_loss.item())  # for the learning curve" in printed
+    assert "Fixed: history keeps an autograd graph each run." in printed
+    assert "1. fit() → local 'mistakes' keeps one tuple each step" in printed
+    assert re.search(r"PEAK .*\n(.*\n){1,2} .*alive there, old and new: activations", printed)
     assert (tmp_path / "referrers.png").read_bytes().startswith(PNG_SIGNATURE)
     assert "history" in (tmp_path / "report.html").read_text("utf-8")
 
