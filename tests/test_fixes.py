@@ -98,6 +98,14 @@ class Worker:
     torch_edit("-kept.append(model[0](x)[0])\n+kept.append(model[0](x)[0].detach().clone())"),
     torch_edit(LOSS + "loss.backward()\n-total += loss * 2\n+total = (total + (loss * 2)).item()"),
     torch_edit(LOSS + "-total = 0.9 * total + 0.1 * loss\n+total = (0.9 * total + 0.1 * loss).item()"),
+    torch_edit(
+        "for k, p in model.named_parameters():\n-    ema[k] = ema[k] + p / 9\n+    ema[k] = (ema[k] + p / 9).detach()",
+        "ema = dict(model.state_dict())",
+    ),
+    torch_edit(
+        "for k in 'ab':\n-    table[k].append(model(x).sum())\n+    table[k].append(model(x).sum().item())",
+        "table = dict(a=[], b=[])",
+    ),
     torch_edit("-h = rnn(x, h)\n+h = rnn(x, h).detach()"),
     torch_edit("h, n = rnn(x, h), 1\n+h = h.detach()"),
     torch_edit(
@@ -164,6 +172,7 @@ def torch_refusal(cell, setup=""):
         torch_refusal(LOSS + "kept.append(loss)", "def finish_episode(): torch.stack(kept).sum().backward()"),
         torch_refusal(LOSS + "total += loss\nlearn(total)", "def learn(value): value.backward(retain_graph=True)"),
         torch_refusal("state = (rnn(x, state[0]), 1)", "state = (h, 1)"),
+        torch_refusal("last = total.add_(model(x).sum())", "total = torch.zeros(())"),
         torch_refusal("h = rnn(x, h)\nh.sum().backward(retain_graph=True)"),
         torch_refusal(LOSS + "kept.append(loss)\nkept.append(model(x).sum())"),
         torch_refusal("model[0].register_forward_hook(lambda *_, data=bytes(9000): None)"),

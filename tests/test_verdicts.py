@@ -287,3 +287,11 @@ def test_leak_has_its_finding_whenever_patience_runs_out(readings, monkeypatch):
     report = leakmagic.check(lambda: kept.append(bytes(4000)))
 
     assert [(one.path, one.cell_line is not None) for one in report.findings] == [("kept[-1]", True)]
+
+
+def test_list_that_gains_ever_more_of_the_same_objects_is_not_taken_for_fixed_slots(check):
+    setup = "hooks, outputs = [], []"
+
+    report = check(setup, "hooks.append(lambda: 0)\noutputs += [bytes(60_000)] * len(hooks)", "")
+
+    assert (report.verdict, report.findings[0].path[:7]) == ("leak", "outputs"), report

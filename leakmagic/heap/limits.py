@@ -107,6 +107,8 @@ def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
     family = snapshot.family(holders[0])
     if growth.is_recursive or len(holders) != 1 or family not in (Family.LIST, Family.ARRAY, Family.DICT):
         return None
+    if growth.figures and (np.diff(growth.figures.entries[-3:]) > 0).all():  # it gets longer, if unevenly
+        return None
     entries = snapshot.reader.entries(snapshot.objects[holders[0]])
     if entries and len(region.nodes) == 1 and all(id(type(entry)) in _NUMBERS for entry in entries):
         return Limit("slots", len(entries), BLOCK_BYTES * len(entries))

@@ -74,12 +74,6 @@ class Snapshot:
         children = np.flatnonzero(parents >= 0)
         return np.concatenate([parents[children], self.sources[hits]]), np.concatenate([children, found[hits]])
 
-    def edges_among(self, nodes: Integers) -> tuple[Integers, Integers]:
-        """By positions in `nodes`, which must be sorted."""
-        sources, targets = self.edges_into(nodes)
-        sources = positions(nodes, sources)
-        return sources[sources >= 0], targets[sources >= 0]
-
     def has_finalizers(self) -> bool:
         """Whether the user has objects with finalizers, through which garbage can keep what is reachable."""
         return any(self.reader.types[kind].has_finalizer for kind in self.users_kinds)

@@ -135,8 +135,7 @@ class StoreEditor:
     def chain(self, store: Store, part: Part) -> list[tuple[Edit, Form]]:
         """The holder is a tensor, and keeps each run's graph."""
         statement, source = store.statement, self._source
-        is_slot = store.is_entry and not overlap(place_of(store.holder)[len(self._holder) :], (None,))
-        forms = [one for one in part.forms if one.template == _DETACH or (one.template == ITEM and not is_slot)]
+        forms = [one for one in part.forms if one.template == _DETACH or (one.template == ITEM and not store.is_entry)]
         if not isinstance(statement, ast.AugAssign) and not _is_arithmetic(store):
             forms = [one for one in forms if one.keeps_type]
         form = next((one for one in forms if self.allows(store, store.value, one)), None)
@@ -145,6 +144,8 @@ class StoreEditor:
             return []
         if isinstance(store.holder, ast.Tuple | ast.List):
             return [(edit, form) for edit in self._rebound(store, _DETACH)]
+        if not self._is_the_holder(place_of(store.holder)):  # the line changes it in passing, as `y = total.add_(x)`
+            return []
         is_plain = not any(isinstance(one, ast.Call) for one in ast.walk(store.holder))
         if isinstance(statement, ast.AugAssign) and not others and is_plain and type(statement.op) in _OPERATORS:
             # Nothing resets it, so it would go on with the graph that it has, and add a node each run.
@@ -157,6 +158,10 @@ class StoreEditor:
             combined = f"({holder} {_OPERATORS[type(statement.op)]} {value})"
             return [(source.replace(statement, f"{holder} = {form.template.replace('{}', combined)}"), form)]
         return [(source.wrap(store.value, form.template), form)]
+
+    def _is_the_holder(self, place: Place) -> bool:
+        """A method knows it by its attribute."""
+        return overlap(place, self._holder) or (len(place) > 1 and place[1] in self._holder[1:])
 
     def state(self, store: Store, part: Part) -> list[tuple[Edit, Form]]:
         """The holder is a tuple of tensors, as an LSTM's state is."""

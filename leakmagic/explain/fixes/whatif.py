@@ -113,9 +113,22 @@ class WhatIf:
         """The share that goes if the holders let go of all."""
         return self._share(self._all, self._all)
 
+    def _alike(self, signature: int) -> list[int]:
+        """Those that lie below any of the holders as this one lies below its own."""
+        table, found = self._names.snapshot.totals.table, np.unique(self._region.rows["signature"][self._holders])
+        rows, steps = table[self._signatures], []
+        while signature not in found and signature >= 0:
+            steps.append(table[signature])
+            signature = int(steps[-1]["parent"])
+        for step in reversed(steps):
+            is_same = (rows["label"] == step["label"]) & (rows["group"] == step["group"])
+            found = self._signatures[is_same & np.isin(rows["parent"], found)]
+        return list(found.tolist())
+
     def replaced(self, replacements: Sequence[Replacement]) -> tuple[float, float]:
         """The share that goes, and the share of the autograd nodes that do."""
         region, signatures = self._region, self._region.rows["signature"]
+        replacements = [one._replace(signature=other) for one in replacements for other in self._alike(one.signature)]
         is_old = np.isin(signatures, [one.signature for one in replacements])
         shares_data = np.isin(signatures, [one.signature for one in replacements if one.keeps_data])
         data = self._targets[shares_data[self._sources] & region.are(Family.STORAGE)[self._targets]]
@@ -123,8 +136,10 @@ class WhatIf:
         is_cut = is_old[self._targets] & ~region.are(Family.NODE, Family.TENSOR)[self._sources]
         is_freed = self._reach([self._holders[~is_old[self._holders]], data], is_cut) < 0
         freed = self._by_signature(is_freed)
+        counts = np.bincount(self._groups)
         for one in replacements:
-            freed[self._signatures == one.signature] -= one.size * np.count_nonzero(signatures == one.signature)
+            at = self._signatures.searchsorted(one.signature)
+            freed[at] -= one.size * counts[at]
         nodes = is_freed[region.are(Family.NODE)]
         return self._share(freed, self._all), float(nodes.mean()) if len(nodes) else 0.0
 
