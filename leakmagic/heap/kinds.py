@@ -129,6 +129,34 @@ class StepHooks:
         raise NotImplementedError
 
 
+class Models:
+    """Says what a library's objects are to a training loop."""
+
+    def is_module(self, cls: type) -> bool:
+        raise NotImplementedError
+
+    def is_sequence(self, module: object) -> bool:
+        """Whether it only calls its parts in order."""
+        raise NotImplementedError
+
+    def is_optimizer(self, cls: type) -> bool:
+        raise NotImplementedError
+
+    def members(self, module: object) -> list[tuple[Any, Any]]:
+        """Its own modules and tensors, each after the `Step` by which source code names it."""
+        raise NotImplementedError
+
+    def is_parameter(self, tensor: object) -> bool:
+        raise NotImplementedError
+
+    def gradient(self, tensor: object) -> object:
+        raise NotImplementedError
+
+    def storages(self, tensor: object) -> list[Any]:
+        """Those that are charged for its data, through any wrapper."""
+        raise NotImplementedError
+
+
 class Compiler(NamedTuple):
     """What we know of a library that compiles functions, and caches the results."""
 
@@ -262,6 +290,9 @@ class Adapter:
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks | None:
         """`on_step` is called after a step, and `on_call` before a call."""
+        return None
+
+    def models(self) -> Models | None:
         return None
 
     def watch_compiler(self, listener: CompileListener) -> Callable[[], None]:

@@ -134,6 +134,11 @@ class Names:
         adapter = self._reader.kind(self._objects[node]).adapter
         return adapter.shape(self._objects[node]) if adapter else ()
 
+    def spell(self, node: int) -> str:
+        """A tensor's or an array's dtype and shape."""
+        adapter = self._reader.kind(self._objects[node]).adapter
+        return adapter.spell(self._objects[node]) if adapter else ""
+
     def node_number(self, node: int) -> int | None:
         adapter = self._reader.kind(self._objects[node]).adapter
         return adapter.node_number(self._objects[node]) if adapter else None
@@ -155,6 +160,9 @@ class Names:
         """Whether the user wrote its code or its class."""
         code = self.code(node)
         return not is_library(code.co_filename) if code else is_users_class(type(self._objects[node]))
+
+    def is_users_class(self, cls: int) -> bool:
+        return is_users_class(self._objects[cls])
 
     def is_built_in(self, node: int) -> bool:
         return class_module(type(self._objects[node])) in ("builtins", "collections")

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from leakmagic.adapters.torch import compiles, devices, operators, threads
+from leakmagic.adapters.torch import compiles, devices, models, operators, threads
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
 from leakmagic.adapters.torch.steps import TorchSteps
 from leakmagic.adapters.torch.storages import STORAGE_OVERHEAD, DeviceMemory, Storages
@@ -20,6 +20,7 @@ from leakmagic.heap.kinds import (
     Family,
     Layout,
     Mode,
+    Models,
     OnModuleCall,
     OnOptimizerStep,
     StepHooks,
@@ -164,6 +165,9 @@ class Torch(Adapter):
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks:
         return TorchSteps(self._module, self.hidden_from_compiler, on_step, on_call, faults)
+
+    def models(self) -> Models:
+        return models.TorchModels(self._module, self._tensors)
 
     def watch_compiler(self, listener: CompileListener) -> Callable[[], None]:
         return compiles.watch(listener)

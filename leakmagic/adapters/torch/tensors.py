@@ -74,6 +74,16 @@ class Tensors:
             return False
         return not (self._grad_fn_is_current(tensor) and self._read(tensor, "is_leaf"))
 
+    def is_trained(self, tensor: object) -> bool:
+        return bool(self._read(tensor, "requires_grad")) and not self._has_graph(tensor)
+
+    def gradient(self, tensor: object) -> object:
+        return self._gradient(tensor, self._has_graph(tensor))
+
+    def _gradient(self, tensor: object, has_graph: bool) -> object:
+        """Reading that of any other tensor warns."""
+        return self._read(tensor, "grad") if not has_graph or self._read(tensor, "retains_grad") else None
+
     def parts(self, tensor: object) -> Parts:
         """Always in the same places, so that their signatures stay apart."""
         read, has_graph, storages = self._read, self._has_graph(tensor), self.storages(tensor)
@@ -81,8 +91,7 @@ class Tensors:
             self.memory.note_if_pinned(storages[0], partial(read, tensor, "is_pinned"))
         return [
             ("grad_fn", read(tensor, "grad_fn") if has_graph and self._grad_fn_is_current(tensor) else None),
-            # Reading the gradient of any other tensor warns.
-            ("grad", read(tensor, "grad") if not has_graph or read(tensor, "retains_grad") else None),
+            ("grad", self._gradient(tensor, has_graph)),
             ("_base", read(tensor, "_base")),
             ("data", self._unwrapped(tensor)),
             *[(name, read(tensor, name)) for name in _HOOKS],

@@ -1,0 +1,85 @@
+"""What the autograd graphs of a snapshot keep, and for which modules."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.models import Module
+from leakmagic.heap.names import Names
+
+
+class Activation(NamedTuple):
+    """A storage that a graph saves, or that of a tensor which has a graph."""
+
+    tensor: int
+    module: Module | None
+    """The one whose parameters the saving operation uses or, if it uses none, the last before it that did."""
+    operation: str
+    """Empty if none saves it."""
+
+
+class Graphs:
+    """Reads only the snapshot's edges, so nothing is unpacked."""
+
+    def __init__(self, names: Names, is_in_graph: Any, parameters: Mapping[int, Module | None]) -> None:
+        """`is_in_graph` says which nodes' paths lead through a graph. `parameters` is by storage."""
+        self._names, self._parameters, snapshot = names, parameters, names.snapshot
+        nodes = np.flatnonzero(snapshot.are(slice(None), Family.TENSOR, Family.STORAGE, Family.NODE))
+        families = [snapshot.reader.families[kind] for kind in snapshot.nodes["kind"][nodes].tolist()]
+        self._families = dict(zip(nodes.tolist(), families, strict=True))
+        self._edges: dict[int, list[int]] = defaultdict(list)
+        sources, targets = snapshot.edges_into(nodes)
+        for source, target in zip(sources.tolist(), nodes[targets].tolist(), strict=True):
+            self._edges[source].append(target)
+        is_aliased = np.isin(snapshot.addresses[nodes], [id(root.value) for root in snapshot.aliases])
+        is_named = ~is_in_graph[nodes] | is_aliased
+        is_named[targets[~is_in_graph[sources]]] = True
+        tensors = snapshot.are(nodes, Family.TENSOR)
+        self.named: list[int] = nodes[tensors & is_named].tolist()
+        """The tensors that something other than a graph holds."""
+        self._unnamed: list[int] = nodes[tensors & ~is_named].tolist()
+
+    def _children(self, node: int, family: Family) -> list[int]:
+        return [child for child in self._edges.get(node, ()) if self._families[child] is family]
+
+    def storages(self, tensor: int) -> list[int]:
+        """A second wrapper of one buffer leads to the first."""
+        own = self._children(tensor, Family.STORAGE)
+        return own + [first for storage in own for first in self._children(storage, Family.STORAGE)]
+
+    def activations(self) -> dict[int, Activation]:
+        """By storage. What a name holds with no graph, as an input batch is held, is none."""
+        operations = [node for node, family in self._families.items() if family is Family.NODE]
+        # An accumulator has no number, and comes first.
+        operations.sort(key=lambda node: -1 if (number := self._names.node_number(node)) is None else number)
+        modules, found = self._modules(operations), dict[int, Activation]()
+        for node in operations:
+            for tensor in self._children(node, Family.TENSOR):
+                for storage in self.storages(tensor):
+                    if storage not in found:
+                        found[storage] = Activation(tensor, modules[node], self._names.name(node))
+        results = [tensor for tensor in self.named if self._children(tensor, Family.NODE)]
+        for tensor in (*results, *self._unnamed):
+            for storage in self.storages(tensor):
+                found.setdefault(storage, Activation(tensor, None, ""))
+        inputs = {storage for tensor in self.named for storage in self.storages(tensor)}
+        inputs.difference_update(*map(self.storages, results))
+        return {storage: one for storage, one in found.items() if storage not in inputs}
+
+    def _modules(self, operations: list[int]) -> dict[int, Module | None]:
+        """The operations come in the order in which they ran."""
+        modules: dict[int, Module | None] = {}
+        order = {node: at for at, node in enumerate(operations)}
+        weights: set[int] = set()  # accumulators, and what only transposes or casts them
+        for node in operations:
+            inputs = sorted(self._children(node, Family.NODE), key=order.__getitem__, reverse=True)
+            held = [storage for tensor in self._children(node, Family.TENSOR) for storage in self.storages(tensor)]
+            used = [self._parameters[storage] for storage in held if storage in self._parameters]
+            if len(used) == len(held) and (inputs or used) and weights.issuperset(inputs) and len(inputs) <= 1:
+                weights.add(node)
+            used += (modules.get(one) for one in sorted(inputs, key=lambda one: one not in weights))
+            modules[node] = next(filter(None, used), None)
+        return modules
