@@ -52,8 +52,14 @@ class Following:
         export: Iterable[StrPath] | StrPath = (),
         on_report: Callable[[Report], None] | None = None,
         announce: Callable[[str], None] | None = None,
+        *,
+        reports_errors: bool = True,
     ) -> None:
-        """`on_report` gets each live report, and `announce` what the user should hear of at once."""
+        """`on_report` gets each live report, and `announce` what the user should hear of at once.
+
+        `reports_errors` says that the report is shown after an error too.
+        """
+        self._reports_errors = reports_errors
         paths = [export] if isinstance(export, str | os.PathLike) else export
         self._exports = [writable_target(with_process(path)) for path in paths]
         interval = _SHOWN_SECONDS if self._exports or on_report else _UNSHOWN_SECONDS
@@ -102,6 +108,8 @@ class Following:
                 except KeyboardInterrupt:  # or the last report would say that the job still runs
                     follower.finish(None if has_succeeded else error)
                     raise
+            if not self._reports_errors:
+                follower.failure.tell(follower.outcome.unit)
             self._handles = [one.handles for one in follower.outcome.listed()]
             self._follower = None  # its tables take tens of megabytes
             self._export(self._report)
@@ -155,4 +163,4 @@ def follow(step: Step = None, *, ignore: Iterable[str] = (), export: Iterable[St
     training iteration; else a call of the outermost `nn.Module`; else a second. The result's `report` has the evidence
     so far, and each `export` file is rewritten as it comes. A leak is announced on stderr once it is sure.
     """
-    return Following(block_target(sys._getframe(1)), step, ignore, export, announce=to_stderr)
+    return Following(block_target(sys._getframe(1)), step, ignore, export, announce=to_stderr, reports_errors=False)

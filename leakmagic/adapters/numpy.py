@@ -1,11 +1,12 @@
 """Arrays, whose bases and items the collector cannot see. They are read through `ndarray`'s own descriptors."""
 
+import math
 from collections.abc import Callable, Collection
 from ctypes import PYFUNCTYPE, c_char_p, c_int, py_object, pythonapi
 from typing import Any
 
-from leakmagic.heap.classes import class_module, class_name, is_a, members
-from leakmagic.heap.kinds import Adapter, Family, Layout, Mode, Trait
+from leakmagic.heap.classes import attributes, class_module, class_name, is_a, members
+from leakmagic.heap.kinds import Adapter, FailedAllocation, Family, Layout, Mode, Trait
 
 _is_capsule_named = PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", pythonapi))
 
@@ -47,6 +48,12 @@ class Numpy(Adapter):
     def traits(self, obj: object) -> Collection[Trait]:
         dtype = self._field(obj, "dtype") if is_a(obj, self._class) else None
         return [Trait.OPAQUE] if dtype is not None and dtype.hasobject and dtype.kind != "O" else []
+
+    def failed_allocation(self, error: BaseException, message: str) -> FailedAllocation | None:
+        if not (is_a(error, MemoryError) and class_module(type(error)).startswith("numpy.")):
+            return None
+        own = attributes(error)
+        return FailedAllocation(math.prod(map(int, own["shape"])) * own["dtype"].itemsize if "shape" in own else None)
 
     def spell(self, obj: object) -> str:
         return f"{self._field(obj, 'dtype').name}{list(self._field(obj, 'shape'))}"

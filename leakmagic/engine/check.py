@@ -11,6 +11,7 @@ from leakmagic.analysis import thresholds as limits
 from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.climb import ClimbMeter, ClimbSampler
 from leakmagic.engine.alone import alone
+from leakmagic.engine.failure import Failure
 from leakmagic.engine.measurement import Measurement
 from leakmagic.engine.outcome import Outcome
 from leakmagic.engine.reporting import build_report
@@ -38,21 +39,27 @@ class Checker:
         self.outcome = Outcome(target, plan.warmup, plan.ignore, [WatchProbe(*watch) for watch in plan.watches])
         self.outcome.unit = "iteration" if plan.may_end_early else "execution"
         self._runner = Runner(self.outcome, is_executing=plan.may_end_early)  # the code before a loop is the cell's
-        self._step_meter = ClimbMeter()
+        self._step_meter, self._failure = ClimbMeter(), Failure(target, self.outcome.faults)
         self._stopped_for: str | None = None
         self.runs = self._all_runs()
 
     def __enter__(self) -> "Checker":
         self._cleanup.enter_context(alone())
+        self._failure.prepare()
         return self
 
     def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._failure.release()
         with self._cleanup:
             self.runs.close()
             measurement, self._measurement = self._measurement, None
             if error is not None and not (self._is_over and isinstance(error, KeyboardInterrupt)):
                 self.outcome.cut_short = self._why_it_ended(as_raised(error))
-                if measurement and self._reports_errors:
+                if self._runner.is_executing:
+                    self._failure.explain(error)
+                if not self._reports_errors:
+                    self._failure.tell(self.outcome.unit)
+                elif measurement:
                     measurement.explain_so_far()
 
     def _why_it_ended(self, error: BaseException) -> str:
@@ -81,7 +88,7 @@ class Checker:
         preface = " ".join(filter(None, [self.outcome.preface, *self._what_it_did()]))
         # An interrupt may come just before `__enter__`, or in `__exit__`.
         cut_short = self.outcome.cut_short or ("" if self._is_over else self._interrupted)
-        return build_report(replace(self.outcome, preface=preface, cut_short=cut_short))
+        return self._failure.added_to(build_report(replace(self.outcome, preface=preface, cut_short=cut_short)))
 
     @property
     def _following(self) -> str:

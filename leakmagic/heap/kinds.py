@@ -129,6 +129,14 @@ class StepHooks:
         raise NotImplementedError
 
 
+class FailedAllocation(NamedTuple):
+    """What an error says of it."""
+
+    bytes: int | None
+    device: str = "cpu"
+    """With no index if it gives none."""
+
+
 class Models:
     """Says what a library's objects are to a training loop."""
 
@@ -137,6 +145,9 @@ class Models:
 
     def is_sequence(self, module: object) -> bool:
         """Whether it only calls its parts in order."""
+        raise NotImplementedError
+
+    def is_training(self, module: object) -> bool:
         raise NotImplementedError
 
     def is_optimizer(self, cls: type) -> bool:
@@ -290,6 +301,10 @@ class Adapter:
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks | None:
         """`on_step` is called after a step, and `on_call` before a call."""
+        return None
+
+    def failed_allocation(self, error: BaseException, message: str) -> FailedAllocation | None:
+        """None unless it is the library's way to say that memory ran out."""
         return None
 
     def models(self) -> Models | None:

@@ -1,6 +1,8 @@
 """The models and optimizers in a snapshot, and the memory that each of their tensors has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,8 @@ _STATE, _GRADIENT = Step(Via.ATTRIBUTE, "state"), Step(Via.ATTRIBUTE, "grad")
 _MOST_STATE = 200_000
 
 
-class Module(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Module:
     """A model, or a part of one."""
 
     path: Path
@@ -24,10 +27,11 @@ class Module(NamedTuple):
     parent: "Module | None"
     is_sequence: bool
     """It only calls its parts in order."""
+    is_training: bool
 
 
 class Held(NamedTuple):
-    """A tensor or an array."""
+    """A tensor."""
 
     node: int
     data: list[int]
@@ -47,21 +51,27 @@ class Training:
         self.optimizer_state: list[Held] = []
         self.buffers: list[Held] = []
         """The other tensors of models."""
-        kinds = self._snapshot.nodes["kind"]
-        self._examples = np.full(len(self._reader.types), -1)
-        self._examples[kinds] = np.arange(len(kinds))
+        self.optimizers: list[str] = []
+        """Their classes' names."""
         data = np.flatnonzero(self._snapshot.are(slice(None), Family.TENSOR, Family.STORAGE))
         self._nodes = dict(zip(self._snapshot.addresses[data].tolist(), data.tolist(), strict=True))
+        tensors = data[self._snapshot.are(data, Family.TENSOR)].tolist()
         for adapter in self._reader.adapters:
-            if models := adapter.models():
-                tensors = data[self._snapshot.are(data, Family.TENSOR)].tolist()
+            if tensors and (models := adapter.models()):
                 self._read(models, [n for n in tensors if self._reader.kind(self._object(n)).adapter is adapter])
+
+    @cached_property
+    def _examples(self) -> list[int]:
+        """A node of each kind; -1 if there is none."""
+        kinds, examples = self._snapshot.nodes["kind"], np.full(len(self._reader.types), -1)
+        examples[kinds] = np.arange(len(kinds))
+        return list(examples.tolist())
 
     def _object(self, node: int) -> Any:
         return self._snapshot.objects[node]
 
-    def _instances(self, is_wanted: Any) -> list[int]:
-        wanted = [node >= 0 and is_wanted(type(self._object(node))) for node in self._examples.tolist()]
+    def _instances(self, is_wanted: Callable[[type], bool]) -> list[int]:
+        wanted = [node >= 0 and is_wanted(type(self._object(node))) for node in self._examples]
         nodes = np.flatnonzero(np.array(wanted, bool)[self._snapshot.nodes["kind"]]).tolist()
         return [node for node in nodes if is_wanted(type(self._object(node)))]  # classes of one name share a kind
 
@@ -81,6 +91,7 @@ class Training:
                 self.gradients.append(self._held(models, gradient, path and path.then(_GRADIENT), module))
         wanted = set(self._snapshot.addresses[tensors].tolist())
         for node in self._instances(models.is_optimizer):
+            self.optimizers.append(class_name(type(self._object(node))))
             state = self._state(models, node)
             self.optimizer_state += (self._held(models, one, path) for one, path in state if id(one) in wanted)
 
@@ -95,7 +106,7 @@ class Training:
             seen.add(id(top))
             pending: list[tuple[object, Path, Module | None]] = [(top, self._names.route(node).path, None)]
             for obj, path, parent in pending:
-                module = Module(path, class_name(type(obj)), parent, models.is_sequence(obj))
+                module = Module(path, class_name(type(obj)), parent, models.is_sequence(obj), models.is_training(obj))
                 for step, value in members[id(obj)]:
                     if id(value) not in seen:
                         seen.add(id(value))

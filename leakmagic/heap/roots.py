@@ -3,18 +3,20 @@
 import asyncio
 import contextvars
 import enum
+import inspect
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, repeat
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from leakmagic.heap.classes import attributes, class_module, is_a
 from leakmagic.heap.frames import Locals, module_name, running_stacks, variables_along
-from leakmagic.heap.origin import MIRRORS, is_library, is_our_module, is_plumbing_module
+from leakmagic.heap.interpreter import local_variables
+from leakmagic.heap.origin import MIRRORS, is_library, is_our_code, is_our_module, is_plumbing_module
 
 RESULT_NAME = re.compile(r"_{1,3}|_\d+")
 """IPython's names for what cells have shown."""
@@ -113,10 +115,22 @@ def frame_roots() -> list[Root]:
             if tier is Tier.PLUMBING:
                 roots += (Root("plumbing", tier, value, is_barrier=True) for _, value in found if _is_side_loop(value))
             scope = Locals(code) if is_this_thread else None
-            roots += (
-                Root(f"{code.co_name}() → local {name!r}", tier, value, scope, code, name) for name, value in found
-            )
+            roots += (_local(code, name, tier, value, scope) for name, value in found)
     return roots
+
+
+def returned_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
+    """The locals of the functions that an error has ended. Those that still run are among `frame_roots`."""
+    running = {id(one.frame) for _, stack in running_stacks() for one in stack}
+    for frame in frames:
+        code = frame.f_code
+        if id(frame) not in running and code.co_flags & inspect.CO_OPTIMIZED and not is_our_code(code):
+            tier = Tier.CALLED if is_library(code.co_filename) else Tier.FRAME
+            yield from (_local(code, name, tier, value) for name, value in local_variables(frame))
+
+
+def _local(code: CodeType, name: str, tier: Tier, value: object, scope: Locals | None = None) -> Root:
+    return Root(f"{code.co_name}() → local {name!r}", tier, value, scope, code, name)
 
 
 def _is_side_loop(obj: object) -> bool:

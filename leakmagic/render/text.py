@@ -15,7 +15,7 @@ def report_text(report: Report) -> str:
         title = f"{number}. {finding.summary}    {wording.finding_amount(finding, report)}"
         blocks.append([title, *(f"   {line}" for line in _details(finding, report))])
     if report.peak:
-        blocks.append(_peak_lines(report.peak, report._run_unit))
+        blocks.append(peak_lines(report.peak, report._run_unit))
     for watch in report._watches:
         rows = [f"   line {row.line}:  {row.code}    {wording.line_change(row)}" for row in watch.lines]
         blocks.append([f"watch {watch.expression}, {wording.watch_summary(watch)}", *rows])
@@ -60,7 +60,7 @@ def _details(finding: Finding, report: Report) -> Iterator[str]:
         yield f"  {diff.HOW_TO_APPLY}"
 
 
-def _peak_lines(top: Peak, unit: str) -> list[str]:
+def peak_lines(top: Peak, unit: str) -> list[str]:
     parts, rest = peak.rows(top)
     rows = (f"  {spell_bytes(one.bytes):>7}  {peak.ROLES[one.role][0]:15}  {peak.holder(one)}" for one in parts)
     lines = [f"{introduction}  {code}" for introduction, code in peak.lines(top)]

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from leakmagic.adapters.torch import compiles, devices, models, operators, threads
+from leakmagic.adapters.torch import compiles, devices, errors, models, operators, threads
 from leakmagic.adapters.torch.nodes import NODE_BYTES, Nodes
 from leakmagic.adapters.torch.scripts import Scripts
 from leakmagic.adapters.torch.steps import TorchSteps
@@ -18,6 +18,7 @@ from leakmagic.heap.classes import class_name, is_a, members, mro
 from leakmagic.heap.kinds import (
     Adapter,
     CompileListener,
+    FailedAllocation,
     Family,
     Layout,
     Mode,
@@ -168,6 +169,12 @@ class Torch(Adapter):
 
     def step_hooks(self, on_step: OnOptimizerStep, on_call: OnModuleCall | None, faults: Faults) -> StepHooks:
         return TorchSteps(self._module, self.hidden_from_compiler, on_step, on_call, faults)
+
+    def failed_allocation(self, error: BaseException, message: str) -> FailedAllocation | None:
+        """Old releases have no class for it, and the host's allocator and MPS's use none."""
+        own = vars(self._module.cuda).get("OutOfMemoryError")
+        is_own = own is not None and is_a(error, own)
+        return errors.failed_allocation(message, is_own) if is_a(error, RuntimeError) else None
 
     def models(self) -> Models:
         return models.TorchModels(self._module, self._tensors)

@@ -20,9 +20,11 @@ class TorchModels(Models):
         return type.__subclasscheck__(self._nn.Module, cls)
 
     def is_sequence(self, module: object) -> bool:
-        return next(members(cls)["forward"] for cls in mro(type(module)) if "forward" in members(cls)) is (
-            self._nn.Sequential.forward
-        )
+        forward = next(members(cls)["forward"] for cls in mro(type(module)) if "forward" in members(cls))
+        return forward is self._nn.Sequential.forward
+
+    def is_training(self, module: object) -> bool:
+        return attributes(module).get("training") is not False
 
     def is_optimizer(self, cls: type) -> bool:
         """A wrapper need not be a subclass, but it has the same two methods."""

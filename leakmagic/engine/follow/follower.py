@@ -10,6 +10,7 @@ from types import CodeType
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
 from leakmagic.blame.compilations import Compilations
 from leakmagic.counters.climb import ClimbMeter
+from leakmagic.engine.failure import Failure
 from leakmagic.engine.follow.observer import Observer
 from leakmagic.engine.follow.reporting import Circumstances, earlier_leaks, followed_report
 from leakmagic.engine.outcome import Outcome
@@ -51,7 +52,7 @@ class Follower:
         self._target, self._ignore, self._publish, self._faults = target, ignore, publish, Faults()
         self._named = None if step is None else NamedStep(step, self._on_named, target, self._faults)
         self._training = TrainingSteps(self._on_iteration, self._on_module_call, self._faults)
-        self._seconds = Seconds(self._on_second)
+        self._seconds, self.failure = Seconds(self._on_second), Failure(target, self._faults)
         self._lock, self._sources = threading.Lock(), ExitStack()
         self._worker: int | None = None
         self._is_on, self._executions_then = False, 0
@@ -71,6 +72,7 @@ class Follower:
 
     def start(self) -> None:
         self._is_on = True
+        self.failure.prepare()
         self._compilations.start(self._target.is_top, self._run_under_way, self._faults)
         sources: list[NamedStep | TrainingSteps | Seconds] = [self._training, self._seconds]
         for source in [self._named] if self._named else sources:
@@ -96,13 +98,16 @@ class Follower:
     def finish(self, error: BaseException | None) -> Report:
         """`error` ended the job."""
         self._is_on = False
+        self.failure.release()
         with self._lock:
             self._circumstances.is_over = True
             self._circumstances.ended_by = class_name(type(error)) if error is not None else ""
             self.stop()
+            if error is not None:
+                self.failure.explain(error)
             self._observer.finish()
             self._note_climb_between_steps()
-            return self._refreshed()
+            return self.failure.added_to(self._refreshed())
 
     @property
     def report(self) -> Report:

@@ -8,10 +8,10 @@ from types import CodeType
 
 from leakmagic.explain.fixes.syntax import Place, Source, callee, overlap, own_nodes, place_of
 
-_GRADIENT = re.compile(r"(.*_)?backward|grad|autograd|vjp|jacobian|hessian|minimize|fit")
+GRADIENT = re.compile(r"(.*_)?backward|grad|autograd|vjp|jacobian|hessian|minimize|fit")
 _WORD = re.compile(r"\w+")
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-_CALLED_UNNAMED = ("__call__", "forward")
+CALLED_UNNAMED = ("__call__", "forward")
 # What these give has no graph.
 _ENDS = ("len", "float", "int", "print", "item", "tolist", "detach", "numpy")
 _ARITHMETIC = ("sum", "min", "max", "abs")
@@ -42,7 +42,7 @@ class Flow:
         own = [one for one in source.statements if isinstance(one, ast.FunctionDef | ast.AsyncFunctionDef)]
         self._uses = [(code.co_name, names) for code, names in self._functions]
         self._uses += ((one.name, set(_words(ast.walk(one)))) for one in own)
-        self._deriving = self._with_callers(name for name, names in self._uses if any(map(_GRADIENT.fullmatch, names)))
+        self._deriving = self._with_callers(name for name, names in self._uses if any(map(GRADIENT.fullmatch, names)))
 
     def _with_callers(self, functions: Iterable[str]) -> set[str]:
         found = set(functions)
@@ -52,9 +52,9 @@ class Flow:
 
     def takes_gradient(self, statement: ast.stmt) -> bool:
         nodes = list(own_nodes(statement))
-        if not self._deriving.isdisjoint(_CALLED_UNNAMED) and any(isinstance(one, ast.Call) for one in nodes):
+        if not self._deriving.isdisjoint(CALLED_UNNAMED) and any(isinstance(one, ast.Call) for one in nodes):
             return True
-        return any(word in self._deriving or _GRADIENT.fullmatch(word) for word in _words(nodes))
+        return any(word in self._deriving or GRADIENT.fullmatch(word) for word in _words(nodes))
 
     def readers(self, place: Place) -> set[str]:
         """The user's functions that may read it, by its last variable or attribute, and their callers."""

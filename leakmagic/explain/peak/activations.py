@@ -38,9 +38,14 @@ class Graphs:
         is_named = ~is_in_graph[nodes] | is_aliased
         is_named[targets[~is_in_graph[sources]]] = True
         tensors = snapshot.are(nodes, Family.TENSOR)
-        self.named: list[int] = nodes[tensors & is_named].tolist()
-        """The tensors that something other than a graph holds."""
+        named: list[int] = nodes[tensors & is_named].tolist()  # something other than a graph holds these
         self._unnamed: list[int] = nodes[tensors & ~is_named].tolist()
+        self._results = [tensor for tensor in named if self._children(tensor, Family.NODE)]
+        computed = {storage for tensor in self._results for storage in self.storages(tensor)}
+        self._inputs = {one: tensor for tensor in named for one in self.storages(tensor) if one not in computed}
+        operations = nodes[snapshot.are(nodes, Family.NODE)].tolist()
+        # In the order in which they ran. An accumulator has no number, and comes first.
+        self._operations = sorted(operations, key=lambda node: -1 if (n := names.node_number(node)) is None else n)
 
     def _children(self, node: int, family: Family) -> list[int]:
         return [child for child in self._edges.get(node, ()) if self._families[child] is family]
@@ -52,29 +57,28 @@ class Graphs:
 
     def activations(self) -> dict[int, Activation]:
         """By storage. What a name holds with no graph, as an input batch is held, is none."""
-        operations = [node for node, family in self._families.items() if family is Family.NODE]
-        # An accumulator has no number, and comes first.
-        operations.sort(key=lambda node: -1 if (number := self._names.node_number(node)) is None else number)
-        modules, found = self._modules(operations), dict[int, Activation]()
-        for node in operations:
+        modules, found = self._modules(), dict[int, Activation]()
+        for node in self._operations:
             for tensor in self._children(node, Family.TENSOR):
                 for storage in self.storages(tensor):
                     if storage not in found:
                         found[storage] = Activation(tensor, modules[node], self._names.name(node))
-        results = [tensor for tensor in self.named if self._children(tensor, Family.NODE)]
-        for tensor in (*results, *self._unnamed):
+        for tensor in (*self._results, *self._unnamed):
             for storage in self.storages(tensor):
                 found.setdefault(storage, Activation(tensor, None, ""))
-        inputs = {storage for tensor in self.named for storage in self.storages(tensor)}
-        inputs.difference_update(*map(self.storages, results))
-        return {storage: one for storage, one in found.items() if storage not in inputs}
+        return {storage: one for storage, one in found.items() if storage not in self._inputs}
 
-    def _modules(self, operations: list[int]) -> dict[int, Module | None]:
-        """The operations come in the order in which they ran."""
+    def saved_inputs(self) -> list[int]:
+        """The tensors that a graph saves and a name holds, but for the parameters."""
+        saved = (tensor for node in self._operations for tensor in self._children(node, Family.TENSOR))
+        storages = {storage for tensor in saved for storage in self.storages(tensor)}.difference(self._parameters)
+        return [tensor for storage, tensor in self._inputs.items() if storage in storages]
+
+    def _modules(self) -> dict[int, Module | None]:
         modules: dict[int, Module | None] = {}
-        order = {node: at for at, node in enumerate(operations)}
+        order = {node: at for at, node in enumerate(self._operations)}
         weights: set[int] = set()  # accumulators, and what only transposes or casts them
-        for node in operations:
+        for node in self._operations:
             inputs = sorted(self._children(node, Family.NODE), key=order.__getitem__, reverse=True)
             held = [storage for tensor in self._children(node, Family.TENSOR) for storage in self.storages(tensor)]
             used = [self._parameters[storage] for storage in held if storage in self._parameters]

@@ -1,26 +1,53 @@
 """A peak's parts and lines, and what would lower it."""
 
+from collections.abc import Sequence
+
 from leakmagic.blame.source import Site, cell_line, place, source_line, users_spot
 from leakmagic.explain.peak.parts import Alive
-from leakmagic.report import Peak, PeakPart
+from leakmagic.explain.peak.savings import Savings
+from leakmagic.heap.kinds import FailedAllocation
+from leakmagic.report import Peak, PeakPart, PeakStage
 from leakmagic.targets.target import Target
 
 
 def explained(
-    at_peak: Alive, at_start: Alive | None, height: dict[str, int] | None, site: Site | None, target: Target
+    at_peak: Alive,
+    at_start: Alive | None,
+    height: dict[str, int] | None,
+    site: Site | None,
+    target: Target,
+    *,
+    stages: Sequence[PeakStage] = (),
+    failed: FailedAllocation | None = None,
 ) -> Peak:
-    """`height` is by device, above the start of the run."""
-    parts = [*at_peak.parts]
-    for device, size in (height or {}).items() if at_start else ():
-        assert at_start
-        unseen = size - at_peak.bytes_by_device.get(device, 0) + at_start.bytes_by_device.get(device, 0)
-        if unseen > 0:
-            parts.append(PeakPart("temporary", "", unseen, "" if device == "cpu" else f"on {device}"))
+    """`height` is by device, above the start of the run. No advice promises to go below one of the other `stages`."""
+    temporaries = _temporaries(at_peak, at_start, height) if at_start and height else {}
+    parts = [PeakPart("temporary", "", size, _where(device)) for device, size in temporaries.items()]
+    sizes = height or at_peak.bytes_by_device
+    device = max(sizes, key=sizes.__getitem__, default="cpu")
+    if failed:
+        # The error may give no index.
+        device = next((one for one in (device, *sizes) if one.startswith(failed.device)), failed.device)
+        temporaries = {device: failed.bytes or 0}
+    savings = Savings(at_peak, device, temporaries.get(device, 0), (height or {}).get(device), stages, site, target)
     spot = users_spot(site) if site else None
     return Peak(
-        sum(height.values()) if height is not None else None,
+        None if height is None else sum(height.values()),
         dict(height or {}),
         cell_line(target, site),
         source_line(target, spot) if site and place(spot) != place(site.top) else None,
-        tuple(sorted(parts, key=lambda part: -part.bytes)),
+        tuple(sorted([*at_peak.parts, *parts], key=lambda part: -part.bytes)),
+        savings.advice(),
+        failed.bytes if failed else None,
     )
+
+
+def _temporaries(at_peak: Alive, at_start: Alive, height: dict[str, int]) -> dict[str, int]:
+    """The part of the height that the snapshots do not account for."""
+    now, then = at_peak.bytes_by_device, at_start.bytes_by_device
+    unseen = {device: size - now.get(device, 0) + then.get(device, 0) for device, size in height.items()}
+    return {device: size for device, size in unseen.items() if size > 0}
+
+
+def _where(device: str) -> str:
+    return "" if device == "cpu" else f"on {device}"

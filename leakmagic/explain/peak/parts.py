@@ -3,22 +3,42 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from leakmagic.analysis.graph import Integers, nearest
-from leakmagic.explain.peak.activations import Activation, Graphs
+from leakmagic.explain.peak.activations import Graphs
+from leakmagic.explain.peak.checkpoints import Checkpoint, best_checkpoint
 from leakmagic.explain.peak.rows import MOST_ROWS, NOTABLE_SHARE, Piece, erased, pattern, rows
+from leakmagic.explain.peak.variables import Shares, shares
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
 from leakmagic.heap.models import Held, Training
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import Path
 from leakmagic.heap.roots import Tier
+from leakmagic.heap.variables import Variables
 from leakmagic.report import PeakPart, Role
+from leakmagic.units import plural
 
 TIERS = (Tier.USER, Tier.REBOUND, Tier.FRAME, Tier.CALLED, Tier.HISTORY, Tier.SHOWN)
 """What the snapshot must walk. A global's name comes before that of an argument to which it was passed."""
+_LEAST_DATA = 1000
+
+
+class GraphFacts(NamedTuple):
+    """What the advice needs to know of the autograd graphs."""
+
+    checkpoint: Checkpoint | None = None
+    has_batch: bool = False
+    is_evaluating: bool = False
+    """Each module with activations is in eval mode."""
+    weight_copies: int = 0
+    """The bytes of the activations that are only weights in another dtype, as autocast makes them."""
+    gradient_bytes: int = 0
+    """What the gradients of all the parameters would take."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +49,32 @@ class Alive:
     """Largest first."""
     bytes_by_role: dict[str, int] = field(default_factory=dict)
     bytes_by_device: dict[str, int] = field(default_factory=dict)
+    bytes_by_role_and_device: dict[tuple[str, str], int] = field(default_factory=dict)
+    shares: Shares = field(default_factory=dict)
+    graph: GraphFacts = field(default_factory=GraphFacts)
+    optimizers: tuple[str, ...] = ()
+    """Their classes' names."""
+    functions: tuple[CodeType, ...] = ()
+    """Those that the user wrote."""
 
 
 def alive(names: Names) -> Alive:
-    pieces = _Census(names).pieces()
-    by_role, by_device = Counter[str](), Counter[str]()
-    for piece in pieces:
+    census = _Census(names)
+    by_role, by_device, by_both = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
+    for piece in census.pieces:
         by_role[piece.role] += piece.bytes
         by_device[piece.device] += piece.bytes
-    return Alive(rows(pieces), dict(+by_role), dict(+by_device))
+        by_both[piece.role, piece.device] += piece.bytes
+    return Alive(
+        rows(census.pieces),
+        dict(+by_role),
+        dict(+by_device),
+        dict(+by_both),
+        census.shares,
+        census.graph,
+        tuple(census.training.optimizers),
+        tuple(Variables(names).functions()),
+    )
 
 
 class _Census:
@@ -56,8 +93,10 @@ class _Census:
         self._on_device = dict(zip(self._parents[off_host].tolist(), off_host.tolist(), strict=True))
         """By storage, the node that stands for its bytes on a device."""
         self._least = NOTABLE_SHARE * self._unclaimed.sum()
+        self.shares, self.training, self.graph = shares(self._snapshot, self._unclaimed), Training(names), GraphFacts()
+        self.pieces = list(self._pieces())
 
-    def _below(self, nodes: Sequence[int] | Integers) -> Integers:
+    def _below(self, nodes: Sequence[int] | Integers) -> Any:
         """For each node, whether its path leads through one like these."""
         above = self._snapshot.totals.table["parent"]
         is_marked = np.zeros(len(above), bool)
@@ -65,7 +104,7 @@ class _Census:
         return (nearest(above, is_marked) >= 0)[self._signatures]
 
     def _device(self, node: int) -> str:
-        return self._snapshot.reader.types[self._snapshot.nodes["kind"][node]].device
+        return self._snapshot.reader.types[int(self._snapshot.nodes["kind"][node])].device
 
     def _claim(self, storages: Sequence[int]) -> tuple[str, int]:
         """Their device, and the bytes that no earlier role has."""
@@ -76,21 +115,17 @@ class _Census:
             self._unclaimed[node] = 0
         return self._device(nodes[0]) if nodes else "cpu", size
 
-    def pieces(self) -> list[Piece]:
-        training = Training(self._names)
-        pieces = [
-            *self._tensors("parameters", training.parameters),
-            *self._tensors("gradients", training.gradients),
-            *self._tensors("optimizer", training.optimizer_state),
-        ]
-        operations = np.flatnonzero(self._snapshot.are(slice(None), Family.NODE))
-        if len(operations):
-            is_in_graph = self._below(operations)
-            parameters = {storage: held.module for held in training.parameters for storage in held.data}
-            pieces += self._activations(Graphs(self._names, is_in_graph, parameters).activations())
-            pieces.append(Piece("activations", "cpu", int(self._unclaimed[operations].sum())))
+    def _pieces(self) -> Iterator[Piece]:
+        yield from self._tensors("parameters", self.training.parameters)
+        yield from self._tensors("gradients", self.training.gradients)
+        yield from self._tensors("optimizer", self.training.optimizer_state)
+        yield from self._tensors("other", self.training.buffers)
+        if len(operations := np.flatnonzero(self._snapshot.are(slice(None), Family.NODE))):
+            parameters = {storage: held.module for held in self.training.parameters for storage in held.data}
+            yield from self._activations(Graphs(self._names, self._below(operations), parameters))
+            yield Piece("activations", "cpu", int(self._unclaimed[operations].sum()))
             self._unclaimed[operations] = 0
-        return [*pieces, *self._tensors("other", training.buffers), *self._others()]
+        yield from self._others()
 
     def _path(self, node: int) -> Path:
         return self._names.route(node).path
@@ -107,30 +142,57 @@ class _Census:
                     paths[signature] = erased(found) if counts[signature] > 1 else found
                 path = held.path or paths[signature]
                 ending = path.steps[len(held.module.path.steps) :] if held.module else erased(path).steps
-                yield Piece(role, device, size, path, ending, self._names.spell(held.node), 1)
+                yield Piece(role, device, size, path, ending, self._spell(held.node))
 
-    def _activations(self, activations: dict[int, Activation]) -> Iterator[Piece]:
-        paths: dict[int, Path] = {}
-        for storage, (tensor, module, operation) in activations.items():
-            device, size = self._claim([storage])
-            if not size:
-                continue
-            detail = self._names.spell(tensor) + (operation and f" for {operation}")
+    def _activations(self, graphs: Graphs) -> Iterator[Piece]:
+        """They go by module or, where that would take too many rows, by its class."""
+        claimed = [(one, *self._claim([storage])) for storage, one in graphs.activations().items()]
+        claimed = [(one, device, size) for one, device, size in claimed if size]
+        modules = [(one.module, size) for one, _, size in claimed if one.module]
+        places = {module: erased(module.path) for module, _ in modules}
+        is_by_class, paths = len(set(places.values())) > MOST_ROWS, dict[int, Path]()
+        for (tensor, module, operation), device, size in claimed:
+            detail = self._spell(tensor) + (operation and f", saved by {operation}")
             if module:
-                yield Piece("activations", device, size, module.path, module.name, detail, 1)
+                likeness, noun = (
+                    (module.name, f"{module.name} activation") if is_by_class else (places[module], "tensor")
+                )
+                yield Piece("activations", device, size, module.path, likeness, detail, noun)
                 continue
             if (signature := int(self._signatures[tensor])) not in paths:
                 route = self._names.route(tensor)
                 graph = (at for at, node in enumerate(route.nodes) if self._snapshot.family(node) is Family.NODE)
                 paths[signature] = erased(Path(route.path.root, route.path.steps[: next(graph, None)]))
-            yield Piece("activations", device, size, paths[signature], paths[signature], detail, 1)
+            yield Piece("activations", device, size, paths[signature], paths[signature], detail)
+
+        weights = {self._form(held.node) for held in self.training.parameters}
+        shapes, inputs = {shape for shape, _ in weights}, graphs.saved_inputs()
+        forms = [(self._form(one.tensor), size) for one, _, size in claimed]
+        batch = self._names.shape(max(inputs, key=self._names.element_bytes))[:1] if inputs else ()
+        self.graph = GraphFacts(
+            best_checkpoint(modules),
+            batch > (1,) if inputs else bool(modules),
+            bool(modules) and not any(module.is_training for module in places),
+            sum(size for form, size in forms if form[0] in shapes and form not in weights),
+            sum(self._names.element_bytes(held.node) for held in self.training.parameters),
+        )
+
+    def _form(self, tensor: int) -> tuple[tuple[int, ...], int]:
+        """Its sizes in any order, and its bytes."""
+        return tuple(sorted(self._names.shape(tensor))), self._names.element_bytes(tensor)
+
+    def _spell(self, tensor: int) -> str:
+        """Its role says the rest."""
+        return self._names.spell(tensor).removesuffix(", requires grad")
 
     def _others(self) -> Iterator[Piece]:
         """Data goes by its signature, and all else by its root."""
-        totals = np.bincount(self._signatures, self._unclaimed)
+        data = np.flatnonzero(self._unclaimed >= _LEAST_DATA)
+        data = data[self._snapshot.are(data, Family.STORAGE, Family.ARRAY, Family.BUFFER)]
+        totals = np.bincount(self._signatures[data], self._unclaimed[data])
         for signature in totals.argsort()[: -2 * MOST_ROWS - 1 : -1].tolist():
             if totals[signature] >= max(1, self._least):
-                yield from self._alike(np.flatnonzero((self._signatures == signature) & (self._unclaimed > 0)))
+                yield self._alike(data[self._signatures[data] == signature])
         for node in self._on_device.values():
             yield Piece("other", self._device(node), int(self._unclaimed[node]))
             self._unclaimed[node] = 0
@@ -138,18 +200,16 @@ class _Census:
         totals = np.bincount(nearest(above, above < 0), np.bincount(self._signatures, self._unclaimed, len(above)))
         for node in self._snapshot.roots:
             size, totals[self._signatures[node]] = int(totals[self._signatures[node]]), 0
-            yield Piece("other", "cpu", size, self._path(node) if size >= self._least else None, ())
+            yield Piece("other", "cpu", size, self._path(node) if size >= self._least else None, noun="")
 
-    def _alike(self, nodes: Integers) -> Iterator[Piece]:
-        if not self._snapshot.reader.types[self._snapshot.nodes["kind"][nodes[0]]].is_data:
-            return
+    def _alike(self, nodes: Integers) -> Piece:
         largest = int(nodes[self._unclaimed[nodes].argmax()])
         holders = [self._holder(node) for node in dict.fromkeys([largest, int(nodes[0]), int(nodes[-1])])]
         path = pattern([self._path(holder) for holder in holders])
         detail = self._names.spell(holders[0]) or one_line(self._names.describe(holders[0]))
-        detail = f"{len(nodes):,}, the largest {detail}" if len(nodes) > 1 else detail
-        yield Piece("other", self._device(largest), int(self._unclaimed[nodes].sum()), path, erased(path).steps, detail)
-        self._unclaimed[nodes] = 0
+        detail = f"{plural(len(nodes), 'object')}, such as {detail}" if len(nodes) > 1 else detail
+        size, self._unclaimed[nodes] = int(self._unclaimed[nodes].sum()), 0
+        return Piece("other", self._device(largest), size, path, erased(path).steps, detail, "")
 
     def _holder(self, node: int) -> int:
         """Source code names a tensor, and not its storage."""

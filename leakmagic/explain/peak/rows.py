@@ -25,7 +25,8 @@ class Piece(NamedTuple):
     likeness: Hashable = None
     """Pieces that share this make one row."""
     detail: str = ""
-    tensors: int = 0
+    noun: str = "tensor"
+    """By which a row counts its pieces; empty if it does not."""
 
 
 def erased(path: Path) -> Path:
@@ -77,12 +78,12 @@ def _bytes(pieces: Iterable[Piece]) -> int:
 
 
 def _row(group: list[Piece]) -> PeakPart:
-    first, tensors, details = group[0], sum(piece.tensors for piece in group), Counter[str]()
+    first, details = group[0], Counter[str]()
     for piece in group:
         details[piece.detail] += piece.bytes
     detail = details.most_common(1)[0][0]
-    if tensors > 1:
-        detail = plural(tensors, "tensor") + (detail and f", {'each' if len(details) == 1 else 'such as'} {detail}")
+    if len(group) > 1 and first.noun:
+        detail = f"{plural(len(group), first.noun)}, {'each' if len(details) == 1 else 'such as'} {detail}"
     if first.device != "cpu" and f" on {first.device}" not in detail:
         detail = f"{detail} on {first.device}".lstrip()
     path = pattern(list(dict.fromkeys(piece.path for piece in group if piece.path)))

@@ -1,0 +1,125 @@
+"""Explains a failed allocation from the frames of its error, and keeps none of them."""
+
+import mmap
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+from traceback import walk_tb
+from types import FrameType
+from typing import Any
+
+from leakmagic import adapters
+from leakmagic.blame.source import Site, Spot
+from leakmagic.counters import headroom
+from leakmagic.explain.peak.advice import explained
+from leakmagic.explain.peak.parts import TIERS, Alive, alive
+from leakmagic.faults import Faults, pinning_nothing
+from leakmagic.heap.classes import class_name, is_a, members
+from leakmagic.heap.frames import own_stack
+from leakmagic.heap.kinds import FailedAllocation
+from leakmagic.heap.names import Names
+from leakmagic.heap.origin import is_our_code
+from leakmagic.heap.reader import Reader
+from leakmagic.heap.roots import returned_roots
+from leakmagic.heap.snapshot import Heap
+from leakmagic.render.text import peak_lines
+from leakmagic.report import Peak, Report
+from leakmagic.targets.target import Target
+
+_RESERVE = 16 << 20
+_LONGEST_CHAIN = 20
+_UNWOUND = "These are the variables of the error's frames. What the failing line had made besides is freed by now."
+_NO_ROOM = "There was too little memory left for a snapshot, so what is alive there is not known."
+Frames = list[tuple[FrameType, int]]
+"""Each with its line, the outermost first."""
+
+
+class Failure:
+    """Call `prepare` before the runs, and `release` as soon as they end."""
+
+    def __init__(self, target: Target, faults: Faults) -> None:
+        self._target, self._faults = target, faults
+        self._reserve: mmap.mmap | None = None
+        self.peak: Peak | None = None
+
+    def prepare(self) -> None:
+        """Small objects can fill an address space to its last page. Ours are never touched, so none is resident."""
+        with suppress(OSError):
+            self._reserve = mmap.mmap(-1, _RESERVE, access=mmap.ACCESS_COPY)
+
+    def release(self) -> None:
+        self._reserve = None
+
+    def explain(self, error: BaseException) -> None:
+        """Nothing that goes wrong here replaces `error`."""
+        with self._faults.losing("the failed allocation"), suppress(MemoryError):
+            pinning_nothing(lambda: self._explain(error))
+
+    def added_to(self, report: Report) -> Report:
+        return replace(report, peak=self.peak) if self.peak else report
+
+    def tell(self, unit: str) -> None:
+        """For when the error passes through and nobody is given the report."""
+        if self.peak:
+            with suppress(MemoryError, OSError, ValueError):  # the code may have closed the stream
+                print("leakmagic:", "\n".join(peak_lines(self.peak, unit)), file=sys.stderr, flush=True)
+
+    def _explain(self, ending: BaseException) -> None:
+        for error, frames in _chain(ending, self._target):
+            if failed := _failed_allocation(error):
+                # numpy's class is private, and shows itself as its base.
+                name = "MemoryError" if class_name(type(error)) == "_ArrayMemoryError" else class_name(type(error))
+                site = _site(frames, self._target)
+                self.peak = replace(explained(Alive(), None, None, site, self._target, failed=failed), _error=name)
+                try:
+                    found = self._alive([frame for frame, _ in frames])
+                except (MemoryError, OverflowError):
+                    self.peak = replace(self.peak, _notes=(_NO_ROOM,))
+                else:
+                    peak = explained(found, None, None, site, self._target, failed=failed)
+                    self.peak = replace(peak, _error=name, _notes=(_UNWOUND,))
+                return
+
+    def _alive(self, frames: list[FrameType]) -> Alive:
+        target = self._target
+        return Heap(Reader(adapters.loaded, self._faults)).look(
+            lambda: [*target.roots(), *returned_roots(frames)],
+            lambda snapshot: alive(Names(snapshot, target.cell_name)),
+            room=headroom.host_free(),
+            tiers=TIERS,
+            barriers=[*target.namespaces, *frames],
+        )
+
+
+def _field(error: BaseException, name: str) -> Any:
+    """A subclass may have made it a property."""
+    return members(BaseException)[name].__get__(error)
+
+
+def _chain(error: BaseException | None, target: Target) -> Iterator[tuple[BaseException, Frames]]:
+    """It and its causes. A cause's traceback starts where it was caught, so the frames above are the later error's."""
+    callers = {id(one.frame) for one in own_stack() if not target.is_top(one.frame)}
+    frames: Frames = []
+    for depth in range(_LONGEST_CHAIN):
+        own = list(walk_tb(_field(error, "__traceback__"))) if error is not None else []
+        # A check may itself be started in an `except` block, whose error is none of this run's.
+        if error is None or (depth and own and id(own[0][0]) in callers):
+            return
+        frames = [*takewhile(lambda one: not own or one[0] is not own[0][0], frames), *own]  # noqa: B023
+        yield error, frames
+        cause = _field(error, "__cause__")
+        error = _field(error, "__context__") if cause is None else cause
+
+
+def _failed_allocation(error: BaseException) -> FailedAllocation | None:
+    message = next((part for part in _field(error, "args")[:1] if type(part) is str), "")
+    known = (adapter.failed_allocation(error, message) for adapter in adapters.loaded())
+    return next(filter(None, known), FailedAllocation(None) if is_a(error, MemoryError) else None)
+
+
+def _site(frames: Frames, target: Target) -> Site:
+    top = next((at for at, (frame, _) in enumerate(frames) if target.is_top(frame)), -1)
+    spots = [Spot(frame.f_code, line or frame.f_code.co_firstlineno) for frame, line in frames]
+    return Site(spots[top] if top >= 0 else None, tuple(one for one in spots[top + 1 :] if not is_our_code(one.code)))
