@@ -30,6 +30,8 @@ from leakmagic.targets.target import Target
 
 _RESERVE = 16 << 20
 _LONGEST_CHAIN = 20
+_NUMPYS = "_Array"
+"""Its private class shows itself as a MemoryError."""
 _UNWOUND = "These are the variables of the error's frames. What the failing line had made besides is freed by now."
 _NO_ROOM = "There was too little memory left for a snapshot, so what is alive there is not known."
 Frames = list[tuple[FrameType, int]]
@@ -67,20 +69,26 @@ class Failure:
                 print("leakmagic:", "\n".join(peak_lines(self.peak, unit)), file=sys.stderr, flush=True)
 
     def _explain(self, ending: BaseException) -> None:
-        for error, frames in _chain(ending, self._target):
-            if failed := _failed_allocation(error):
-                # numpy's class is private, and shows itself as its base.
-                name = "MemoryError" if class_name(type(error)) == "_ArrayMemoryError" else class_name(type(error))
-                site = _site(frames, self._target)
-                self.peak = replace(explained(Alive(), None, None, site, self._target, failed=failed), _error=name)
-                try:
-                    found = self._alive([frame for frame, _ in frames])
-                except (MemoryError, OverflowError):
-                    self.peak = replace(self.peak, _notes=(_NO_ROOM,))
-                else:
-                    peak = explained(found, None, None, site, self._target, failed=failed)
-                    self.peak = replace(peak, _error=name, _notes=(_UNWOUND,))
+        target = self._target
+        chain = [(error, frames, _failed_allocation(error)) for error, frames in _chain(ending, target)]
+        # With no room for a traceback's entry, Python raises a new error that has fewer frames.
+        chain.sort(key=lambda one: _site(one[1], target).top is None)
+        for error, frames, failed in chain:
+            if failed:
+                self._explain_frames(frames, failed, class_name(type(error)).removeprefix(_NUMPYS))
                 return
+
+    def _explain_frames(self, frames: Frames, failed: FailedAllocation, error: str) -> None:
+        site = _site(frames, self._target)
+
+        def peak(found: Alive, *notes: str) -> Peak:
+            return replace(explained(found, None, None, site, self._target, failed=failed), _error=error, _notes=notes)
+
+        self.peak = peak(Alive())
+        try:
+            self.peak = peak(self._alive([frame for frame, _ in frames]), _UNWOUND)
+        except (MemoryError, OverflowError):
+            self.peak = replace(self.peak, _notes=(_NO_ROOM,))
 
     def _alive(self, frames: list[FrameType]) -> Alive:
         target = self._target

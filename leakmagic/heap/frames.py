@@ -44,6 +44,11 @@ def own_stack() -> list[Running]:
     return _stack(sys._getframe(1))
 
 
+def running_offsets() -> dict[CodeType, int]:
+    """The instruction that each function on this thread is at, in its outermost call."""
+    return {one.frame.f_code: one.frame.f_lasti for one in own_stack()}
+
+
 def running_stacks() -> Iterator[tuple[int, list[Running]]]:
     """With each thread's identifier."""
     tops = sys._current_frames()

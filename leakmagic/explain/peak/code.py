@@ -1,14 +1,13 @@
 """What the code of a run does with gradients and with its variables, as far as its names show."""
 
 import re
-from collections.abc import Sequence
 from functools import cache
-from types import CodeType
 from typing import NamedTuple
 
 from leakmagic.blame.source import Site, Spot
 from leakmagic.explain.fixes.flow import CALLED_UNNAMED, GRADIENT, mentions
 from leakmagic.explain.peak.liveness import Liveness, is_word_in
+from leakmagic.explain.peak.parts import Alive
 from leakmagic.explain.peak.variables import Variable
 from leakmagic.heap.origin import is_library
 from leakmagic.targets.target import Target
@@ -28,11 +27,12 @@ class Drop(NamedTuple):
 class RunCode:
     """The functions on the peak's stack, and the user's others, which are followed by their names."""
 
-    def __init__(self, site: Site | None, target: Target, functions: Sequence[CodeType]) -> None:
+    def __init__(self, site: Site | None, target: Target, alive: Alive) -> None:
         self._top, self._target = site.top if site else None, target
         self._stack = [spot for spot in (site.top, *site.calls) if spot] if site else []
         self._own = [spot for spot in self._stack if not is_library(spot.code.co_filename)]
-        self._functions = [(code, mentions(code)) for code in functions]
+        self._functions = [(code, mentions(code)) for code in alive.functions]
+        self._offsets = alive.offsets
         self._liveness = cache(Liveness)
         self._cell_words = set(re.findall(r"\w+", "\n".join(line.partition("#")[0] for line in target.lines[1:])))
 
@@ -71,6 +71,8 @@ class RunCode:
         stores = liveness.lines(name, "STORE")
         # What the run does not assign, the next run needs.
         if liveness.is_read(name, spot.line) or not (stores or variable.is_rebound):
+            return None
+        if spot.code in self._offsets and liveness.may_be_new(name, spot.line, self._offsets[spot.code]):
             return None
         if not variable.code and (self._is_shown_later(name, spot) or self._is_carried(variable, liveness)):
             return None

@@ -44,6 +44,12 @@ class Liveness:
         found = (one for one in self._instructions if not set(actions).isdisjoint(self._actions(one, name)))
         return sorted({line for one in found if (line := self._lines.get(one.offset))})
 
+    def may_be_new(self, name: str, line: int, offset: int) -> bool:
+        """Whether a frame at this offset may have got past an assignment to it on that line."""
+        on_line = (one for one in self._instructions if self._lines.get(one.offset) == line)
+        stores = [one.offset for one in on_line if "STORE" in self._actions(one, name)]
+        return bool(stores) and (self._lines.get(offset) != line or offset > stores[0])
+
     def _successors(self, at: int) -> Iterator[int]:
         one = self._instructions[at]
         if one.opname not in (*_ENDS, *_ALWAYS_JUMP) and at + 1 < len(self._instructions):

@@ -13,6 +13,7 @@ from leakmagic.explain.peak.activations import Graphs
 from leakmagic.explain.peak.checkpoints import Checkpoint, best_checkpoint
 from leakmagic.explain.peak.rows import MOST_ROWS, NOTABLE_SHARE, Piece, erased, pattern, rows
 from leakmagic.explain.peak.variables import Shares, shares
+from leakmagic.heap.frames import running_offsets
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
 from leakmagic.heap.models import Held, Training
@@ -56,6 +57,8 @@ class Alive:
     """Their classes' names."""
     functions: tuple[CodeType, ...] = ()
     """Those that the user wrote."""
+    offsets: dict[CodeType, int] = field(default_factory=dict)
+    """How far each running function had got. The snapshot may be from before the peak's line, or from after it."""
 
 
 def alive(names: Names) -> Alive:
@@ -74,6 +77,7 @@ def alive(names: Names) -> Alive:
         census.graph,
         tuple(census.training.optimizers),
         tuple(Variables(names).functions()),
+        running_offsets(),
     )
 
 

@@ -44,7 +44,7 @@ class Savings:
     ) -> None:
         """`temporary` is what the peak's line takes besides what is alive, or what it has asked for in vain."""
         self._alive, self._device, self._temporary, self._height = alive, device, temporary, height
-        self._stages, self._target, self._code = stages, target, RunCode(site, target, alive.functions)
+        self._stages, self._target, self._code = stages, target, RunCode(site, target, alive)
         line = source_line(target, users_spot(site) if site else None)
         self._line = line.code if line else ""
         self._total = alive.bytes_by_device.get(device, 0) + temporary
