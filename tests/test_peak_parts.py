@@ -166,7 +166,7 @@ def test_leaf_tensors_are_parameters_and_a_wrapper_is_an_optimizer():
         ("gradients", "w.grad"): 1,
         ("optimizer", "optimizer.slow[*]"): 1,
         ("optimizer", "optimizer.inner.state[*]['momentum_buffer']"): 1,
-        ("activations", "loss"): 1,
+        ("activations", "loss.grad_fn"): 1,
         ("other", "trainer.data"): 2,
     }
 
