@@ -12,7 +12,7 @@ from typing import Any
 
 from leakmagic import adapters
 from leakmagic.blame.source import Site, Spot
-from leakmagic.counters import headroom
+from leakmagic.counters import headroom, malloc
 from leakmagic.explain.peak.advice import explained
 from leakmagic.explain.peak.parts import TIERS, Alive, alive
 from leakmagic.faults import Faults, pinning_nothing
@@ -48,6 +48,7 @@ class Failure:
 
     def prepare(self) -> None:
         """Small objects can fill an address space to its last page. Ours are never touched, so none is resident."""
+        malloc.quality()  # it is found out once, by a trial block, which would not fit afterwards
         with suppress(OSError):
             self._reserve = mmap.mmap(-1, _RESERVE, access=mmap.ACCESS_COPY)
 
