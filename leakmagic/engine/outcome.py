@@ -12,7 +12,7 @@ from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.headroom import Shortage
 from leakmagic.explain.findings import Explained
 from leakmagic.faults import Faults
-from leakmagic.report import RunUnit
+from leakmagic.report import Peak, RunUnit
 from leakmagic.targets.target import Target
 
 
@@ -48,6 +48,7 @@ class Outcome:
     """Of the holders that were left out before they became findings."""
     vanished: bool = False
     """What grew in the measured runs went away in the traced ones."""
+    peak: Peak | None = None
 
     @property
     def measured_runs(self) -> int:

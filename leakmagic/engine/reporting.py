@@ -70,6 +70,7 @@ def assemble(outcome: Outcome, reason: str) -> Report:
         _versions={**_VERSIONS, **adapters.versions()},
         _is_finished=not (outcome.cut_short or outcome.shortage),
         _run_unit=outcome.unit,
+        peak=outcome.peak,
         _unlisted=tuple(_in_units(one, outcome.unit) for one in unlisted_findings(outcome)),
     )
 
