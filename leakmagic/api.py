@@ -26,6 +26,7 @@ def check(
     warmup: int = DEFAULT_WARMUP,
     watch: Iterable[Callable[[], object]] = (),
     ignore: Iterable[str] = (),
+    peak: bool = False,
 ) -> Report:
     """Call `step` repeatedly, and report what grows. Its side effects repeat, and its exceptions pass through.
 
@@ -33,8 +34,10 @@ def check(
     or up to 60 if something grows; if it steps an optimizer, more than 12 only while the verdict is in doubt.
     Each of `watch` gives a number or a container, to show by run and by line.
     Growth at a path in `ignore`, or below one, leaves the verdict; `*` stands for any text.
+    With `peak`, the report explains the highest point of one call. That takes 2 to 4 more calls, or 2 of `runs`.
     """
-    with Checker(function_target(step), Plan(runs, warmup, named_watches(watch), as_patterns(ignore))) as checker:
+    target = function_target(step)
+    with Checker(target, Plan(runs, warmup, named_watches(watch), as_patterns(ignore), peak=peak)) as checker:
         for _ in checker.runs:
             run_function(step)
     return checker.report()

@@ -33,7 +33,7 @@ RUN = _commands.add_parser(
     "run",
     help="run a script as python would, and report what grows from step to step",
     usage="%(prog)s [--step STEP] [--ignore PATTERN]... [--export FILE]... [--fail]\n"
-    "                     [--max-bytes SIZE] (SCRIPT | -m MODULE) [ARGS...]",
+    "                     [--max-bytes SIZE] [--peak] (SCRIPT | -m MODULE) [ARGS...]",
     description="Run a script as python would, once and to its end, and report what grows from\n"
     "step to step. The report goes to stderr, and the exit status is the script's.",
     epilog="examples:\n"
@@ -61,6 +61,7 @@ _add(
     help=f"write {', '.join(SUFFIXES)}, anew as evidence comes, so that a job that is killed leaves its report; "
     "{rank} and {pid} are filled in",
 )
+_add("--peak", action="store_true", help="explain the highest point of one step: its height, line and what is alive")
 _add("--fail", action="store_true", help="exit with 1 if the script succeeds and the verdict is leak or inconclusive")
 _add("--max-bytes", metavar="SIZE", default="0", help="growth per step that --fail lets pass, such as 2kB")
 
@@ -105,7 +106,7 @@ def _run(flags: argparse.Namespace) -> int:
     script, pid, say = Script(command, flags.is_module), os.getpid(), _Messages().say
     try:
         max_bytes = parse_bytes(flags.max_bytes)
-        following = Following(script.target, flags.step, flags.ignore, flags.export, announce=say)
+        following = Following(script.target, flags.step, flags.ignore, flags.export, announce=say, peak=flags.peak)
     except (ValueError, TypeError, OSError) as error:
         _refuse(RUN, error)
     try:

@@ -52,12 +52,13 @@ class Following:
         export: Iterable[StrPath] | StrPath = (),
         on_report: Callable[[Report], None] | None = None,
         announce: Callable[[str], None] | None = None,
+        peak: bool = False,
     ) -> None:
         """`on_report` gets each live report, and `announce` what the user should hear of at once."""
         paths = [export] if isinstance(export, str | os.PathLike) else export
         self._exports = [writable_target(with_process(path)) for path in paths]
         interval = _SHOWN_SECONDS if self._exports or on_report else _UNSHOWN_SECONDS
-        self._follower: Follower | None = Follower(target, step, as_patterns(ignore), self._publish, interval)
+        self._follower: Follower | None = Follower(target, step, as_patterns(ignore), self._publish, interval, peak)
         self._report = self._follower.report
         self._handles: list[Sequence[Handle]] = []
         self._on_report, self._announce = on_report, announce
@@ -148,11 +149,14 @@ class Following:
                 self._announce(text)
 
 
-def follow(step: Step = None, *, ignore: Iterable[str] = (), export: Iterable[StrPath] | StrPath = ()) -> Following:
+def follow(
+    step: Step = None, *, ignore: Iterable[str] = (), export: Iterable[StrPath] | StrPath = (), peak: bool = False
+) -> Following:
     """Follow the `with` block as it runs, once and to its end, and report what grows from step to step.
 
     A step is a call of the result's `tick()`; else `step`, which is a function, its name or "FILE:LINE"; else a
     training iteration; else a call of the outermost `nn.Module`; else a second. The result's `report` has the evidence
     so far, and each `export` file is rewritten as it comes. A leak is announced on stderr once it is sure.
+    With `peak`, the report explains the highest point of one of the first steps.
     """
-    return Following(block_target(sys._getframe(1)), step, ignore, export, announce=to_stderr)
+    return Following(block_target(sys._getframe(1)), step, ignore, export, announce=to_stderr, peak=peak)

@@ -189,3 +189,14 @@ FIX_FREES = 0.5
 """An action that frees less of its finding is not the fix."""
 FIX_LEAVES = 0.09
 """One that leaves no more than this ends the leak. It is under a tenth, since small sizes are estimates."""
+
+PEAK_RUNS, MOST_PEAK_RUNS = 2, 4
+"""One run shows where the peak is, and the next is stopped there. It takes more if the peak moves."""
+PEAK_TIE, PEAK_NOISE = 0.01, 64_000
+"""A line that comes within this share of a run's height, or so many bytes, has reached the peak."""
+PEAK_KEPT_SHARE = 0.25
+"""A line that keeps more than this of what it rose by is described by what it leaves. Less is a result made later."""
+PEAK_DEVICE = 1_000_000
+"""From this height on an accelerator, the peak that is explained is the accelerator's."""
+PEAK_HINT = 64_000_000
+"""A clean report points to the peak of a run that has borrowed this much."""

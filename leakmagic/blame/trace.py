@@ -55,6 +55,8 @@ def _callback(function: _TraceFunction) -> _TraceFunction:
 class Tracer:
     """Traces one run. If it fails, the run goes on untraced."""
 
+    detail = "the storing line"
+
     def __init__(
         self,
         is_top: Callable[[FrameType], bool],
@@ -141,7 +143,7 @@ class Tracer:
         """Near the recursion limit we fail before the cell does, and so may this."""
         self._level = NO_FRAME
         with suppress(RecursionError):
-            self._faults.note("the storing line", error)
+            self._faults.note(self.detail, error)
 
     def _start_frame(self, frame: FrameType) -> Any:
         level = self._level_of(frame)

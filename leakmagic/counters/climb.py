@@ -70,6 +70,10 @@ class ClimbSampler:
     def climb(self) -> int:
         return steady_climb(self._levels)
 
+    def borrowed(self) -> int:
+        """Call just after the run. It is a lower bound."""
+        return max(0, max(self._levels) - _level()) if self._levels else 0
+
 
 def steady_climb(levels: list[int]) -> int:
     """Bytes, or 0. The floor must rise evenly for most of the time, as it does not in a forward and backward pass."""

@@ -67,6 +67,11 @@ class Headroom:
             if after.peak > before.peak:
                 self._borrowed[device] = max(self._borrowed[device], after.peak - after.used - after.mapped)
 
+    @property
+    def borrowed(self) -> int:
+        """The most, on any one device."""
+        return max(self._borrowed.values(), default=0)
+
     def shortage(self, runs: int = 1) -> Shortage | None:
         """The device that this many more runs could exhaust, judged by the most that one has borrowed and kept."""
         for device, pool in self._after.items():

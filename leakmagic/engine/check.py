@@ -8,15 +8,19 @@ from types import TracebackType
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
+from leakmagic.blame.peak import PeakTracer
 from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.climb import ClimbMeter, ClimbSampler
+from leakmagic.counters.heights import HeightMeter
 from leakmagic.engine.alone import alone
 from leakmagic.engine.measurement import Measurement
 from leakmagic.engine.outcome import Outcome
+from leakmagic.engine.peak import PeakStudy
 from leakmagic.engine.reporting import build_report
 from leakmagic.engine.runner import Runner
 from leakmagic.engine.schedule import Plan, Schedule
 from leakmagic.heap.classes import class_name
+from leakmagic.heap.collector import Collector
 from leakmagic.report import Report
 from leakmagic.targets.carried import as_raised
 from leakmagic.targets.target import Target
@@ -34,12 +38,15 @@ class Checker:
         self._is_over = False
         self._distributed = any(adapter.is_distributed() for adapter in adapters.loaded())
         self._fixed_runs = plan.runs or (limits.DISTRIBUTED_RUNS if self._distributed else None)
+        self._is_open_loop = plan.may_end_early and not self._fixed_runs
         self._cleanup = ExitStack()
         self.outcome = Outcome(target, plan.warmup, plan.ignore, [WatchProbe(*watch) for watch in plan.watches])
         self.outcome.unit = "iteration" if plan.may_end_early else "execution"
         self._runner = Runner(self.outcome, is_executing=plan.may_end_early)  # the code before a loop is the cell's
         self._step_meter = ClimbMeter()
         self._stopped_for: str | None = None
+        self._peak = PeakStudy(self.outcome, HeightMeter()) if plan.peak else None
+        self.outcome.no_peak = "the check ended before that" * plan.peak
         self.runs = self._all_runs()
 
     def __enter__(self) -> "Checker":
@@ -81,7 +88,8 @@ class Checker:
         preface = " ".join(filter(None, [self.outcome.preface, *self._what_it_did()]))
         # An interrupt may come just before `__enter__`, or in `__exit__`.
         cut_short = self.outcome.cut_short or ("" if self._is_over else self._interrupted)
-        return build_report(replace(self.outcome, preface=preface, cut_short=cut_short))
+        borrowed = max(self.outcome.borrowed, self._runner.headroom.borrowed)
+        return build_report(replace(self.outcome, preface=preface, cut_short=cut_short, borrowed=borrowed))
 
     @property
     def _following(self) -> str:
@@ -104,13 +112,35 @@ class Checker:
         if self.outcome.executions == self.outcome.warmups:
             self._step_meter.tick()
 
+    @property
+    def _late_peak_runs(self) -> int:
+        """They come last, so as not to disturb the counters. A loop may end first, and few runs leave none to spare."""
+        if not self._peak or self._is_open_loop:
+            return 0
+        return (
+            min(limits.PEAK_RUNS, self._fixed_runs - limits.FEWEST_RUNS) if self._fixed_runs else limits.MOST_PEAK_RUNS
+        )
+
+    def _peak_run(self, study: PeakStudy) -> Iterator[None]:
+        Collector().collect()  # or earlier garbage could go in the middle of the run, and lower it
+        tracer = PeakTracer(self._target.is_top, self.outcome.faults)
+        with closing(study):
+            yield from self._runner.execute(tracer if study.begin(tracer) else None)
+            study.end()
+
     def _warm_up(self) -> Iterator[None]:
         """The last warm-up is watched from inside, which would disturb a measured run. The first imports too much."""
         runner, sampler = self._runner, ClimbSampler()
+        early = 1 if self._is_open_loop else limits.PEAK_RUNS - self._late_peak_runs
         while runner.run < 0 and runner.has_room():
+            if self._peak and runner.run >= -early:
+                yield from self._peak_run(self._peak)
+                self.outcome.warmups += self._is_open_loop and self._peak.wants_run
+                continue
             is_sampled = runner.run == -1 and self.outcome.executions and not self._plan.may_end_early
             with sampler if is_sampled else nullcontext():
                 yield from runner.execute()
+        self.outcome.borrowed = sampler.borrowed()
         is_one_step = 0 < runner.optimizer_steps <= self.outcome.executions  # its activations climb
         if climb := self._step_meter.climb() or (0 if is_one_step else sampler.climb()):
             self.outcome.hint = (
@@ -145,11 +175,14 @@ class Checker:
             steps = OptimizerSteps(self._note_optimizer_step, self.outcome.faults)
             self._cleanup.callback(steps.stop)
             steps.start()
+        if self._peak and self._is_open_loop:
+            self.outcome.warmups = max(1, self.outcome.warmups)
         yield from self._warm_up()
         if runner.run < 0:
             return
+        fixed_runs = self._fixed_runs and self._fixed_runs - self._late_peak_runs
         try:
-            schedule = Schedule(self._fixed_runs, self._plan.may_end_early)
+            schedule = Schedule(fixed_runs, self._plan.may_end_early)
             with closing(Measurement(runner, schedule, self, self._distributed)) as measurement:
                 # So the walk reaches it from us, and an interrupt in the middle of closing it leaves nothing undone.
                 self._cleanup.callback(measurement.close)
@@ -163,5 +196,9 @@ class Checker:
             self.outcome.cut_short = (
                 f"the check itself failed, with {class_name(type(error))}; this is not your code's fault"
             )
-        while self._fixed_runs and runner.run < self._fixed_runs and runner.has_room():  # other ranks count on these
+        while fixed_runs and runner.run < fixed_runs and runner.has_room():  # other ranks count on these
             yield from runner.execute()
+        for _ in range(self._late_peak_runs):
+            if self._peak and (fixed_runs or self._peak.wants_run) and runner.has_room():
+                runner.stage = "finding the peak"
+                yield from self._peak_run(self._peak)

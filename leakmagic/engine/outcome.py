@@ -49,6 +49,10 @@ class Outcome:
     vanished: bool = False
     """What grew in the measured runs went away in the traced ones."""
     peak: Peak | None = None
+    no_peak: str = ""
+    """Why there is none, for as long as that is so; empty if none was asked for."""
+    borrowed: int = 0
+    """The most that a run was seen to take and give back."""
 
     @property
     def measured_runs(self) -> int:

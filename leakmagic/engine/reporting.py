@@ -171,6 +171,7 @@ def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
     if verdict != "cycle" and cycle:
         garbage = spell_bytes(cycle.bytes_per_run)
         yield f"Each {run_noun(outcome.unit)} also leaves {garbage} that only the cyclic collector frees."
+    yield from _peak_note(outcome, verdict)
     if note := _QUALITY_NOTES.get(malloc.quality()):
         yield note
     has_nodes = any(one.nodes > 0 for one in growths)
@@ -179,6 +180,19 @@ def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
         yield f"Not measured, since leakmagic itself failed, with {cause}: {detail}."
     if walk.Walker is walk.PythonWalker:
         yield "This check was slow, since leakmagic was installed without a C compiler. Its answers are the same."
+
+
+def _peak_note(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
+    if outcome.peak:
+        return
+    if outcome.no_peak:
+        yield f"The peak was not measured: {outcome.no_peak}."
+    elif verdict in ("clean", "bounded") and outcome.borrowed >= limits.PEAK_HINT:
+        option = "--peak" if outcome.target.noun in ("cell", "script") else "peak=True"
+        yield (
+            f"The {outcome.target.noun} took about {spell_bytes(outcome.borrowed)} that it gave back. "
+            f"If you run out of memory, {option} shows the highest point, and what is alive there."
+        )
 
 
 def _sensitivity(outcome: Outcome) -> str:

@@ -26,6 +26,7 @@ class Plan:
     ignore: Sequence[str] = ()
     may_end_early: bool = False
     """The runs are a loop's iterations."""
+    peak: bool = False
 
     def __post_init__(self) -> None:
         if type(self.warmup) is not int or not (self.runs is None or type(self.runs) is int):
@@ -34,6 +35,9 @@ class Plan:
             raise ValueError(f"it takes at least {limits.FEWEST_RUNS} runs to tell growth from a step, not {self.runs}")
         if self.warmup < 0:
             raise ValueError(f"the number of warm-ups cannot be negative, as {self.warmup} is")
+        if self.peak and self.runs is not None and self.warmup + self.runs < limits.FEWEST_RUNS + limits.PEAK_RUNS:
+            least = limits.FEWEST_RUNS + limits.PEAK_RUNS
+            raise ValueError(f"the peak takes {limits.PEAK_RUNS} executions, so give {least} runs and warm-ups in all")
 
 
 def _is_steady(growth: Growth) -> bool:

@@ -3,8 +3,8 @@
 import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psutil
@@ -15,6 +15,18 @@ from leakmagic.heap.interpreter import OLDEST, unfreeze_each
 _FROZEN_BY_CPYTHON = 1000
 # Garbage is set aside, to be weighed, only while the process has grown by less than this in the run.
 _HOLD_LIMIT = 256 << 20
+
+
+@contextmanager
+def collector_paused() -> Iterator[list[object]]:
+    """Our own allocations must not set off the user's finalizers. Gives a list that is older than all of them."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield []
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Collector:

@@ -199,6 +199,16 @@ class CompileListener:
         raise NotImplementedError
 
 
+class DeviceMark(NamedTuple):
+    """The bytes that a device's allocator has handed out: now, at most, and in all, which is 0 if it does not say."""
+
+    used: int = 0
+    peak: int = 0
+    taken: int = 0
+    reset: Callable[[], None] | None = None
+    """Lowers `peak` to `used`; None if it keeps no peak."""
+
+
 class Adapter:
     """All that is known of one library. An adapter overrides what its library has."""
 
@@ -275,6 +285,9 @@ class Adapter:
 
     def device_memory(self) -> dict[str, tuple[int, int, int]]:
         """Used, peak and free bytes by device."""
+        return {}
+
+    def device_marks(self) -> dict[str, DeviceMark]:
         return {}
 
     def is_distributed(self) -> bool:

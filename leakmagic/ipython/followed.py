@@ -29,7 +29,9 @@ class FollowedCell:
         # The cell runs once, so none of its names is rebound by a later run.
         target = cell.target(sys.maxsize)
         try:
-            self._following = Following(target, options.step, options.plan.ignore, options.exports, on_report, announce)
+            self._following = Following(
+                target, options.step, options.plan.ignore, options.exports, on_report, announce, options.plan.peak
+            )
         except (ValueError, TypeError, OSError) as error:
             raise UsageError(str(error)) from None
         cell.codes = list(map(self._following._prepared, cell.codes))

@@ -63,6 +63,7 @@ _add(
     help="run the cell once, to its end, with each training step as a run; "
     "STEP names another: a function, FILE:LINE, or a line of the cell",
 )
+_add("--peak", action="store_true", help="explain the highest point of one run: its height, line and what is alive")
 _add("--watch", metavar="EXPR", action="append", default=[], help="show a number or a length, by run and by line")
 _add(
     "--ignore", metavar="PATTERN", action="append", default=[], help="leave out a path and all below it; * is any text"
@@ -158,7 +159,7 @@ def parse_options(line: str, namespace: dict[str, Any]) -> Options:
     try:
         warmup = DEFAULT_WARMUP if flags.warmup is None else flags.warmup
         watches = [(text, partial(eval, _compiled(text), namespace)) for text in flags.watch]
-        plan = Plan(flags.runs, warmup, watches, flags.ignore, may_end_early="loop" in flags)
+        plan = Plan(flags.runs, warmup, watches, flags.ignore, may_end_early="loop" in flags, peak=flags.peak)
         max_bytes = parse_bytes(flags.max_bytes)
     except ValueError as error:
         raise UsageError(str(error)) from None

@@ -18,6 +18,7 @@ from leakmagic.heap.classes import class_name, is_a, members, mro
 from leakmagic.heap.kinds import (
     Adapter,
     CompileListener,
+    DeviceMark,
     Family,
     Layout,
     Mode,
@@ -155,6 +156,9 @@ class Torch(Adapter):
 
     def device_memory(self) -> dict[str, tuple[int, int, int]]:
         return devices.memory(self._module)
+
+    def device_marks(self) -> dict[str, DeviceMark]:
+        return devices.marks(self._module, self._storages.devices)
 
     def is_distributed(self) -> bool:
         distributed = self._module.distributed

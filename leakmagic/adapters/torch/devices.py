@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from leakmagic.adapters.torch.tensors import REFUSALS
+from leakmagic.heap.kinds import DeviceMark
 
 # These have caching allocators with one interface.
 _KINDS = ("cuda", "xpu")
@@ -19,6 +21,8 @@ class _Counts(NamedTuple):
     used: int
     peak: int
     reserved: int
+    taken: int
+    """In all, since the process began."""
 
 
 def _initialised(torch: Any) -> Iterator[tuple[str, Any, int]]:
@@ -39,7 +43,8 @@ def _counts(api: Any, index: int) -> _Counts | None:
         if "requested_bytes" in stats and (asked := stats["requested_bytes"]["all"]["current"]):
             # It includes what has been freed, for as long as another stream may be using that.
             requested = asked - (stats["active_bytes"]["all"]["current"] - used)
-        return _Counts(requested, used, blocks["peak"], stats["reserved_bytes"]["all"]["current"])
+        reserved = stats["reserved_bytes"]["all"]["current"]
+        return _Counts(requested, used, blocks["peak"], reserved, blocks.get("allocated", 0))
     except (*REFUSALS, KeyError):
         return None
 
@@ -61,6 +66,18 @@ def allocated(torch: Any, in_use: Collection[str]) -> dict[str, int]:
     if _MPS in in_use:
         with suppress(*REFUSALS):
             found[_MPS] = int(torch._C._mps_currentAllocatedMemory())
+    return found
+
+
+def marks(torch: Any, in_use: Collection[str]) -> dict[str, DeviceMark]:
+    """As `memory_allocated` and `max_memory_allocated` give them. MPS keeps no peak."""
+    found = {
+        name: DeviceMark(counts.used, counts.peak, counts.taken, partial(api.reset_peak_memory_stats, index))
+        for name, api, index in _initialised(torch)
+        if (counts := _counts(api, index)) and counts.reserved
+    }
+    if _MPS in in_use and (used := allocated(torch, in_use).get(_MPS)) is not None:
+        found[_MPS] = DeviceMark(used, used)
     return found
 
 

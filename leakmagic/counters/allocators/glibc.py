@@ -64,6 +64,9 @@ class Glibc(Allocator):
     def footprint(self) -> int:
         return self._counts().footprint
 
+    def trim(self) -> None:
+        self._library.malloc_trim(ctypes.c_size_t(0))
+
     def settled_in_use(self) -> int:
         """Freed chunks that it caches count as in use. With the cache full, that error is the same each time."""
         library = self._library

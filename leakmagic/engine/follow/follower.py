@@ -1,6 +1,7 @@
 """Decides what a step is, passes the steps on, and keeps our own failures from the job."""
 
 import enum
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,10 @@ from types import CodeType
 from leakmagic.analysis.thresholds import DEFAULT_WARMUP
 from leakmagic.blame.compilations import Compilations
 from leakmagic.counters.climb import ClimbMeter
+from leakmagic.counters.headroom import Headroom
+from leakmagic.counters.heights import HeightMeter
 from leakmagic.engine.follow.observer import Observer
+from leakmagic.engine.follow.peak import StepPeak
 from leakmagic.engine.follow.reporting import Circumstances, earlier_leaks, followed_report
 from leakmagic.engine.outcome import Outcome
 from leakmagic.faults import Faults, is_from_a_signal
@@ -45,6 +49,7 @@ class Follower:
         ignore: Sequence[str],
         publish: Callable[[Report], None],
         interval: float,
+        peak: bool = False,
     ) -> None:
         """Raises ValueError or TypeError for a step that cannot be watched. See `Observer` for `interval`."""
         self._interval = interval
@@ -56,6 +61,8 @@ class Follower:
         self._worker: int | None = None
         self._is_on, self._executions_then = False, 0
         self._between, self._compilations = ClimbMeter(), Compilations()
+        self._meter, self._headroom = HeightMeter() if peak else None, Headroom()
+        self._headroom.before_run()
         self._begin(*((Sort.NAMED, self._named.description) if self._named else (Sort.SECOND, "one second")))
         self._report = followed_report(self._observer, self._circumstances)
 
@@ -68,6 +75,19 @@ class Follower:
         self._observer = Observer(self.outcome, self, self._publish_now, self._interval)
         self._observer.displaced = self._named if sort is Sort.NAMED else None
         self._sort, self._circumstances = sort, Circumstances(description)
+        self._peak: StepPeak | None = None
+        if self._meter and sort is Sort.SECOND:
+            self.outcome.no_peak = "that takes a step, and none was named or found"
+        elif self._meter:
+            self._peak, self._observer.due_run = (
+                StepPeak(self.outcome, self._meter, self._observer.displaced),
+                -math.inf,
+            )
+
+    def _close_observers(self) -> None:
+        if self._peak:
+            self._peak.close()
+        self._observer.close()
 
     def start(self) -> None:
         self._is_on = True
@@ -88,7 +108,7 @@ class Follower:
         """Also in a forked child, where the lock may be held for good."""
         self._is_on = False
         try:
-            self._observer.close()
+            self._close_observers()
         finally:
             self._sources.close()
             self._compilations.stop()
@@ -182,16 +202,27 @@ class Follower:
 
     def _work(self, sort: Sort, description: str, is_counted: bool) -> None:
         if self._is_on and sort > self._sort:
-            self._observer.close()
+            self._close_observers()
             earlier = self._circumstances.earlier + earlier_leaks(self.outcome, self._circumstances)
+            if self.outcome.history:  # the record may be a snapshot's
+                self._headroom.before_run()
             self._begin(sort, description)
             self._circumstances.earlier = earlier
             if sort is Sort.TICK:
                 self._sources.close()
         if self._is_on and sort is self._sort:
             self.outcome.executions += not is_counted
+            if self.outcome.history is None:
+                self._warm_up()
             if (run := self.outcome.executions - self.outcome.warmups) >= 0:
                 self._observer.work(run)
+
+    def _warm_up(self) -> None:
+        if self._peak:
+            self._peak.work()
+        elif self.outcome.executions >= self.outcome.warmups:  # before a snapshot sets the process's record
+            self._headroom.after_run()
+            self.outcome.borrowed = self._headroom.borrowed
 
     def _give_up(self, error: Exception) -> None:
         if isinstance(error, OverflowError | MemoryError):

@@ -1,11 +1,10 @@
 """What is done at the steps of one sort: reading, taking snapshots, tracing and publishing, each within its budget."""
 
-import gc
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
@@ -19,6 +18,7 @@ from leakmagic.engine.follow.pace import Budget, Pace
 from leakmagic.engine.follow.survey import Survey
 from leakmagic.engine.follow.workers import WorkerPace
 from leakmagic.engine.outcome import Outcome
+from leakmagic.heap.collector import collector_paused
 from leakmagic.heap.frames import running_stacks
 from leakmagic.heap.names import Names
 
@@ -26,18 +26,6 @@ _READINGS_PER_SLOW = 16
 _FREE_TRIES, _MOST_TRIES = 2, 6
 _LEAD, _WINDOW = 2, 8
 """Tracing starts so many steps before a periodic store is due, and lasts for so many."""
-
-
-@contextmanager
-def _collector_paused() -> Iterator[list[object]]:
-    """Our own allocations must not set off the user's finalizers. Gives a list that is older than all of them."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield []
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Observer:
@@ -142,7 +130,7 @@ class Observer:
 
     def _snapshot(self, run: int) -> None:
         survey, started = self._survey, time.monotonic()
-        with _collector_paused() as since:
+        with collector_paused() as since:
             survey.snapshot(run, since, lambda names: self._aim(names, run))
         now, self._has_news = time.monotonic(), False
         self._pace.note_snapshot(run, now, now - started, survey.is_rising, survey.is_in_doubt)
@@ -186,7 +174,7 @@ class Observer:
         now, gist = time.monotonic(), self._gist()
         is_news = gist != self._published
         if is_news or now >= max(self._publishing.opens_at, self._published_at + self._interval):
-            with _collector_paused(), self._survey.counters.excluded(symmetric=True):
+            with collector_paused(), self._survey.counters.excluded(symmetric=True):
                 self._publish()
             self._published_at, self._published = time.monotonic(), gist
             self._publishing.charge(0 if is_news else self._published_at - now)

@@ -1,0 +1,35 @@
+"""The bytes of Python's small objects, which malloc does not count."""
+
+import ctypes
+import re
+import sys
+from functools import cache
+from typing import Any
+
+from leakmagic.analysis.thresholds import BLOCK_BYTES
+
+_IN_USE = re.compile(rb"# bytes in allocated blocks *= *([\d,]+)")
+_LONGEST_TABLE = 1 << 14
+
+
+@cache
+def _table() -> tuple[Any, Any, ctypes.c_void_p] | None:
+    """The C library, a buffer, and a stream that writes to it; None if Python does not export its statistics."""
+    if not hasattr(ctypes.pythonapi, "_PyObject_DebugMallocStats"):
+        return None
+    library, buffer = ctypes.PyDLL(None), ctypes.create_string_buffer(_LONGEST_TABLE)
+    library.fmemopen.restype = ctypes.c_void_p
+    stream = library.fmemopen(buffer, ctypes.c_size_t(_LONGEST_TABLE), b"w")
+    return (library, buffer, ctypes.c_void_p(stream)) if stream else None
+
+
+def in_use() -> int:
+    """By the table that `sys._debugmallocstats` prints. Without one, by the number of blocks. POSIX only."""
+    if table := _table():
+        library, buffer, stream = table
+        library.rewind(stream)
+        ctypes.pythonapi._PyObject_DebugMallocStats(stream)
+        library.fflush(stream)
+        if found := _IN_USE.search(buffer):
+            return int(found[1].replace(b",", b""))
+    return BLOCK_BYTES * sys.getallocatedblocks()
