@@ -38,8 +38,16 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforc
 @pytest.mark.parametrize(
     ("message", "is_own_class", "expected"),
     [
-        ("CUDA out of memory. Tried to allocate 2.50 GiB. GPU 1 has a total capacity of 8 GiB", True, (2.5 * GiB, "cuda:1")),
-        ("CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 4.00 GiB total capacity;", False, (20 * MiB, "cuda:0")),
+        (
+            "CUDA out of memory. Tried to allocate 2.50 GiB. GPU 1 has a total capacity of 8 GiB",
+            True,
+            (2.5 * GiB, "cuda:1"),
+        ),
+        (
+            "CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 4.00 GiB total capacity;",
+            False,
+            (20 * MiB, "cuda:0"),
+        ),
         ("CUDA out of memory. Tried to allocate more than 1EB memory.", True, (None, "cuda")),
         ("HIP out of memory. Tried to allocate 512 bytes. GPU 0 has", True, (512, "cuda:0")),
         ("CUDA error: out of memory", False, (None, "cuda")),
@@ -53,7 +61,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforc
         ("CUDA error: an illegal memory access was encountered", False, None),
         ("the server is out of memory", False, None),
     ],
-)  # fmt: skip
+)
 def test_torchs_errors_give_the_size_and_the_device(message, is_own_class, expected):
     assert failed_allocation(message, is_own_class) == expected
 

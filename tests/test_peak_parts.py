@@ -216,11 +216,12 @@ def work():
     return total + np.tile(x, 3).sum()
 """
 )
+GLOBAL = "a = x + 1\nn = a.sum()\nnp.tile(x, 3).sum()"
 CHECKPOINT = "torch.utils.checkpoint.checkpoint"
 # The words of the advice, the set-up and the cell, and the edit that takes it.
 ADVICE = {
     "batch": ("Halve the batch", TORCH + DEEP, TRAIN, ("model(x)", "model(x[:4096])")),
-    "no_grad": ("torch.no_grad()", TORCH + DEEP, "score = model(x).mean().item()", ("score", "with torch.no_grad(): s")),
+    "no_grad": ("torch.no_grad()", TORCH + DEEP, "s = model(x).mean().item()", ("s =", "with torch.no_grad(): s =")),
     "sequence": (
         "Run `model` with `torch.utils.checkpoint.checkpoint_sequential`, in 4 segments",
         TORCH + DEEP + "import torch.utils.checkpoint",
@@ -241,10 +242,10 @@ ADVICE = {
         ("[w]", "[w], fused=True"),
     ),
     "local": ("Put `del first` before line", FUNCTION, "work()", ("pass", "del first")),
-    "global": ("Put `del a` before line 4", NUMPY, "a = x + 1\nn = a.sum()\nnp.tile(x, 3).sum()", ("np.tile", "del a; np.tile")),
+    "global": ("Put `del a` before line 4", NUMPY, GLOBAL, ("np.tile", "del a; np.tile")),
     "last result": ("Put `out = None` before line 2", NUMPY, "out = np.tile(x, 3)", ("out =", "out = None\nout =")),
     "line": ("half of the data", NUMPY, "n = np.tile(x, 4).sum()", ("np.tile(x, 4)", "np.tile(x[::2], 4)")),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ class PeakTracer(Tracer):
         self._event, self._has_ended = START, False
         self._dense_lines = _DENSE_LINES * (route.dense_from == START)
         self._copied: set[int] = set()
-        self._measuring = self._running = self._shortest = 0.0
+        self._measuring = self._ran = self._shortest = 0.0
         self._stop_at(START)
         self._resume()
 
@@ -118,13 +118,13 @@ class PeakTracer(Tracer):
         self._resume()
         self._spent -= self._interval_began - now  # measuring has a budget of its own
         self._measuring += (cost := self._interval_began - now - stopped)
-        is_dear = self._measuring > _SPARE_SECONDS + _SHARE * self._running
+        is_dear = self._measuring > _SPARE_SECONDS + _SHARE * self._ran
         doublings = len(self.intervals) // _INTERVALS_PER_DOUBLING
         self._shortest = max(cost / _SHARE * is_dear, _SLOW_LINE * (2**doublings - 1))
 
     def _record(self, frame: FrameType, line: int, before: Event, now: float) -> None:
         seconds = now - self._interval_began
-        self._running += seconds
+        self._ran += seconds
         is_alone = before == (self.intervals[-1].after if self.intervals else START)
         is_mixed = not is_alone and now - self._line_began < seconds / 2
         self.intervals.append(Interval(self._site(frame, line), before, self._event, is_mixed, self._dense_lines > 0))

@@ -76,7 +76,7 @@ def alive(names: Names) -> Alive:
         census.shares,
         census.graph,
         tuple(census.training.optimizers),
-        tuple(Variables(names).functions()),
+        tuple(one.code for one in Variables(names).functions(None)),
         running_offsets(),
     )
 
