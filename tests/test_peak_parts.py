@@ -47,13 +47,13 @@ def test_like_paths_make_one_pattern(paths, expected):
 
 @pytest.mark.fast
 def test_rows_are_few_and_keep_each_roles_bytes():
-    pieces = [Piece(role, "cpu", 100 + n, path(f"v{n}")) for n in range(40) for role in ("other", "gradients")]
+    pieces = [Piece(role, "cpu", 100_000 + n, path(f"v{n}")) for n in range(40) for role in ("other", "gradients")]
 
     parts = rows(pieces)
 
     assert len(parts) == MOST_ROWS + 2
     assert [part.bytes for part in parts] == sorted((part.bytes for part in parts), reverse=True)
-    assert sum(part.bytes for part in parts if part.role == "other") == sum(range(100, 140))
+    assert sum(part.bytes for part in parts if part.role == "other") == sum(range(100_000, 100_040))
 
 
 @pytest.mark.fast

@@ -21,14 +21,30 @@ class Heights(NamedTuple):
         return end - start > limits.PEAK_KEPT_SHARE * (high - start)
 
 
-def resident_rises(ends: Sequence[tuple[int, int]], highs: Sequence[int], changes: Sequence[int]) -> list[int]:
-    """Filling what an earlier interval allocated makes it resident, and is no rise. `ends` are resident bytes."""
-    rises, unfilled = [], 0
-    for (start, end), high, change in zip(ends, highs, changes, strict=True):
-        excess = end - start - change
-        rises.append(high - start - max(0, min(unfilled, excess, end - start)))
-        unfilled = max(0, unfilled - excess)
-    return rises
+class Reading(NamedTuple):
+    """Of the host's memory."""
+
+    level: int
+    """By the allocators' counts."""
+    resident: int = 0
+    highest_resident: int = 0
+    """Since the last reading."""
+
+
+class Ascent:
+    """How far the level has risen above a first reading, at the later ones or between them."""
+
+    def __init__(self, first: Reading, unfilled: int = 0) -> None:
+        self._start, self._last, self.rise = first.level, first, 0
+        self.unfilled = unfilled
+        """What is allocated, and not yet resident. To fill it is no rise."""
+
+    def add(self, reading: Reading) -> None:
+        last, self._last = self._last, reading
+        change, gain = reading.level - last.level, reading.resident - last.resident
+        unseen = reading.highest_resident - last.resident - self.unfilled
+        self.rise = max(self.rise, max(reading.level, last.level + unseen) - self._start)
+        self.unfilled = max(0, self.unfilled + change - gain)
 
 
 def highest_by_device(heights: Sequence[Heights]) -> dict[str, int]:
@@ -43,12 +59,18 @@ def leading_device(highest: dict[str, int]) -> str:
     return max(highest, key=lambda device: (device != "cpu" and highest[device] >= limits.PEAK_DEVICE, highest[device]))
 
 
-def summit(highs: Sequence[int], expected: Collection[int] = ()) -> int:
-    """The first that comes close to the top: the lines after it only stay there. Noise does not unseat the expected."""
+def summit(highs: Sequence[int], expected: Collection[int] = ()) -> range:
+    """From the first that comes close to the top, for as long as the run stays there.
+
+    A run that first frees what the last one left has it where it comes back. Noise does not unseat the expected.
+    """
     top = max(highs)
-    margin = min(max(limits.PEAK_TIE * top, limits.PEAK_NOISE), top / 8)
-    still_high = [index for index in expected if highs[index] >= top - 3 * margin]
-    return min(still_high, default=next(index for index, high in enumerate(highs) if high >= top - margin))
+    margin = min(max(limits.PEAK_TIE * top, limits.PEAK_NOISE), (top - min(0, *highs)) / 8)
+    close = [at for at, high in enumerate(highs) if high >= top - margin]
+    returns = [at for at in close if at > highs.index(min(highs))] if top <= margin else []
+    still_high = [at for at in expected if highs[at] >= top - 3 * margin]
+    first = min(still_high or returns or close)
+    return range(first, next((at for at in range(first + 1, len(highs)) if highs[at] < top - margin), len(highs)))
 
 
 def telling(highs: Sequence[int], peak: int, most: int) -> list[int]:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from leakmagic.blame.source import Site, place, users_spot
 from leakmagic.blame.steps import StepTracer
-from leakmagic.blame.trace import EVERY_FRAME, NO_FRAME, TOP_FRAME, Tracer
+from leakmagic.blame.trace import EVERY_FRAME, NO_FRAME, TOP_FRAME, Probe, Tracer
 from leakmagic.counters.heights import HeightMeter
 from leakmagic.heap.frames import own_stack
-from leakmagic.heap.origin import is_library
+from leakmagic.heap.origin import is_library, is_our_code
 
 Event = tuple[str, int, int]
 """A file, a line, and how often that line had ended in the run. It is the same in the next run."""
@@ -22,6 +22,7 @@ START: Event = ("", 0, 0)
 _SECONDS_PER_LEVEL = 4.0
 _SLOW_LINE, _LONGEST_INTERVAL = 50e-6, 5e-3
 """A quicker line cannot fill much memory. Many of them can."""
+_OTHERS_SECONDS = 1e-3
 _FIRST_TIMES, _DENSE_LINES = 3, 32
 _SPARE_SECONDS, _SHARE, _INTERVALS_PER_DOUBLING = 2.0, 0.5, 2000
 """Measuring gets so many seconds, and then this share of the run's own."""
@@ -73,20 +74,31 @@ class PeakTracer(Tracer):
         self._dense_lines = _DENSE_LINES * (route.dense_from == START)
         self._copied: set[int] = set()
         self._measuring = self._ran = self._shortest = 0.0
+        self._is_inside = not self._needs_top
+        self.is_overtaken = False
+        """Other threads have worked while it stood still for a snapshot."""
         self._stop_at(START)
-        self._resume()
+        self._resume(has_stopped=True)
 
     def end(self) -> None:
         self._meter.end()
         site = self.intervals[-1].site if self.intervals and not self._has_ended else None
         self.intervals.append(Interval(site, self._event, self._event, is_mixed=False))
 
+    def _on_line(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
+        super()._on_line(frame, event, level, probes)
+        if level == TOP_FRAME and self._needs_top:
+            self._is_inside = event != "return"
+
     def _check(self, frame: FrameType, line: int, probes: object) -> None:
         now = time.perf_counter()
         if threading.get_ident() != self._home[1]:  # the run waits for that thread, in the line that is to blame
             return
+        code = frame.f_code
+        if not (self._is_inside or self._joined) and (is_library(code.co_filename) or is_our_code(code)):
+            return  # it is we who have called it
         self._renew_copy(frame)
-        key = frame.f_code.co_filename, line
+        key = code.co_filename, line
         count = self._counts[key] = self._counts.get(key, 0) + 1
         before, self._event = self._event, (*key, count)
         has_begun = before is not START or self._joined  # if not, the run has only been called
@@ -115,7 +127,7 @@ class PeakTracer(Tracer):
         self._meter.end()
         self._record(frame, line, before, now)
         stopped = self._stop_at(self._event) if self._event in self._route.stops else 0.0
-        self._resume()
+        self._resume(stopped > 0)
         self._spent -= self._interval_began - now  # measuring has a budget of its own
         self._measuring += (cost := self._interval_began - now - stopped)
         is_dear = self._measuring > _SPARE_SECONDS + _SHARE * self._ran
@@ -132,14 +144,15 @@ class PeakTracer(Tracer):
 
     def _stop_at(self, event: Event) -> float:
         """Gives the seconds that it took."""
-        started = time.perf_counter()
+        started, elsewhere = time.perf_counter(), time.process_time() - time.thread_time()
         self._on_stop(event, len(self.intervals))
+        self.is_overtaken |= time.process_time() - time.thread_time() - elsewhere > _OTHERS_SECONDS
         if sys.version_info < (3, 13):
             self._copied = {id(one.frame) for one in own_stack() if one.is_function}
         return time.perf_counter() - started
 
-    def _resume(self) -> None:
-        self._meter.begin()
+    def _resume(self, has_stopped: bool) -> None:
+        self._meter.begin(after_snapshot=has_stopped)
         self._interval_began = self._line_began = time.perf_counter()
 
     def _spend(self, seconds: float) -> None:

@@ -1,17 +1,13 @@
 """Memory that climbs inside a loop or a call, though the run as a whole may give it back."""
 
-import _thread
-import time
-from contextlib import suppress
 from itertools import pairwise
 
 from leakmagic.counters import sources
+from leakmagic.counters.sampler import Sampler
 
 _NOTABLE_CLIMB = 1_000_000
 _BYTES_PER_BLOCK = 48
 _MOST_SAMPLES, _FIRST_INTERVAL = 64, 0.01
-_FIRST_SHARE = 0.2
-"""Of the time, at most. A reading takes milliseconds on a fragmented heap. It halves as the samples are thinned."""
 _PARTS = 6
 
 
@@ -44,28 +40,19 @@ class ClimbSampler:
 
     def __init__(self) -> None:
         self._levels: list[int] = []
-        self._running, self._sampling = _thread.allocate_lock(), _thread.allocate_lock()
+        self._sampler = Sampler(_FIRST_INTERVAL)
 
     def __enter__(self) -> None:
-        """`threading` does not list the thread, so code that joins all that it lists still ends."""
-        self._running.acquire()
-        with suppress(RuntimeError):  # no thread is to be had
-            _thread.start_new_thread(self._sample, ())
+        self._sampler.start(self._read)
 
     def __exit__(self, *error: object) -> None:
-        self._running.release()
-        if self._sampling.acquire(timeout=1):  # a forked child has no thread to release it
-            self._sampling.release()
+        self._sampler.stop()
 
-    def _sample(self) -> None:
-        interval, pause = _FIRST_INTERVAL, 0.0
-        with self._sampling, suppress(Exception):  # it is only for a hint
-            while not self._running.acquire(timeout=max(interval, pause)):
-                started = time.thread_time()
-                self._levels.append(_level())
-                pause = (time.thread_time() - started) / _FIRST_SHARE
-                if len(self._levels) == _MOST_SAMPLES:
-                    self._levels, interval = self._levels[::2], 2 * max(interval, pause)
+    def _read(self) -> None:
+        self._levels.append(_level())
+        if len(self._levels) == _MOST_SAMPLES:
+            self._levels = self._levels[::2]
+            self._sampler.slow_down()
 
     def climb(self) -> int:
         return steady_climb(self._levels)

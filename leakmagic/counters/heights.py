@@ -3,101 +3,114 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from leakmagic import adapters
 from leakmagic.analysis.peak import Heights
-from leakmagic.counters import malloc, pymalloc
-from leakmagic.counters.marks import KernelMark, Mark, MemrayMark
+from leakmagic.analysis.thresholds import PEAK_NOISE
+from leakmagic.counters.marks import Mark, MemrayMark, SampledMark, host_level
 from leakmagic.heap.kinds import DeviceMark
 from leakmagic.units import spell_bytes
 
 _OWN_ALLOCATORS = "It can miss what a library with an allocator of its own, such as polars, takes"
 
 
-def _host_level() -> int:
-    """Where malloc keeps no count, the system's includes Python's objects."""
-    return malloc.rough_bytes() + (pymalloc.in_use() if malloc.is_exact() else 0)
-
-
 def _device_marks() -> dict[str, DeviceMark]:
     return {device: mark for adapter in adapters.loaded() for device, mark in adapter.device_marks().items()}
 
 
+class _Move(NamedTuple):
+    """Of one device, in one interval."""
+
+    before: int
+    """Since the end of the last interval."""
+    change: int
+    rise: int = 0
+
+
 class HeightMeter:
-    """Measures runs, one at a time. What is taken or freed between an `end` and the next `begin` does not count."""
+    """Measures runs, one at a time. What we ourselves take between an `end` and the next `begin` does not count."""
 
     def __init__(self) -> None:
         """A device on which nothing is allocated from now on keeps its peak statistics."""
         self._idle = {device: mark.taken for device, mark in _device_marks().items() if mark.taken}
         self._lost_peaks: dict[str, int] = {}
-        self._has_reset_host = self._shuns_memray = False
-        self._mark, self._has_mark = Mark(), False
+        self._has_reset_host = self._shuns_memray = self.has_mark = False
+        self._mark: Mark | None = None
         self._host, self._devices = 0, dict[str, DeviceMark]()
-        self._changes: list[int] = []
-        self._on_devices: list[dict[str, tuple[int, int]]] = []
-        """For each interval, the change and the rise."""
+        self._moves: list[dict[str, _Move]] = []
+        self._ends: dict[str, int] = {}
+        self._gaps: dict[str, int] = {}
 
     def open(self, may_capture: bool) -> None:
         """Before a run. Whatever happens, call `close` afterwards."""
-        self._mark, self._changes, self._on_devices = Mark(), [], []
-        _host_level()  # the first reading makes objects
+        self._mark, self._moves, self._ends = None, [], {}
+        host_level()  # the first reading makes objects
         if may_capture and not self._shuns_memray:
             with suppress(ImportError, RuntimeError, OSError):
                 self._mark = MemrayMark()
                 return
-        with suppress(OSError):
-            self._mark, self._has_reset_host = KernelMark(), True
+        self._mark = mark = SampledMark()
+        self._has_reset_host |= mark.has_kernels
 
     def close(self) -> None:
-        self._mark.close()
+        if self._mark:
+            self._mark.close()
 
-    def begin(self) -> None:
+    def begin(self, after_snapshot: bool = False) -> None:
+        """Other threads go on between two intervals. On the host, a snapshot hides what they have done."""
+        assert self._mark
         self._devices = _device_marks()
         for device, mark in self._devices.items():
             if mark.reset and mark.peak > mark.used and mark.taken != self._idle.get(device):
                 self._lost_peaks.setdefault(device, mark.peak)
                 mark.reset()
                 self._devices[device] = mark._replace(peak=mark.used)
+        self._gaps = {name: mark.used - self._ends.get(name, mark.used) for name, mark in self._devices.items()}
         self._mark.begin()
-        self._host = _host_level()
+        self._host = host_level()
+        gap = self._host - self._ends.get("cpu", self._host)
+        self._gaps["cpu"] = gap if abs(gap) > PEAK_NOISE and not after_snapshot else 0
 
     def end(self) -> None:
-        level = _host_level()
+        assert self._mark
         self._mark.end()
-        self._changes.append(level - self._host)
-        self._on_devices.append(
-            {device: _moved(self._devices.get(device, DeviceMark()), mark) for device, mark in _device_marks().items()}
-        )
+        level, devices = host_level(), _device_marks()
+        moves = {"cpu": _Move(self._gaps["cpu"], level - self._host)}
+        for name, mark in devices.items():
+            moves[name] = _Move(self._gaps.get(name, 0), *_moved(self._devices.get(name, DeviceMark()), mark))
+        self._moves.append(moves)
+        self._ends = {"cpu": level} | {name: mark.used for name, mark in devices.items()}
 
     def heights(self) -> list[Heights]:
         """After the run's last `end`."""
-        rises = self._mark.rises(self._changes)
-        self._has_mark, self._shuns_memray = rises is not None, self._shuns_memray or rises is None
+        assert self._mark
+        rises = self._mark.rises() or []
+        self.has_mark = len(rises) == len(self._moves)
+        self._shuns_memray |= not self.has_mark
         found, level = [], Counter[str]()
-        for index, (change, on_devices) in enumerate(zip(self._changes, self._on_devices, strict=True)):
-            start, high = dict(level), {}
-            for device, (moved, rise) in {"cpu": (change, rises[index] if rises else 0), **on_devices}.items():
-                high[device] = level[device] + max(0, moved, rise)
-                level[device] += moved
+        for index, moves in enumerate(self._moves):
+            moves["cpu"] = moves["cpu"]._replace(rise=rises[index] if self.has_mark else 0)
+            level.update({device: move.before for device, move in moves.items()})
+            start = dict(level)
+            high = {device: level[device] + max(0, move.change, move.rise) for device, move in moves.items()}
+            level.update({device: move.change for device, move in moves.items()})
             found.append(Heights(start, high, dict(level)))
         return found
 
-    @property
-    def is_at_its_best(self) -> bool:
-        """If not, the last run's capture failed, and the next will have the kernel's mark."""
-        return self._has_mark or not isinstance(self._mark, MemrayMark)
-
     def notes(self, devices: list[str]) -> Iterator[str]:
         """Which marks gave the last run's heights on the host and these devices, and what was not left as it was."""
-        if not self._has_mark:
-            yield (
-                "On the host there was no high-water mark to read, so memory was counted between lines, and what "
-                "lives only inside one was missed. On Linux and macOS, memray gives one: install leakmagic[native]."
-            )
+        if not self.has_mark:
+            yield "memray's capture was cut short, so what lives on the host only inside one line was missed."
         elif isinstance(self._mark, MemrayMark):
             yield f"The height on the host is by memray's high-water mark. {_OWN_ALLOCATORS}."
+        elif self._has_reset_host:
+            yield f"The height on the host is by malloc's count and the kernel's high-water mark. {_OWN_ALLOCATORS}."
         else:
-            yield f"The height on the host is by the kernel's high-water mark, VmHWM. {_OWN_ALLOCATORS}."
+            yield (
+                "The host had no high-water mark to read, so it was sampled, and what lives only briefly inside one "
+                "line may be missed. On Linux and macOS, memray gives a mark: install leakmagic[native]."
+            )
         for device in devices:
             if self._devices.get(device, DeviceMark()).reset:
                 yield f"The height on {device} is by its allocator's high-water mark."

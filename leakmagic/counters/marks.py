@@ -3,15 +3,16 @@
 import mmap
 import os
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
-from itertools import pairwise
+import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from leakmagic.analysis.peak import resident_rises
-from leakmagic.counters import allocators, private
+from leakmagic.analysis.peak import Ascent, Reading
+from leakmagic.counters import allocators, malloc, private, pymalloc
+from leakmagic.counters.sampler import Sampler
 
+_SAMPLE_SECONDS = 0.001
 _CLEAR_REFS, _RESET_PEAK = "/proc/self/clear_refs", b"5"
 _BEGIN, _END = 7_777_771, 7_777_773
 """Mappings of these sizes stand for the ends of an interval in a capture."""
@@ -20,56 +21,81 @@ _LARGEST_CAPTURE = 40 << 20
 """A larger one would take too long to read."""
 
 
-class Mark:
-    """The lack of one, which sees no rise. Call `begin` and `end` in turn, and `close` whatever happens."""
+class Mark(Protocol):
+    """Call `begin` and `end` in turn, and `close` whatever happens."""
 
-    def begin(self) -> None:
-        """An interval starts."""
+    def begin(self) -> None: ...
 
-    def end(self) -> None:
-        """It ends."""
+    def end(self) -> None: ...
 
-    def rises(self, changes: Sequence[int]) -> list[int] | None:
-        """Above each interval's start, given each one's change by the allocators' counts. None if it cannot tell."""
-        return None
+    def rises(self) -> list[int] | None:
+        """Above each interval's start. None if it cannot tell."""
 
     def close(self) -> None:
         """From any thread or process."""
 
 
-class KernelMark(Mark):
-    """Linux's VmHWM, which it resets. Raises OSError where that cannot be done."""
+def host_level() -> int:
+    """Where malloc keeps no count, the system's includes Python's objects."""
+    return malloc.rough_bytes() + (pymalloc.in_use() if malloc.is_exact() else 0)
+
+
+def _reset_resident_peak() -> None:
+    with open(_CLEAR_REFS, "wb", buffering=0) as file:
+        file.write(_RESET_PEAK)
+
+
+class SampledMark:
+    """By the allocators' counts, read from a thread, and between two readings by Linux's VmHWM, which it resets.
+
+    VmHWM alone would also count the holes that a long call leaves in the heap: 60% more, in a backward pass.
+    """
 
     def __init__(self) -> None:
-        self._starts: list[int] = []
-        self._highs: list[int] = []
-        self._reset()
-        if not {"VmHWM", "RssFile"} <= private.sizes().keys():
-            raise OSError("this kernel does not tell its peak")
+        self.has_kernels = False
+        with suppress(OSError):
+            _reset_resident_peak()
+            self.has_kernels = {"VmHWM", "RssFile"} <= private.sizes().keys()
+        self._rises: list[int] = []
+        self._ascent: Ascent | None = None
+        self._unfilled, self._lock = 0, threading.Lock()
+        self._sampler = Sampler(_SAMPLE_SECONDS)
+        self._sampler.start(self._sample)
 
-    @staticmethod
-    def _reset() -> None:
-        with open(_CLEAR_REFS, "wb", buffering=0) as file:
-            file.write(_RESET_PEAK)
+    def _read(self) -> Reading:
+        if not self.has_kernels:
+            return Reading(host_level())
+        sizes = private.sizes()
+        _reset_resident_peak()
+        return Reading(host_level(), sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"] - sizes["RssFile"])
+
+    def _sample(self) -> None:
+        with self._lock:
+            if self._ascent:
+                self._ascent.add(self._read())
 
     def begin(self) -> None:
-        """What malloc holds free is resident already, so using it again would not move the mark."""
-        if allocator := allocators.current():
+        """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
+        if self.has_kernels and (allocator := allocators.current()):
             allocator.trim()
-        self._reset()
-        sizes = private.sizes()
-        self._starts.append(sizes["VmRSS"] - sizes["RssFile"])
+        self._ascent = Ascent(self._read(), self._unfilled)
 
     def end(self) -> None:
-        sizes = private.sizes()
-        self._highs.append(sizes["VmHWM"] - sizes["RssFile"])
+        with self._lock:
+            ascent, self._ascent = self._ascent, None
+        if ascent:
+            ascent.add(self._read())
+            self._rises.append(ascent.rise)
+            self._unfilled = ascent.unfilled
 
-    def rises(self, changes: Sequence[int]) -> list[int]:
-        self.begin()
-        return resident_rises(list(pairwise(self._starts)), self._highs, changes)
+    def rises(self) -> list[int]:
+        return self._rises
+
+    def close(self) -> None:
+        self._sampler.stop()
 
 
-class MemrayMark(Mark):
+class MemrayMark:
     """By a capture of each allocation. Raises ImportError, or RuntimeError if memray is at work already."""
 
     def __init__(self) -> None:
@@ -91,7 +117,7 @@ class MemrayMark(Mark):
         if self._capture.exists() and self._capture.stat().st_size > _LARGEST_CAPTURE:
             self.close()
 
-    def rises(self, changes: Sequence[int]) -> list[int] | None:
+    def rises(self) -> list[int] | None:
         """Of mappings, only the arenas of Python's objects count: the rest may be files, or mere reservations."""
         self._tracking.close()
         if not self._capture.exists():
@@ -111,7 +137,7 @@ class MemrayMark(Mark):
                     level = high = 0
                 elif record.size == _END:
                     rises.append(high)
-        return rises if len(rises) == len(changes) else None
+        return rises
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # a forked child would delete its parent's capture

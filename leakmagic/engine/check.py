@@ -150,7 +150,7 @@ class Checker:
                 yield from runner.execute()
         self.outcome.borrowed = sampler.borrowed()
         is_one_step = 0 < runner.optimizer_steps <= self.outcome.executions  # its activations climb
-        if climb := self._step_meter.climb() or (0 if is_one_step else sampler.climb()):
+        if climb := self._step_meter.climb() or (0 if is_one_step or self._peak else sampler.climb()):
             self.outcome.hint = (
                 f"Memory climbed by {spell_bytes(climb)} or more while the {self._target.noun} ran, though the run as "
                 f"a whole gives it back. To see inside the call, use {self._following}."

@@ -1,20 +1,21 @@
 """The peak of a run. One run shows where it is; the next is measured too, and stopped there for snapshots."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from types import CodeType
 
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.peak import Heights, highest_by_device, leading_device, summit, telling
 from leakmagic.blame.allocations import is_profiled
-from leakmagic.blame.peak import START, Event, Interval, PeakTracer, Route, place_of
-from leakmagic.blame.source import Site, source_line, users_spot
+from leakmagic.blame.peak import START, Event, PeakTracer, Route
+from leakmagic.blame.profile import MOST_STAGES, Profile
+from leakmagic.blame.source import source_line, users_spot
 from leakmagic.counters import headroom
 from leakmagic.counters.heights import HeightMeter
 from leakmagic.engine.outcome import Outcome
-from leakmagic.explain.peak.advice import explained
+from leakmagic.explain.peak.advice import explained, unseen
 from leakmagic.explain.peak.parts import TIERS, Alive, alive
 from leakmagic.heap.collector import collector_paused
 from leakmagic.heap.frames import own_stack, variables_along
@@ -22,9 +23,9 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.snapshot import Heap
 from leakmagic.report import Peak, PeakStage
-from leakmagic.units import run_noun
+from leakmagic.units import run_noun, spell_bytes
 
-_MOST_STAGES, _FEWEST_STAGES, _STAGES_SECONDS = 24, 3, 3.0
+_FEWEST_STAGES, _STAGES_SECONDS = 3, 3.0
 
 
 class PeakStudy:
@@ -41,6 +42,10 @@ class PeakStudy:
         """The end of each one's highest interval, the peak's first."""
         self._snapshots: dict[int, Alive] = {}
         """By the number of intervals before it."""
+        self._callers: list[CodeType] = []
+        """What was running when the run began."""
+        self._unstopped: Profile | None = None
+        """Of the last run without snapshots."""
         self._seconds, self._host_height = 0.0, 0
         self.runs, self._is_settled = 0, False
 
@@ -62,9 +67,13 @@ class PeakStudy:
         if (tracer := self._tracer) and not tracer.has_failed:
             with self._outcome.faults.losing(tracer.detail):
                 tracer.end()
-                course = _Course(tracer.intervals, self._meter.heights(), self._stages[:1])
-                self._outcome.peak = self._explained(course)
-                self._plan(course)
+                profile = Profile(tracer.intervals, self._meter.heights(), self._stages[:1])
+                unstopped = self._unstopped = self._unstopped if self._snapshots else profile
+                if tracer.is_overtaken and unstopped and not unstopped.is_as_high_as(profile):
+                    self._outcome.peak, self._is_settled = self._of_other_threads(unstopped), True
+                else:
+                    self._outcome.peak = self._explained(profile)
+                    self._plan(profile)
         self.close()
 
     def close(self) -> None:
@@ -76,11 +85,14 @@ class PeakStudy:
         if rank is None or (rank >= _FEWEST_STAGES and rank * self._seconds > _STAGES_SECONDS):
             return
         started, target = time.monotonic(), self._outcome.target
+        stack = [one.frame.f_code for one in own_stack()]
+        self._callers = stack if event is START else self._callers
+        called = [code for code in stack if code not in self._callers]
         with self._outcome.faults.losing("what is alive at the peak"), collector_paused():
             try:
                 self._snapshots[intervals] = self._heap.look(
                     target.roots,
-                    lambda snapshot: alive(Names(snapshot, target.cell_name)),
+                    lambda snapshot: alive(Names(snapshot, target.cell_name), called),
                     room=max(0, headroom.host_free() - self._host_height),  # the run has still to rise
                     tiers=TIERS,
                     barriers=target.namespaces,
@@ -91,59 +103,61 @@ class PeakStudy:
                 variables_along(own_stack())  # a copy of them that the walk held could not be dropped until now
         self._seconds = time.monotonic() - started
 
-    def _plan(self, course: "_Course") -> None:
-        stages, intervals = course.stages(), course.intervals
-        peak = intervals[course.peak]
-        self._stages, self._host_height = [intervals[at].after for at in stages], course.highest["cpu"]
+    def _plan(self, profile: Profile) -> None:
+        stages, intervals = profile.stages(), profile.intervals
+        peak = intervals[profile.peak]
+        self._stages, self._host_height = [intervals[at].after for at in stages], profile.highest["cpu"]
         self._ranks = {}
         for rank, at in enumerate(stages):
-            is_late = course.heights[at].is_like_its_end(course.device)
+            is_late = profile.heights[at].is_like_its_end(profile.device)
             self._ranks.setdefault(intervals[at].after if is_late else intervals[at].before, rank)
         self._ranks |= {START: 0, peak.before: 0, peak.after: 0}
-        dense_from = intervals[course.peak - 1].after if course.peak else START
+        dense_from = intervals[profile.peak - 1].after if profile.peak else START
         self._route = Route({*self._ranks, *self._stages}, dense_from if peak.is_mixed else None, self._route.counts)
 
-    def _snapshot_of(self, course: "_Course", at: int) -> Alive | None:
-        sides = (at + 1, at) if course.heights[at].is_like_its_end(course.device) else (at, at + 1)
+    def _snapshot_of(self, profile: Profile, at: int) -> Alive | None:
+        sides = (at + 1, at) if profile.heights[at].is_like_its_end(profile.device) else (at, at + 1)
         return next((self._snapshots[side] for side in sides if side in self._snapshots), None)
 
-    def _explained(self, course: "_Course") -> Peak:
-        at_start, at_peak = self._snapshots.get(0), self._snapshot_of(course, course.peak)
-        is_exact = at_peak is not None and bool(course.expected or course.peak)
-        self._is_settled = is_exact and self._meter.is_at_its_best
+    def _explained(self, profile: Profile) -> Peak:
+        at_start, at_peak = self._snapshots.get(0), self._snapshot_of(profile, profile.peak)
+        is_exact = at_peak is not None and bool(profile.expected or profile.peak)
+        self._is_settled = is_exact and self._meter.has_mark
         if at_peak is None and self._snapshots:
-            at_peak = self._snapshots[min(self._snapshots, key=course.distance_to_peak)]
-        height = {device: max(0, course.heights[course.peak].high.get(device, 0)) for device in course.highest}
-        height[course.device] = course.highest[course.device]
-        peak = explained(at_peak or Alive(), at_start, height, course.site(), self._outcome.target)
-        return replace(
-            peak,
-            bytes=sum(course.highest.values()),
-            bytes_by_device=course.highest,
-            _stages=tuple(self._shown_stages(course, at_start, at_peak, height)) if at_start and at_peak else (),
-            _notes=(*peak._notes, *self._notes(course, is_exact)),
-        )
+            at_peak = self._snapshots[min(self._snapshots, key=profile.distance_to_peak)]
+        stages = tuple(self._shown_stages(profile, at_start, at_peak)) if at_start and at_peak else ()
+        return self._peak(profile, at_peak, stages, self._doubts(profile, is_exact))
 
-    def _shown_stages(
-        self, course: "_Course", at_start: Alive, at_peak: Alive, height: dict[str, int]
-    ) -> Iterator[PeakStage]:
+    def _of_other_threads(self, profile: Profile) -> Peak:
+        doubt = "Other threads work at the peak, and do not stop for a snapshot. Their memory counts as temporary."
+        return self._peak(profile, self._snapshots.get(0), (), [doubt])
+
+    def _peak(
+        self, profile: Profile, at_peak: Alive | None, stages: Sequence[PeakStage], doubts: Iterable[str]
+    ) -> Peak:
+        at_start, target = self._snapshots.get(0), self._outcome.target
+        peak = explained(at_peak or Alive(), at_start, profile.at_peak(), profile.site(), target, stages=stages)
+        notes = (*doubts, *self._notes(profile))
+        size = sum(profile.highest.values())
+        return replace(peak, bytes=size, bytes_by_device=profile.highest, _stages=tuple(stages), _notes=notes)
+
+    def _shown_stages(self, profile: Profile, at_start: Alive, at_peak: Alive) -> Iterator[PeakStage]:
         wanted = set(self._stages)
-        shown = [at for at, one in enumerate(course.intervals) if one.after in wanted and at not in course.peak_line]
-        for at in sorted([*shown[: _MOST_STAGES - 1], course.peak]):
-            is_peak = at == course.peak
-            site = course.site() if is_peak else course.intervals[at].site
+        shown = [at for at, one in enumerate(profile.intervals) if one.after in wanted and at not in profile.peak_line]
+        for at in sorted([*shown[: MOST_STAGES - 1], profile.peak]):
+            is_peak = at == profile.peak
+            site = profile.site() if is_peak else profile.intervals[at].site
             line = source_line(self._outcome.target, users_spot(site)) if site else None
-            there = at_peak if is_peak else self._snapshot_of(course, at)
+            there = at_peak if is_peak else self._snapshot_of(profile, at)
             if line and there:
-                unseen = sum(
-                    max(0, size - there.bytes_by_device.get(device, 0) + at_start.bytes_by_device.get(device, 0))
-                    for device, size in (height if is_peak else course.heights[at].high).items()
-                )
-                yield PeakStage(line, there.bytes_by_role | ({"temporary": unseen} if unseen else {}), is_peak)
+                height = profile.at_peak() if is_peak else profile.heights[at].high
+                sizes = Counter(there.bytes_by_role)
+                sizes["temporary"] += sum(unseen(there, at_start, height).values())
+                yield PeakStage(line, dict(+sizes), is_peak)
 
-    def _notes(self, course: "_Course", is_exact: bool) -> Iterator[str]:
+    def _doubts(self, profile: Profile, is_exact: bool) -> Iterator[str]:
         run = run_noun(self._outcome.unit)
-        if course.intervals[course.peak].site is None:
+        if profile.intervals[profile.peak].site is None:
             yield f"The {run} has too many lines to trace them all, and its peak came after tracing had ended."
         if not self._snapshots and self.runs == 1:
             yield f"What is alive at the peak was not measured: that takes one more {run}."
@@ -154,45 +168,16 @@ class PeakStudy:
                 f"The peak moves from {run} to {run}, so the parts are from the snapshot that was most like it, "
                 "and what that lacks is counted as temporary."
             )
-        if len(course.highest) > 1:
-            yield f"Each device's height is its own highest. The line and the parts are at that of {course.device}."
-        yield from self._meter.notes([device for device in course.highest if device != "cpu"])
 
-
-class _Course:
-    """The intervals of one run."""
-
-    def __init__(self, intervals: Sequence[Interval], heights: Sequence[Heights], expected: Sequence[Event]) -> None:
-        """`expected` is where the last run had its peak."""
-        self.intervals, self.heights = intervals, heights
-        self.highest = highest_by_device(heights)
-        self.device = leading_device(self.highest)
-        self._highs = [one.high.get(self.device, 0) for one in heights]
-        self.expected = [at for at, one in enumerate(intervals) if one.after in expected]
-        self.peak = summit(self._highs, self.expected)
-        lines = groupby(range(len(intervals)), lambda at: place_of(intervals[at].site))
-        self._lines = [list(group) for _, group in lines]
-        """The intervals of each visit to a line of the user's."""
-        self.peak_line = set(next(line for line in self._lines if self.peak in line))
-
-    def stages(self) -> list[int]:
-        """The highest interval of each of the telling lines, the peak's first."""
-        tops = [self.peak if self.peak in line else max(line, key=self._highs.__getitem__) for line in self._lines]
-        chosen = telling([self._highs[at] for at in tops], tops.index(self.peak), _MOST_STAGES)
-        return [tops[at] for at in chosen]
-
-    def distance_to_peak(self, intervals: int) -> tuple[bool, int]:
-        """Of a snapshot. The peak's line counts first, in any of its visits, and then the level."""
-        around = range(max(0, intervals - 1), min(intervals + 1, len(self.intervals)))
-        is_there = any(place_of(self.intervals[at].site) == place_of(self.site()) for at in around)
-        return not is_there, -(self.heights[intervals - 1].end.get(self.device, 0) if intervals else 0)
-
-    def site(self) -> Site | None:
-        """Where memory creeps up in a quick loop, the loop's line that adds the most."""
-        gains: dict[Site, int] = {}
-        for one, (start, _, end) in zip(self.intervals, self.heights, strict=True):
-            if one.is_dense and one.site:
-                gains[one.site] = gains.get(one.site, 0) + end.get(self.device, 0) - start.get(self.device, 0)
-        if self.peak in self.expected and gains and max(gains.values()) > 0:
-            return max(gains, key=gains.__getitem__)
-        return self.intervals[self.peak].site
+    def _notes(self, profile: Profile) -> Iterator[str]:
+        height, dip = profile.highest[profile.device], profile.dip()
+        if dip > max(limits.PEAK_NOISE, height / 10):
+            yield (
+                f"The {run_noun(self._outcome.unit)} first frees {spell_bytes(dip)} that was there before it. "
+                f"From that low point, memory rises by {spell_bytes(height + dip)}."
+            )
+        elif height < limits.PEAK_NOISE:
+            yield f"A height below {spell_bytes(limits.PEAK_NOISE)} may be no more than what measuring it takes."
+        if len(profile.highest) > 1:
+            yield f"Each device's height is its own highest. The line and the parts are at that of {profile.device}."
+        yield from self._meter.notes([device for device in profile.highest if device != "cpu"])

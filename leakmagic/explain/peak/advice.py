@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from leakmagic.analysis.peak import leading_device
 from leakmagic.blame.source import Site, cell_line, place, source_line, users_spot
 from leakmagic.explain.peak.parts import Alive
 from leakmagic.explain.peak.savings import Savings
@@ -21,10 +22,10 @@ def explained(
     failed: FailedAllocation | None = None,
 ) -> Peak:
     """`height` is by device, above the start of the run. No advice promises to go below one of the other `stages`."""
-    temporaries = _temporaries(at_peak, at_start, height) if at_start and height else {}
+    temporaries = unseen(at_peak, at_start, height) if at_start and height else {}
     parts = [PeakPart("temporary", "", size, _where(device)) for device, size in temporaries.items()]
     sizes = height or at_peak.bytes_by_device
-    device = max(sizes, key=sizes.__getitem__, default="cpu")
+    device = leading_device(sizes) if sizes else "cpu"
     if failed:
         # The error may give no index.
         device = next((one for one in (device, *sizes) if one.startswith(failed.device)), failed.device)
@@ -42,11 +43,11 @@ def explained(
     )
 
 
-def _temporaries(at_peak: Alive, at_start: Alive, height: dict[str, int]) -> dict[str, int]:
+def unseen(at_peak: Alive, at_start: Alive, height: dict[str, int]) -> dict[str, int]:
     """The part of the height that the snapshots do not account for."""
     now, then = at_peak.bytes_by_device, at_start.bytes_by_device
-    unseen = {device: size - now.get(device, 0) + then.get(device, 0) for device, size in height.items()}
-    return {device: size for device, size in unseen.items() if size > 0}
+    missing = {device: size - now.get(device, 0) + then.get(device, 0) for device, size in height.items()}
+    return {device: size for device, size in missing.items() if size > 0}
 
 
 def _where(device: str) -> str:

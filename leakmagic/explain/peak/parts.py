@@ -1,8 +1,9 @@
 """What the user's names and frames hold in a snapshot, by path and by role."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
 from leakmagic.heap.models import Held, Training
 from leakmagic.heap.names import Names
+from leakmagic.heap.origin import is_library
 from leakmagic.heap.paths import Path
 from leakmagic.heap.roots import Tier
 from leakmagic.heap.variables import Variables
@@ -26,7 +28,7 @@ from leakmagic.units import plural
 
 TIERS = (Tier.USER, Tier.REBOUND, Tier.FRAME, Tier.CALLED, Tier.HISTORY, Tier.SHOWN)
 """What the snapshot must walk. A global's name comes before that of an argument to which it was passed."""
-_LEAST_DATA = 1000
+_LEAST_DATA, _MOST_SIGNATURES, _FEW = 1000, 200, 3
 
 
 class GraphFacts(NamedTuple):
@@ -61,8 +63,9 @@ class Alive:
     """How far each running function had got. The snapshot may be from before the peak's line, or from after it."""
 
 
-def alive(names: Names) -> Alive:
-    census = _Census(names)
+def alive(names: Names, stack: Sequence[CodeType] = ()) -> Alive:
+    """`stack` is what the run has called, the innermost first. The locals of libraries at its end are temporary."""
+    census = _Census(names, set(takewhile(lambda code: is_library(code.co_filename), stack)))
     by_role, by_device, by_both = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
     for piece in census.pieces:
         by_role[piece.role] += piece.bytes
@@ -84,7 +87,7 @@ def alive(names: Names) -> Alive:
 class _Census:
     """Gives each node to the first role that claims it."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, passing_code: Collection[CodeType]) -> None:
         self._names, self._snapshot = names, names.snapshot
         nodes = self._snapshot.nodes
         self._signatures, self._parents = nodes["signature"].astype(np.intp), nodes["parent"]
@@ -96,6 +99,8 @@ class _Census:
         off_host = np.flatnonzero(np.array([info.device != "cpu" for info in types], bool)[nodes["kind"]])
         self._on_device = dict(zip(self._parents[off_host].tolist(), off_host.tolist(), strict=True))
         """By storage, the node that stands for its bytes on a device."""
+        passing = [node for node, root in self._snapshot.roots.items() if root.code in passing_code]
+        self._is_passing = self._below(passing)
         self._least = NOTABLE_SHARE * self._unclaimed.sum()
         self.shares, self.training, self.graph = shares(self._snapshot, self._unclaimed), Training(names), GraphFacts()
         self.pieces = list(self._pieces())
@@ -194,29 +199,37 @@ class _Census:
         data = np.flatnonzero(self._unclaimed >= _LEAST_DATA)
         data = data[self._snapshot.are(data, Family.STORAGE, Family.ARRAY, Family.BUFFER)]
         totals = np.bincount(self._signatures[data], self._unclaimed[data])
-        for signature in totals.argsort()[: -2 * MOST_ROWS - 1 : -1].tolist():
-            if totals[signature] >= max(1, self._least):
-                yield self._alike(data[self._signatures[data] == signature])
+        groups: dict[Path, list[Integers]] = defaultdict(list)
+        for signature in totals.argsort()[: -_MOST_SIGNATURES - 1 : -1].tolist():
+            if totals[signature] >= max(1, self._least / _FEW):
+                nodes = data[self._signatures[data] == signature]
+                groups[erased(self._path(self._holder(int(nodes[0]))), names=True)].append(nodes)
+        for group in groups.values():  # a few entries of a dict keep their names
+            yield from map(self._alike, group if len(group) <= _FEW else [np.concatenate(group)])
         for node in self._on_device.values():
-            yield Piece("other", self._device(node), int(self._unclaimed[node]))
+            yield Piece(self._role(node), self._device(node), int(self._unclaimed[node]))
             self._unclaimed[node] = 0
         above = self._snapshot.totals.table["parent"]
         totals = np.bincount(nearest(above, above < 0), np.bincount(self._signatures, self._unclaimed, len(above)))
         for node in self._snapshot.roots:
             size, totals[self._signatures[node]] = int(totals[self._signatures[node]]), 0
-            yield Piece("other", "cpu", size, self._path(node) if size >= self._least else None, noun="")
+            yield Piece(self._role(node), "cpu", size, self._path(node) if size >= self._least else None, noun="")
+
+    def _role(self, node: int) -> Role:
+        return "temporary" if self._is_passing[node] else "other"
 
     def _alike(self, nodes: Integers) -> Piece:
         largest = int(nodes[self._unclaimed[nodes].argmax()])
         holders = [self._holder(node) for node in dict.fromkeys([largest, int(nodes[0]), int(nodes[-1])])]
         path = pattern([self._path(holder) for holder in holders])
-        detail = self._names.spell(holders[0]) or one_line(self._names.describe(holders[0]))
+        is_tensor = self._snapshot.family(holders[0]) is not Family.STORAGE
+        detail = (is_tensor and self._names.spell(holders[0])) or one_line(self._names.describe(holders[0]))
         detail = f"{plural(len(nodes), 'object')}, such as {detail}" if len(nodes) > 1 else detail
         size, self._unclaimed[nodes] = int(self._unclaimed[nodes].sum()), 0
-        return Piece("other", self._device(largest), size, path, erased(path).steps, detail, "")
+        return Piece(self._role(largest), self._device(largest), size, path, erased(path).steps, detail, "")
 
     def _holder(self, node: int) -> int:
         """Source code names a tensor, and not its storage."""
-        while self._snapshot.family(node) is Family.STORAGE and self._parents[node] >= 0:
-            node = int(self._parents[node])
-        return node
+        parent = int(self._parents[node])
+        is_wrapped = parent >= 0 and self._snapshot.family(parent) in (Family.STORAGE, Family.TENSOR)
+        return self._holder(parent) if is_wrapped and self._snapshot.family(node) is Family.STORAGE else node

@@ -11,6 +11,7 @@ from leakmagic.units import plural
 
 MOST_ROWS = 12
 NOTABLE_SHARE = 0.005
+_LEAST_ROW = 10_000
 _EACH, _ANY = Step(Via.EACH), Step(Via.ATTRIBUTE, "*")
 
 
@@ -29,9 +30,9 @@ class Piece(NamedTuple):
     """By which a row counts its pieces; empty if it does not."""
 
 
-def erased(path: Path) -> Path:
-    """With `[*]` for each position."""
-    steps = (_EACH if step.via in ENTRY_VIAS and type(step.key) is not str else step for step in path.steps)
+def erased(path: Path, names: bool = False) -> Path:
+    """With `[*]` for each position, and with `names` for each key."""
+    steps = (_EACH if step.via in ENTRY_VIAS and (names or type(step.key) is not str) else step for step in path.steps)
     return Path(path.root, tuple(steps))
 
 
@@ -60,7 +61,7 @@ def rows(pieces: Sequence[Piece]) -> tuple[PeakPart, ...]:
     groups: dict[Hashable, list[Piece]] = defaultdict(list)
     for piece in pieces:
         groups[piece.role, piece.device, piece.path and piece.path.root, piece.likeness].append(piece)
-    least = NOTABLE_SHARE * _bytes(pieces)
+    least = max(_LEAST_ROW, NOTABLE_SHARE * _bytes(pieces))
     parts, rest = list[PeakPart](), defaultdict[Role, list[list[Piece]]](list)
     for group in sorted(groups.values(), key=_bytes, reverse=True):
         if group[0].path and _bytes(group) >= least and len(parts) < MOST_ROWS:

@@ -13,7 +13,7 @@ from leakmagic.targets.target import Target
 from leakmagic.units import spell_bytes
 
 _MOST_ADVICE, _MOST_DROPS = 5, 2
-_LEAST_BYTES, _LEAST_SHARE = 10_000, 0.05
+_LEAST_BYTES, _LEAST_SHARE = 100_000, 0.05
 # What was there before the run is worth a word only if it is much of all that is alive.
 _LEAST_OLD_SHARE = 0.25
 _FUSED = ("Adam", "AdamW")
@@ -43,7 +43,8 @@ class Savings:
         target: Target,
     ) -> None:
         """`temporary` is what the peak's line takes besides what is alive, or what it has asked for in vain."""
-        self._alive, self._device, self._temporary, self._height = alive, device, temporary, height
+        self._alive, self._device, self._height = alive, device, height
+        self._temporary = temporary + self._role("temporary")
         self._stages, self._target, self._code = stages, target, RunCode(site, target, alive)
         line = source_line(target, users_spot(site) if site else None)
         self._line = line.code if line else ""

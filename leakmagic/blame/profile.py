@@ -1,0 +1,67 @@
+"""A run's memory along its lines: where it is highest, and which lines are worth showing."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+from leakmagic.analysis.peak import Heights, highest_by_device, leading_device, summit, telling
+from leakmagic.blame.peak import Event, Interval, place_of
+from leakmagic.blame.source import Site
+
+MOST_STAGES = 24
+_LOST_SHARE = 0.1
+
+
+class Profile:
+    """The intervals of one run."""
+
+    def __init__(self, intervals: Sequence[Interval], heights: Sequence[Heights], expected: Sequence[Event]) -> None:
+        """`expected` is where the last run had its peak."""
+        self.intervals, self.heights = intervals, heights
+        self.highest = highest_by_device(heights)
+        self.device = leading_device(self.highest)
+        self._highs = [one.high.get(self.device, 0) for one in heights]
+        self.expected = [at for at, one in enumerate(intervals) if one.after in expected]
+        lines = groupby(range(len(intervals)), lambda at: place_of(intervals[at].site))
+        self._lines = [list(group) for _, group in lines]
+        """The intervals of each visit to a line of the user's."""
+        top = summit(self._highs, self.expected)
+        self.peak_line = set(next(line for line in self._lines if top[0] in line))
+        # What a line builds and keeps has a name only at its end.
+        last, height = max(self.peak_line), self._highs[top[0]]
+        is_kept = last in top and heights[last].end.get(self.device, 0) >= height - _LOST_SHARE * abs(height)
+        self.peak = last if is_kept and top[0] not in self.expected else top[0]
+
+    def at_peak(self) -> dict[str, int]:
+        """Each device's height at the peak of the leading one."""
+        heights = {device: max(0, self.heights[self.peak].high.get(device, 0)) for device in self.highest}
+        return heights | {self.device: self.highest[self.device]}
+
+    def dip(self) -> int:
+        """How far below its start the run has been before its peak."""
+        return -min([0, *(one.end.get(self.device, 0) for one in self.heights[: self.peak])])
+
+    def is_as_high_as(self, other: "Profile") -> bool:
+        return math.isclose(sum(self.highest.values()), sum(other.highest.values()), rel_tol=0.2, abs_tol=1e6)
+
+    def stages(self) -> list[int]:
+        """The highest interval of each of the telling lines, the peak's first."""
+        tops = [self.peak if self.peak in line else max(line, key=self._highs.__getitem__) for line in self._lines]
+        chosen = telling([self._highs[at] for at in tops], tops.index(self.peak), MOST_STAGES)
+        return [tops[at] for at in chosen]
+
+    def distance_to_peak(self, intervals: int) -> tuple[bool, int]:
+        """Of a snapshot. The peak's line counts first, in any of its visits, and then the level."""
+        around = range(max(0, intervals - 1), min(intervals + 1, len(self.intervals)))
+        is_there = any(place_of(self.intervals[at].site) == place_of(self.site()) for at in around)
+        return not is_there, -(self.heights[intervals - 1].end.get(self.device, 0) if intervals else 0)
+
+    def site(self) -> Site | None:
+        """Where memory creeps up in a quick loop, the loop's line that adds the most."""
+        gains: dict[Site, int] = {}
+        for one, (start, _, end) in zip(self.intervals, self.heights, strict=True):
+            if one.is_dense and one.site:
+                gains[one.site] = gains.get(one.site, 0) + end.get(self.device, 0) - start.get(self.device, 0)
+        if self.peak in self.expected and gains and max(gains.values()) > 0:
+            return max(gains, key=gains.__getitem__)
+        return self.intervals[self.peak].site

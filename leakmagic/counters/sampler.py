@@ -1,0 +1,39 @@
+"""Readings that are taken from a thread while the user's code runs."""
+
+import _thread
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+_SHARE = 0.2
+"""Of the time, at most. A reading takes milliseconds on a fragmented heap."""
+
+
+class Sampler:
+    """`threading` does not list its thread, so code that joins all that it lists still ends. Use it once."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval = self._pause = interval
+        self._running, self._sampling = _thread.allocate_lock(), _thread.allocate_lock()
+
+    def start(self, read: Callable[[], None]) -> None:
+        """If `read` fails, the readings end."""
+        self._running.acquire()
+        with suppress(RuntimeError):  # no thread is to be had
+            _thread.start_new_thread(self._sample, (read,))
+
+    def stop(self) -> None:
+        if self._running.locked():
+            self._running.release()
+        if self._sampling.acquire(timeout=1):  # a forked child has no thread to release it
+            self._sampling.release()
+
+    def slow_down(self) -> None:
+        self._interval = 2 * max(self._interval, self._pause)
+
+    def _sample(self, read: Callable[[], None]) -> None:
+        with self._sampling, suppress(Exception):
+            while not self._running.acquire(timeout=max(self._interval, self._pause)):
+                started = time.thread_time()
+                read()
+                self._pause = (time.thread_time() - started) / _SHARE
