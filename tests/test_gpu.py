@@ -250,3 +250,31 @@ def test_garbage_is_not_held_back_on_the_device(torch, cuda):
         return torch.cuda.max_memory_allocated()
 
     assert peak(lambda: check(step, runs=3)) <= peak(step) + 1024 * MB
+
+
+def test_peak_is_the_devices_own_mark(torch, cuda, get_loss):
+    def step():
+        get_loss().backward()
+
+    step()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    height = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    peak = sound(leakmagic.check(step, peak=True)).peak
+
+    assert peak.bytes_by_device[cuda] == pytest.approx(height, rel=0.1)
+    assert "activations" in {part.role for part in peak.parts}
+
+
+def test_failed_allocation_gives_its_size_and_the_locals(torch, device, capsys):
+    def step():
+        table = torch.ones(4 * MB, device=device)
+        return table, torch.empty(2**50, dtype=torch.uint8, device=device)
+
+    with pytest.raises(RuntimeError):
+        leakmagic.check(step)
+
+    printed = capsys.readouterr().err
+    assert "more was asked for" in printed
+    assert "step() → local 'table'" in printed

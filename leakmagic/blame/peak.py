@@ -16,9 +16,9 @@ from leakmagic.counters.heights import HeightMeter
 from leakmagic.heap.frames import own_stack
 from leakmagic.heap.origin import is_library, is_our_code
 
-Event = tuple[str, int, int]
-"""A file, a line, and how often that line had ended in the run. It is the same in the next run."""
-START: Event = ("", 0, 0)
+Event = tuple[str, str, int, int]
+"""A file, a function, a line, and how often that line had ended in the run. It is the same in the next run."""
+START: Event = ("", "", 0, 0)
 _SECONDS_PER_LEVEL = 4.0
 _SLOW_LINE, _LONGEST_INTERVAL = 50e-6, 5e-3
 """A quicker line cannot fill much memory. Many of them can."""
@@ -53,7 +53,7 @@ class Route:
     stops: Collection[Event] = ()
     dense_from: Event | None = None
     """For a while after it, each of the user's lines is an interval."""
-    counts: dict[tuple[str, int], int] = field(default_factory=dict)
+    counts: dict[tuple[str, str, int], int] = field(default_factory=dict)
     """With every line entered already, so that it does not grow while memory is measured."""
 
 
@@ -98,7 +98,7 @@ class PeakTracer(Tracer):
         if not (self._is_inside or self._joined) and (is_library(code.co_filename) or is_our_code(code)):
             return  # it is we who have called it
         self._renew_copy(frame)
-        key = code.co_filename, line
+        key = code.co_filename, code.co_name, line
         count = self._counts[key] = self._counts.get(key, 0) + 1
         before, self._event = self._event, (*key, count)
         has_begun = before is not START or self._joined  # if not, the run has only been called

@@ -1,0 +1,296 @@
+"""The height of a run and its line, from each way in, with memray and without."""
+
+import gc
+import json
+import pickle
+import subprocess
+import sys
+import threading
+import weakref
+from collections import Counter
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from support import SHOWS_SAVED, needs_torch, without_faults
+
+import leakmagic
+from leakmagic import adapters
+from leakmagic.analysis.peak import Ascent, Reading, summit, telling
+from leakmagic.counters import marks
+from leakmagic.heap.kinds import Adapter, DeviceMark
+
+MB = 1_000_000
+NUMPY = "import numpy as np\nx = np.ones(1_000_000)\n"
+PEAK = "-n 3 --peak"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets its mark be reset")
+
+
+@pytest.fixture(params=["memray", pytest.param("kernel", marks=on_linux)])
+def mark(request, monkeypatch):
+    if request.param == "kernel":
+        monkeypatch.setitem(sys.modules, "memray", None)
+    elif not find_spec("memray"):
+        pytest.skip("needs memray")
+    return request.param
+
+
+def by_role(peak):
+    return sum((Counter({part.role: part.bytes}) for part in peak.parts), Counter())
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("readings", "rise"),
+    [
+        pytest.param([(10, 10, 50)], 50, id="between two readings"),
+        pytest.param([(40, 0, 0), (40, 40, 40)], 40, id="filled after it was allocated"),
+        pytest.param([(9, 9, 9), (0, 9, 9), (9, 18, 18), (0, 18, 18), (9, 27, 27)], 9, id="holes in the heap"),
+        pytest.param([(30, 0, 0), (0, 0, 0)], 30, id="never touched"),
+    ],
+)
+def test_rise_is_of_the_level_and_not_of_the_resident_set(readings, rise):
+    ascent = Ascent(Reading(0))
+    for reading in readings:
+        ascent.add(Reading(*reading))
+
+    assert ascent.rise == rise
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("highs", "expected", "top"),
+    [
+        ([0, 50, 100, 100.1, 20], [], [2, 3]),
+        ([0, 100, 20, 99], [3], [3]),
+        ([0, 100, 20, 50], [3], [1]),
+        ([0, -50, -50, 0, 0], [], [3, 4]),
+    ],
+)
+def test_summit(highs, expected, top):
+    assert list(summit([high * MB for high in highs], expected)) == top
+
+
+@pytest.mark.fast
+def test_lines_that_are_shown_are_the_turning_points():
+    assert sorted(telling([0, 1, 2, 3, 9, 6, 3, 0, 7, 7], peak=4, most=5)) == [0, 3, 4, 7, 9]
+
+
+def test_memory_inside_one_line_counts_and_is_temporary(check, mark):
+    setup = NUMPY + "def spread(x):\n    total = np.abs(np.tile(x, 5) - 1).sum()\n    return total"
+
+    report = check(setup + "\ndef work(): return spread(x)", "n = 1\nn = work()\nn = 2", PEAK)
+
+    peak = report.peak
+    assert report.verdict == "clean"
+    assert peak.bytes_by_device == {"cpu": pytest.approx(80 * MB, rel=0.05)}
+    assert (peak.cell_line.line, peak.source_line.line) == (3, 4)
+    assert by_role(peak)["temporary"] == pytest.approx(80 * MB, rel=0.05)
+    assert by_role(peak)["other"] == pytest.approx(8 * MB, rel=0.05)
+    assert f"{mark}'s high-water mark" in str(report)
+    assert ("cannot be put back" in str(report)) == (mark == "kernel")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "rows = [(n, str(n)) for n in range(100_000)]",
+        "rows = []\n    for n in range(100_000):\n        rows.append((n, str(n)))",
+    ],
+)
+def test_small_objects_go_to_their_variable(check, mark, lines):
+    peak = check(f"def parse():\n    {lines}\n    return len(rows)", "parse();", PEAK).peak
+
+    assert peak.bytes == pytest.approx(15.5 * MB, rel=0.15)
+    assert "str(n)" in peak.source_line.code
+    assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
+
+
+@needs_torch(SHOWS_SAVED)
+def test_holes_that_a_backward_pass_leaves_do_not_count(check, mark):
+    setup = """
+        import torch
+        torch.set_num_threads(1)
+        model = torch.nn.Sequential(*(one for _ in range(16) for one in (torch.nn.Linear(64, 64), torch.nn.Tanh())))
+        x = torch.randn(8192, 64)
+    """
+
+    peak = check(setup, "loss = model(x).mean()\nloss.backward()", PEAK).peak
+
+    assert peak.bytes == pytest.approx(18 * 8192 * 64 * 4, rel=0.15)
+    assert (peak.parts[0].role, peak.parts[0].path) == ("activations", "model[*]")
+
+
+def test_what_another_thread_takes_counts(check, mark):
+    setup = NUMPY + "from concurrent.futures import ThreadPoolExecutor"
+    cell = "with ThreadPoolExecutor(1) as pool:\n    list(pool.map(lambda n: np.tile(x, 6).sum(), range(3)))"
+
+    assert check(setup, cell, PEAK).peak.bytes == pytest.approx(48 * MB, rel=0.2)
+
+
+def test_run_that_frees_first_has_its_peak_where_it_comes_back(check):
+    report = check(NUMPY + "a = 0", "del a\nn = 1\na = x + 1\nn = 2", PEAK)
+
+    assert (report.peak.bytes < MB, report.peak.cell_line.code) == (True, "a = x + 1")
+    assert "first frees 8" in str(report)
+
+
+def test_run_that_takes_nothing_gets_no_advice(check):
+    peak = check("", "n = 1", PEAK).peak
+
+    assert (peak.bytes < 100_000, peak.cell_line.line, peak.source_line, peak.advice) == (True, 2, None, ())
+
+
+def test_without_any_mark_it_samples_and_says_so(check, monkeypatch):
+    monkeypatch.setitem(sys.modules, "memray", None)
+    monkeypatch.setattr(marks, "_CLEAR_REFS", "/no/such/file")
+
+    report = check(NUMPY + "import time", "n = (np.tile(x, 5), time.sleep(0.3))[1]", PEAK)
+
+    assert report.peak.bytes == pytest.approx(40 * MB, rel=0.05)
+    assert "it was sampled" in str(report)
+
+
+@on_linux
+def test_capture_that_grows_too_large_gives_way_to_the_kernels_mark(check, monkeypatch):
+    monkeypatch.setattr(marks, "_LARGEST_CAPTURE", 0)
+
+    report = check(NUMPY, "n = 1\nn = np.tile(x, 5).sum()", "--peak")
+
+    assert report.peak.bytes == pytest.approx(40 * MB, rel=0.05)
+    assert "kernel's high-water mark" in str(report)
+
+
+@pytest.mark.parametrize("options", ["--peak", "--loop --peak", "--follow work --peak"])
+def test_leak_and_peak_are_both_told(check, options):
+    setup = NUMPY + "kept = []\ndef work():\n    kept.append(np.ones(10_000))\n    np.tile(x, 3).sum()"
+
+    report = check(setup, "work()" if options == "--peak" else "for _ in range(200):\n    work()", options)
+
+    assert (report.verdict, report.bytes_per_run) == ("leak", pytest.approx(80_000, rel=0.05))
+    assert (report.peak.bytes, report.peak.source_line.line) == (pytest.approx(24 * MB, rel=0.05), 6)
+
+
+def test_cell_that_awaits(kernel):
+    kernel.ok(NUMPY + "import asyncio\nasync def work():\n    a = np.tile(x, 3)\n    await asyncio.sleep(0)")
+
+    peak = kernel.check("await asyncio.gather(work(), work())", PEAK).peak
+
+    assert (peak.bytes, peak.source_line.code) == (pytest.approx(48 * MB, rel=0.05), "a = np.tile(x, 3)")
+
+
+def test_check_keeps_nothing_alive_and_leaves_nothing_on(mark):
+    late, calls, threads = [], [], threading.active_count()
+
+    def step():
+        table = np.ones(1_000_000)
+        reference = weakref.ref(table)
+        calls.append(None)
+        del table
+        late.extend([1] * (reference() is not None))
+
+    gc.disable()
+    try:
+        report = without_faults(leakmagic.check(step, runs=5, peak=True))
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+    assert (late, len(calls), report.executions) == ([], 7, 7)
+    assert (sys.gettrace(), sys.getprofile(), threading.active_count()) == (None, None, threads)
+    assert report.peak.parts[0].path == "step() → local 'table'"
+    assert pickle.loads(pickle.dumps(report)).peak == report.peak
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_error_in_a_run_that_is_measured_leaves_nothing_on(mark, error):
+    def step():
+        if sys.gettrace():
+            raise error
+
+    with pytest.raises(error):
+        leakmagic.check(step, peak=True)
+
+    assert (sys.gettrace(), sys.getprofile()) == (None, None)
+    assert f"{mark}'s high-water mark" in str(leakmagic.check(lambda: None, runs=3, peak=True))
+
+
+def test_too_few_runs_are_refused():
+    with pytest.raises(ValueError, match="the peak takes 2 executions"):
+        leakmagic.check(lambda: None, runs=3, warmup=1, peak=True)
+
+
+def test_job_that_ends_first_says_why_it_has_none():
+    with leakmagic.follow(peak=True) as run:
+        run.tick()
+
+    assert run.report.peak is None
+    assert "The peak was not measured" in str(run.report)
+
+
+@pytest.mark.parametrize(("copies", "is_pointed"), [(20, True), (1, False)])
+def test_clean_run_that_borrows_much_points_to_the_flag(kernel, copies, is_pointed):
+    kernel.ok(NUMPY + "import time")
+
+    report = kernel.check(f"a = np.tile(x, {copies})\ntime.sleep(0.1)\ndel a", "-n 3")
+
+    assert (report.verdict, report.peak, "--peak" in str(report)) == ("clean", None, is_pointed)
+
+
+@needs_torch(SHOWS_SAVED)
+def test_script_trains_as_it_would_have(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import torch
+torch.manual_seed(0)
+def train():
+    blocks = (torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.GELU(), torch.nn.Linear(512, 32)) for _ in range(6))
+    model = torch.nn.Sequential(*blocks)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(20):
+        loss = model(torch.randn(1024, 32)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print(loss.item())
+train()
+""")
+
+    plain, followed = (
+        subprocess.run([sys.executable, *way, "job.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+        for way in ([], ["-m", "leakmagic", "run", "--peak", "--export", "report.json"])
+    )
+
+    peak = json.loads((tmp_path / "report.json").read_text("utf-8"))["peak"]
+    assert followed.stdout == plain.stdout
+    assert peak["bytes"] == pytest.approx(13 * 1024 * 512 * 4, rel=0.15)
+    assert (peak["source_line"]["code"], peak["parts"][0]["role"]) == ("loss.backward()", "activations")
+    assert "each of `model[*]`" in followed.stderr
+
+
+class Card(Adapter):
+    """A device's allocator, with a peak that the user has not yet read."""
+
+    used, peak, taken = 0, 900 * MB, 900 * MB
+
+    def borrow(self, size):
+        self.peak, self.taken = max(self.peak, self.used + size), self.taken + size
+
+    def device_marks(self):
+        return {"card:0": DeviceMark(self.used, self.peak, self.taken, lambda: setattr(self, "peak", self.used))}
+
+
+@pytest.mark.parametrize("size", [50 * MB, 0])
+def test_devices_mark_is_reset_only_if_the_run_uses_it(monkeypatch, size):
+    card, loaded = Card(), adapters.loaded
+    monkeypatch.setattr(adapters, "loaded", lambda only="": [*loaded(only), card])
+
+    def step():
+        np.ones(10_000_000).sum()
+        card.borrow(size)
+
+    report = without_faults(leakmagic.check(step, runs=3, peak=True))
+
+    assert report.peak.bytes_by_device.get("card:0", 0) == size
+    assert report.peak.bytes_by_device["cpu"] == pytest.approx(80 * MB, rel=0.05)
+    assert ("max_memory_allocated was 900 MB" in str(report)) == (card.peak != 900 * MB) == bool(size)
+    assert ("np.ones" in report.peak.cell_line.code) == (not size)
