@@ -243,7 +243,8 @@ def test_script_trains_as_it_would_have(tmp_path):
 import torch
 torch.manual_seed(0)
 def train():
-    blocks = (torch.nn.Sequential(torch.nn.Linear(32, 512), torch.nn.GELU(), torch.nn.Linear(512, 32)) for _ in range(6))
+    nn = torch.nn
+    blocks = (nn.Sequential(nn.Linear(32, 512), nn.GELU(), nn.Linear(512, 32)) for _ in range(6))
     model = torch.nn.Sequential(*blocks)
     optimizer = torch.optim.Adam(model.parameters())
     for _ in range(20):

@@ -1,7 +1,7 @@
 """All that is known of other libraries, one file or folder each. None is imported unless the process has done so."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any, cast
 
@@ -33,6 +33,10 @@ def _adapter(make: Callable[[Any], Adapter], module: Any) -> Adapter:
 def loaded(only: str = "") -> list[Adapter]:
     found = ((make, sys.modules.get(name), sign) for name, sign, make in _KNOWN if only in ("", name))
     return [_adapter(make, module) for make, module, sign in found if sign in attributes(module)]
+
+
+def allocated(in_use: Collection[str]) -> dict[str, int]:
+    return {device: used for adapter in loaded() for device, used in adapter.allocated(in_use).items()}
 
 
 def hidden_from_compilers(function: Callable[..., Any]) -> Callable[..., Any]:

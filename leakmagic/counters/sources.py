@@ -28,14 +28,13 @@ def _blocks() -> int:
 
 
 def _devices(in_use: Collection[str]) -> dict[Source, int]:
-    counts = (pair for adapter in adapters.loaded() for pair in adapter.allocated(in_use).items())
+    counts = adapters.allocated(in_use).items()
     return {Source("device", f"{device} allocator", device): used for device, used in counts}
 
 
 def rough_bytes(per_block: int) -> dict[str, int]:
     """By device, at next to no cost."""
-    on_devices = {source.device: used for source, used in _devices(()).items()}
-    return {"cpu": malloc.rough_bytes() + per_block * sys.getallocatedblocks(), **on_devices}
+    return {"cpu": malloc.rough_bytes() + per_block * sys.getallocatedblocks(), **adapters.allocated(())}
 
 
 class _Series:

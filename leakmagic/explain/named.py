@@ -135,17 +135,8 @@ def _has_only_tensors(names: Names, node: int) -> bool:
     return is_all and all(entry.name == "Tensor" for entry in entries)
 
 
-def _as_written(names: Names, route: Route, path: Path) -> Path:
-    """`train() → local 'history'` is `history` to the code that can change it."""
-    inner = [at for at, step in enumerate(path.steps) if step.via in (Via.LOCAL, Via.CLOSURE)]
-    if inner:
-        return Path(path.steps[inner[-1]].key, path.steps[inner[-1] + 1 :])
-    root = names.snapshot.roots.get(route.nodes[0])
-    return path._replace(root=root.variable) if root and root.code else path
-
-
 def _latest_part(names: Names, route: Route, earlier: Collection[Sizes]) -> str:
-    node, path = route.nodes[-1], _as_written(names, route, route.path)
+    node, path = route.nodes[-1], names.as_written(route, route.path)
     family = names.snapshot.family(node)
     axis = grown_axis(names.shape(node), earlier) if family in (Family.TENSOR, Family.ARRAY) else None
     spelled = path.spell()
@@ -164,7 +155,7 @@ def _holder_facts(names: Names, route: Route, path: Path, manner: Manner) -> Fac
         manner,
         path.spell(),
         Path(path.root, tuple(steps)).spell(),
-        name=_as_written(names, route, Path(path.root, tuple(steps))),
+        name=names.as_written(route, Path(path.root, tuple(steps))),
         holder_name=str(steps[-1].key) if steps else path.root,
         holder_steps=tuple(steps),
         holder_classes=names.classes(route.nodes),

@@ -22,6 +22,8 @@ class Module:
     """A model, or a part of one."""
 
     path: Path
+    written: Path
+    """The same, as the code that can call it would spell it."""
     name: str
     """Its class's."""
     parent: "Module | None"
@@ -104,9 +106,11 @@ class Training:
             if id(top := self._object(node)) in seen:
                 continue
             seen.add(id(top))
-            pending: list[tuple[object, Path, Module | None]] = [(top, self._names.route(node).path, None)]
+            route = self._names.route(node)
+            pending: list[tuple[object, Path, Module | None]] = [(top, route.path, None)]
             for obj, path, parent in pending:
-                module = Module(path, class_name(type(obj)), parent, models.is_sequence(obj), models.is_training(obj))
+                written, name = self._names.as_written(route, path), class_name(type(obj))
+                module = Module(path, written, name, parent, models.is_sequence(obj), models.is_training(obj))
                 for step, value in members[id(obj)]:
                     if id(value) not in seen:
                         seen.add(id(value))

@@ -268,6 +268,14 @@ class Names:
         is_users |= root.code is not None and any(is_users_class(type(self._objects[one])) for one in nodes[-3:])
         return Route(Path(name, tuple(steps)), [nodes[0], *(node for _, node in pairs)], is_users)
 
+    def as_written(self, route: Route, path: Path) -> Path:
+        """`train() → local 'history'` is `history` to the code that can change it."""
+        inner = [at for at, step in enumerate(path.steps) if step.via in (Via.LOCAL, Via.CLOSURE)]
+        if inner:
+            return Path(path.steps[inner[-1]].key, path.steps[inner[-1] + 1 :])
+        root = self.snapshot.roots.get(route.nodes[0])
+        return path._replace(root=root.variable) if root and root.code else path
+
     def open_dicts(self, node: int) -> bool:
         """Give those on its path their `__dict__`, as naming will. True if that changes their signatures."""
         objects = [self._objects[one] for one in self.snapshot.lineage(node)[-_NAMED_AT_EACH_END:]]

@@ -1,7 +1,7 @@
 """A way from a name to an object, as plain values, and its spelling."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from leakmagic.heap.links import ENTRY_VIAS, Step, Via
@@ -41,12 +41,17 @@ class Path(NamedTuple):
 def common_path(paths: Sequence[Path]) -> Path:
     """What these share, with `[*]` where only their entries differ."""
     roots = {path.root for path in paths}
+    steps = common_steps(path.steps for path in paths)
+    return Path(roots.pop() if len(roots) == 1 else "globals()[*]", tuple(steps))
+
+
+def common_steps(ways: Iterable[Sequence[Step]]) -> list[Step]:
     steps = []
-    for column in zip(*(path.steps for path in paths), strict=False):
+    for column in zip(*ways, strict=False):
         if len(set(column)) > 1 and not all(step.via in ENTRY_VIAS for step in column):
             break
         steps.append(column[0] if len(set(column)) == 1 else Step(Via.EACH))
-    return Path(roots.pop() if len(roots) == 1 else "globals()[*]", tuple(steps))
+    return steps
 
 
 def spell_step(step: Step) -> str:

@@ -39,14 +39,14 @@ def _ways(
     # A mere list of modules cannot be called.
     blocks = {one: sizes for one, sizes in own.items() if one.is_sequence or not _is_numbered(parts.get(one, ()))}
     if len(blocks) > 1 and (_is_numbered(blocks) or len(blocks) <= _MOST_NAMES):
-        paths = [one.path for one in blocks]
+        paths = [one.written for one in blocks]
         names = [pattern(paths)] if _is_numbered(blocks) else paths
         yield Checkpoint(", ".join(path.spell() for path in names), _saving(list(blocks.values())))
     if parent.is_sequence and (segments := round(math.sqrt(len(own)))) > 1:
         layers = list(own.values())
         cuts = [len(layers) * n // segments for n in range(segments + 1)]
         pieces = [[size for layer in layers[cuts[n] : cuts[n + 1]] for size in layer] for n in range(segments)]
-        yield Checkpoint(parent.path.spell(), _saving(pieces), segments)
+        yield Checkpoint(parent.written.spell(), _saving(pieces), segments)
 
 
 def _is_numbered(modules: Iterable[Module]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from leakmagic.heap.links import ENTRY_VIAS, Step, Via
-from leakmagic.heap.paths import Path
+from leakmagic.heap.paths import Path, common_steps
 from leakmagic.report import PeakPart, Role
 from leakmagic.units import plural
 
@@ -38,22 +38,12 @@ def erased(path: Path, names: bool = False) -> Path:
 
 def pattern(paths: Sequence[Path]) -> Path:
     """What paths from one root share: `[*]` where only their entries differ, and `.*` for any other stretch."""
-    columns = [set(column) for column in zip(*(path.steps for path in paths), strict=False)]
-    ends = [set(column) for column in zip(*(path.steps[::-1] for path in paths), strict=False)]
-    head, tail = _shared(columns), _shared(ends)
+    head, tail = common_steps(path.steps for path in paths), common_steps(path.steps[::-1] for path in paths)
     if all(len(path.steps) == len(head) for path in paths):
         return Path(paths[0].root, tuple(head))
-    tail = tail[: len(columns) - 1] or tail
-    return Path(paths[0].root, (*head[: len(columns) - len(tail)], _ANY, *tail[::-1]))
-
-
-def _shared(columns: Iterable[set[Step]]) -> list[Step]:
-    steps = []
-    for column in columns:
-        if len(column) > 1 and not all(step.via in ENTRY_VIAS for step in column):
-            break
-        steps.append(next(iter(column)) if len(column) == 1 else _EACH)
-    return steps
+    shortest = min(len(path.steps) for path in paths)
+    tail = tail[: shortest - 1] or tail
+    return Path(paths[0].root, (*head[: shortest - len(tail)], _ANY, *tail[::-1]))
 
 
 def rows(pieces: Sequence[Piece]) -> tuple[PeakPart, ...]:
