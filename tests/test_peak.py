@@ -3,6 +3,7 @@
 import gc
 import json
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -132,7 +133,7 @@ def test_run_that_frees_first_has_its_peak_where_it_comes_back(check):
     report = check(NUMPY + "a = 0", "del a\nn = 1\na = x + 1\nn = 2", PEAK)
 
     assert (report.peak.bytes < MB, report.peak.cell_line.code) == (True, "a = x + 1")
-    assert "first frees 8" in str(report)
+    assert float(re.search(r"first frees ([\d.]+) MB", str(report))[1]) == pytest.approx(8, rel=0.01)
 
 
 def test_run_that_takes_nothing_gets_no_advice(check):

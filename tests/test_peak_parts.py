@@ -260,7 +260,9 @@ def test_taking_the_advice_saves_about_what_it_says(check, name):
 
     (advice,) = (one for one in before.advice if words in one)
     promised = parse_bytes(re.search(r"up to ([\d.]+ \w+)", advice)[1])
-    assert 0.7 * promised < before.bytes - after.bytes < 1.3 * promised
+    # Not the heights: what a run no longer leaves behind lowers the start of the next, too.
+    saved = sum(part.bytes for part in before.parts) - sum(part.bytes for part in after.parts)
+    assert 0.7 * promised < saved < 1.3 * promised
     assert name in ("batch", "line") or not any(words in one for one in after.advice)
 
 

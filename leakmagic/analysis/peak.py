@@ -18,7 +18,7 @@ class Heights(NamedTuple):
     def is_like_its_end(self, device: str) -> bool:
         """Whether its highest point is better described by what is alive after it, than before it."""
         start, high, end = (levels.get(device, 0) for levels in self)
-        return end - start > limits.PEAK_KEPT_SHARE * (high - start)
+        return end - start + limits.PEAK_NOISE > limits.PEAK_KEPT_SHARE * (high - start)
 
 
 class Reading(NamedTuple):

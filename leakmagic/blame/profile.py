@@ -1,8 +1,10 @@
 """A run's memory along its lines: where it is highest, and which lines are worth showing."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
+from statistics import median
 
 from leakmagic.analysis.peak import Heights, highest_by_device, leading_device, summit, telling
 from leakmagic.blame.peak import Event, Interval, place_of
@@ -31,6 +33,8 @@ class Profile:
         last, height = max(self.peak_line), self._highs[top[0]]
         is_kept = last in top and heights[last].end.get(self.device, 0) >= height - _LOST_SHARE * abs(height)
         self.peak = last if is_kept and top[0] not in self.expected else top[0]
+        self.around_peak = {intervals[top[0]].after, intervals[self.peak].before, intervals[self.peak].after}
+        """Where to stop the next run. Its line may let go of this run's result, and be highest before that."""
 
     def at_peak(self) -> dict[str, int]:
         """Each device's height at the peak of the leading one."""
@@ -58,10 +62,12 @@ class Profile:
 
     def site(self) -> Site | None:
         """Where memory creeps up in a quick loop, the loop's line that adds the most."""
-        gains: dict[Site, int] = {}
+        changes: dict[Site, list[int]] = defaultdict(list)
         for one, (start, _, end) in zip(self.intervals, self.heights, strict=True):
             if one.is_dense and one.site:
-                gains[one.site] = gains.get(one.site, 0) + end.get(self.device, 0) - start.get(self.device, 0)
+                changes[one.site].append(end.get(self.device, 0) - start.get(self.device, 0))
+        # The sampler's own objects come and go, and are larger than what one such line adds.
+        gains = {site: median(sizes) * len(sizes) for site, sizes in changes.items()}
         if self.peak in self.expected and gains and max(gains.values()) > 0:
             return max(gains, key=gains.__getitem__)
         return self.intervals[self.peak].site

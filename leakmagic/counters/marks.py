@@ -118,23 +118,28 @@ class MemrayMark:
             self.close()
 
     def rises(self) -> list[int] | None:
-        """Of mappings, only the arenas of Python's objects count: the rest may be files, or mere reservations."""
+        """Of mappings, only the arenas of Python's objects count: the rest may be files, or mere reservations.
+
+        One arena of each interval does not, since the last may be all but empty.
+        """
         self._tracking.close()
         if not self._capture.exists():
             return None
         kinds = self._memray.AllocatorType
         frees, mapping, sizes = {int(kinds.FREE), int(kinds.MUNMAP)}, int(kinds.MMAP), dict[int, int]()
-        rises, level, high = [], 0, 0
+        rises, level, high, has_arena = [], 0, 0, False
         with self._memray.FileReader(self._capture) as reader:
             for record in reader.get_allocation_records():
                 if (kind := record.allocator) in frees:
                     level -= sizes.pop(record.address, 0)
+                elif kind == mapping and record.size == _ARENA and not has_arena:
+                    has_arena = True
                 elif kind != mapping or record.size == _ARENA:
                     sizes[record.address] = record.size
                     level += record.size
                     high = max(high, level)
                 elif record.size == _BEGIN:
-                    level = high = 0
+                    level, high, has_arena = 0, 0, False
                 elif record.size == _END:
                     rises.append(high)
         return rises

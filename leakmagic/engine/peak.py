@@ -111,7 +111,7 @@ class PeakStudy:
         for rank, at in enumerate(stages):
             is_late = profile.heights[at].is_like_its_end(profile.device)
             self._ranks.setdefault(intervals[at].after if is_late else intervals[at].before, rank)
-        self._ranks |= {START: 0, peak.before: 0, peak.after: 0}
+        self._ranks |= dict.fromkeys([START, *profile.around_peak], 0)
         dense_from = intervals[profile.peak - 1].after if profile.peak else START
         self._route = Route({*self._ranks, *self._stages}, dense_from if peak.is_mixed else None, self._route.counts)
 
