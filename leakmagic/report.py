@@ -226,7 +226,7 @@ class PeakPart:
 
     role: Role
     path: str
-    """Empty for a temporary."""
+    """Empty if no name holds it."""
     bytes: int
     _detail: str = ""
     """Such as the module that made these activations, a shape, or a device other than the host."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,6 +25,7 @@ SINCE = {
     "core_pullback_unused_closure_in_registry": "2.0",
     "core_pullback_vjp_pullback_keeps_graph": "2.0",
     "core_sparse_bare_csr_matmul": "2.0",
+    "peak_deep_network_activations": SHOWS_SAVED,
     "torch_backward_hook_create_graph": "2.0",
     "torch_csr_matmul_native_leak": "2.0",
     "torch_csr_parameter_step_native_leak": "2.0",
@@ -77,6 +79,18 @@ def test_healthy_cell_is_not_called_a_leak(name, tmp_path):
     report = report_on(CASES[name], tmp_path)
 
     assert report.verdict in ("clean", "bounded", "cycle"), report
+
+
+@pytest.mark.parametrize("name", cases(lambda case: "peak_bytes" in case))
+def test_peak_has_its_height_its_line_and_its_largest_role(name, tmp_path):
+    case = CASES[name]
+    peak = report_on(case, tmp_path).peak
+
+    assert peak.bytes == pytest.approx(case["peak_bytes"], rel=0.3), peak
+    lines = [line.code for line in (peak.cell_line, peak.source_line) if line]
+    assert any(part in line for part in case["blame"] for line in lines), peak
+    roles = sum((Counter({part.role: part.bytes}) for part in peak.parts), Counter())
+    assert roles.most_common(1)[0][0] == case["role"], peak
 
 
 @pytest.mark.parametrize("name", cases(lambda case: "removes" in case))
