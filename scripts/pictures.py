@@ -1,5 +1,6 @@
-"""Makes the README's pictures again, from the tour. It needs Chromium on the PATH."""
+"""Makes the manual's pictures again, from the tour and from its own examples. It needs Chromium on the PATH."""
 
+import re
 import shutil
 import sys
 import tempfile
@@ -20,3 +21,8 @@ with tempfile.TemporaryDirectory() as folder, running_lab(Path(folder), width=11
     lab.page.locator(".lm-panel .lm-stage svg").first.wait_for()
     lab.page.locator(".lm-panel").screenshot(path=ROOT / "docs" / "panel.png")
     shutil.copy(Path(folder, "referrers.png"), ROOT / "docs" / "referrers.png")
+
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "peak.md").read_text("utf-8"), re.DOTALL)
+    lab.open("peak.ipynb", examples[:2])
+    lab.run_all()
+    lab.page.locator(".lm-panel .lm-peak > :first-child").first.screenshot(path=ROOT / "docs" / "peak.png")

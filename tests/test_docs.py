@@ -14,7 +14,7 @@ PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
-SIZE = re.compile(r"(\d[\d.]* [kMG]?B)\b")
+SIZE = re.compile(r"(\d[\d.]* [kMGT]?B)\b")
 
 
 def mismatch(excerpt, shown):
@@ -24,7 +24,7 @@ def mismatch(excerpt, shown):
         pieces = SIZE.split(" ".join(line.split()))
         words = (".*?".join(map(re.escape, piece.split("…"))) for piece in pieces[::2])
         sizes = pytest.approx(list(map(parse_bytes, pieces[1::2])), rel=0.15)
-        matches = re.finditer(r"(\d[\d.]* [kMG]?B)".join(words), rest)
+        matches = re.finditer(r"(\d[\d.]* [kMGT]?B)".join(words), rest)
         if not (found := next((one for one in matches if list(map(parse_bytes, one.groups())) == sizes), None)):
             return line
         rest = rest[found.end() :]
@@ -50,7 +50,8 @@ def test_wrong_output_is_noticed(excerpt, wrong):
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if "```python" in text))
 def test_examples(kernel, page):
     for code, excerpt in EXAMPLE.findall(PAGES[page]):
-        result = kernel.ok(code)
+        result = kernel.run(code)
+        assert result.error is None or result.error in excerpt, result.traceback
         shown = result.stdout + "\n".join(data["text/plain"] for data in result.displays)
         assert mismatch(excerpt, shown) is None, shown
 

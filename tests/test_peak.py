@@ -122,6 +122,21 @@ def test_holes_that_a_backward_pass_leaves_do_not_count(check, mark):
     assert (peak.parts[0].role, peak.parts[0].path) == ("activations", "model[*]")
 
 
+@needs_torch(SHOWS_SAVED)
+def test_picture_has_each_line_once_with_what_it_has_built(check):
+    setup = """
+        import torch
+        model = torch.nn.Sequential(*(one for _ in range(8) for one in (torch.nn.Linear(64, 64), torch.nn.Tanh())))
+        x = torch.randn(8192, 64)
+    """
+    cell = "loss = (model(x) + x + x).mean()\nn = x.repeat(9, 1).sum()\nloss.backward()\nmodel.zero_grad()"
+
+    stages = check(setup, cell, PEAK).peak._stages
+
+    assert [(stage.line.line, stage.is_peak) for stage in stages] == [(2, False), (3, True), (4, False), (5, False)]
+    assert [round(stage.bytes_by_role.get("activations", 0) / MB) for stage in stages] == [17, 17, 17, 0]
+
+
 def test_what_another_thread_takes_counts(check, mark):
     setup = NUMPY + "from concurrent.futures import ThreadPoolExecutor"
     cell = "with ThreadPoolExecutor(1) as pool:\n    list(pool.map(lambda n: np.tile(x, 6).sum(), range(3)))"

@@ -25,7 +25,7 @@ PEAK = Peak(
         PeakPart("parameters", HOSTILE, 10 * MB),
         PeakPart("other", "n", 32),
     ),
-    ("halve the batch, which saves up to 45 MB",),
+    ("halve `batch`, which saves up to 45 MB",),
     _stages=(
         PeakStage(SourceLine("train.py", 7, HOSTILE), {"parameters": 10 * MB, "activations": 40 * MB}),
         PeakStage(SourceLine(THIS_CELL, 3, "loss.backward()"), {"activations": 70 * MB, "temporary": 30 * MB}, True),
@@ -46,7 +46,7 @@ def test_text():
        30 MB  temporaries
        10 MB  parameters       {HOSTILE}
      and 32 B in 1 smaller part
-   to lower it: halve the batch, which saves up to 45 MB"""
+   to lower it: halve `batch`, which saves up to 45 MB"""
     )
 
 
@@ -84,5 +84,6 @@ def test_exports_have_it_and_keep_text_as_text(tmp_path):
     assert "100 MB peak" in drawn
     assert len(re.findall("</script>", page)) == 1
     assert "activations: 70 MB" in page
+    assert "halve <code>batch</code>" in page
     assert (tmp_path / "a.png").read_bytes().startswith(PNG_SIGNATURE)
     assert leakmagic.load(tmp_path / "a.json") == REPORT

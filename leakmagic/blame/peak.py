@@ -97,6 +97,8 @@ class PeakTracer(Tracer):
         code = frame.f_code
         if not (self._is_inside or self._joined) and (is_library(code.co_filename) or is_our_code(code)):
             return  # it is we who have called it
+        if not line and self._event is not START:  # a cell's last expression has been called, and is on no line yet
+            return
         self._renew_copy(frame)
         key = code.co_filename, code.co_name, line
         count = self._counts[key] = self._counts.get(key, 0) + 1

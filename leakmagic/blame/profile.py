@@ -11,7 +11,6 @@ from leakmagic.blame.peak import Event, Interval, place_of
 from leakmagic.blame.source import Site
 
 MOST_STAGES = 24
-_LOST_SHARE = 0.1
 
 
 class Profile:
@@ -29,12 +28,25 @@ class Profile:
         """The intervals of each visit to a line of the user's."""
         top = summit(self._highs, self.expected)
         self.peak_line = set(next(line for line in self._lines if top[0] in line))
-        # What a line builds and keeps has a name only at its end.
-        last, height = max(self.peak_line), self._highs[top[0]]
-        is_kept = last in top and heights[last].end.get(self.device, 0) >= height - _LOST_SHARE * abs(height)
-        self.peak = last if is_kept and top[0] not in self.expected else top[0]
+        self._keeping = {line[-1]: line for line in self._lines if self._keeps(line)}
+        """By their last intervals. What a line builds and keeps has a name only at its end."""
+        last = max(self.peak_line)
+        self.peak = last if last in top and last in self._keeping and top[0] not in self.expected else top[0]
         self.around_peak = {intervals[top[0]].after, intervals[self.peak].before, intervals[self.peak].after}
         """Where to stop the next run. Its line may let go of this run's result, and be highest before that."""
+
+    def _highest_of(self, line: list[int]) -> int:
+        return max(line, key=self._highs.__getitem__)
+
+    def _keeps(self, line: list[int]) -> bool:
+        first, highest, last = (self.heights[at] for at in (line[0], self._highest_of(line), line[-1]))
+        return Heights(first.start, highest.high, last.end).is_like_its_end(self.device)
+
+    def is_like_its_end(self, at: int) -> bool:
+        return at in self._keeping or self.heights[at].is_like_its_end(self.device)
+
+    def at_stage(self, at: int) -> dict[str, int]:
+        return self.at_peak() if at == self.peak else self.heights[self._highest_of(self._keeping.get(at, [at]))].high
 
     def at_peak(self) -> dict[str, int]:
         """Each device's height at the peak of the leading one."""
@@ -49,10 +61,11 @@ class Profile:
         return math.isclose(sum(self.highest.values()), sum(other.highest.values()), rel_tol=0.2, abs_tol=1e6)
 
     def stages(self) -> list[int]:
-        """The highest interval of each of the telling lines, the peak's first."""
-        tops = [self.peak if self.peak in line else max(line, key=self._highs.__getitem__) for line in self._lines]
-        chosen = telling([self._highs[at] for at in tops], tops.index(self.peak), MOST_STAGES)
-        return [tops[at] for at in chosen]
+        """The interval that stands for each of the telling lines, the peak's first."""
+        tops = [self._highest_of(line) for line in self._lines]
+        peak = next(at for at, line in enumerate(self._lines) if self.peak in line)
+        others = telling([self._highs[at] for at in tops], peak, MOST_STAGES)[1:]
+        return [self.peak, *(last if (last := self._lines[at][-1]) in self._keeping else tops[at] for at in others)]
 
     def distance_to_peak(self, intervals: int) -> tuple[bool, int]:
         """Of a snapshot. The peak's line counts first, in any of its visits, and then the level."""

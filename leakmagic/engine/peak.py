@@ -39,7 +39,7 @@ class PeakStudy:
         self._ranks: dict[Event, int] = {}
         """Of the stops. The lower, the more it is worth its snapshot."""
         self._stages: list[Event] = []
-        """The end of each one's highest interval, the peak's first."""
+        """The end of the interval that stands for each, the peak's first."""
         self._snapshots: dict[int, Alive] = {}
         """By the number of intervals before it."""
         self._callers: list[CodeType] = []
@@ -109,14 +109,13 @@ class PeakStudy:
         self._stages, self._host_height = [intervals[at].after for at in stages], profile.highest["cpu"]
         self._ranks = {}
         for rank, at in enumerate(stages):
-            is_late = profile.heights[at].is_like_its_end(profile.device)
-            self._ranks.setdefault(intervals[at].after if is_late else intervals[at].before, rank)
+            self._ranks.setdefault(intervals[at].after if profile.is_like_its_end(at) else intervals[at].before, rank)
         self._ranks |= dict.fromkeys([START, *profile.around_peak], 0)
         dense_from = intervals[profile.peak - 1].after if profile.peak else START
         self._route = Route({*self._ranks, *self._stages}, dense_from if peak.is_mixed else None, self._route.counts)
 
     def _snapshot_of(self, profile: Profile, at: int) -> Alive | None:
-        sides = (at + 1, at) if profile.heights[at].is_like_its_end(profile.device) else (at, at + 1)
+        sides = (at + 1, at) if profile.is_like_its_end(at) else (at, at + 1)
         return next((self._snapshots[side] for side in sides if side in self._snapshots), None)
 
     def _explained(self, profile: Profile) -> Peak:
@@ -150,9 +149,8 @@ class PeakStudy:
             line = source_line(self._outcome.target, users_spot(site)) if site else None
             there = at_peak if is_peak else self._snapshot_of(profile, at)
             if line and there:
-                height = profile.at_peak() if is_peak else profile.heights[at].high
                 sizes = Counter(there.bytes_by_role)
-                sizes["temporary"] += sum(unseen(there, at_start, height).values())
+                sizes["temporary"] += sum(unseen(there, at_start, profile.at_stage(at)).values())
                 yield PeakStage(line, dict(+sizes), is_peak)
 
     def _doubts(self, profile: Profile, is_exact: bool) -> Iterator[str]:

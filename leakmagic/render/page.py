@@ -1,5 +1,6 @@
 """The report as HTML: the pieces that the panel shows, and the static page that they make."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from leakmagic.render import diff, peak, wording
@@ -177,6 +178,7 @@ def _peak_html(report: Report, as_images: bool) -> str:
     title = f'<span class="lm-headline">{badge} {markup(peak.headline(top, report._run_unit))}</span>'
     lines = "".join(_source_html(peak.lines(top), top.cell_line, report._source))
     advice = "".join(f'<p class="lm-fix"><b>To lower it:</b> {markup(one)}</p>' for one in top.advice)
+    advice = re.sub("`([^`<]+)`", r"<code>\1</code>", advice)
     chart = peak_svg(bars, _GREY if as_images else "inherit") if (bars := peak.bars(top)) else ""
     chart = image(chart, peak.TITLE) if chart and as_images else chart
     columns = f'<div>{lines}{advice}</div><div class="lm-peak">{chart}{_parts_html(top)}</div>'
