@@ -107,6 +107,12 @@ def test_small_objects_go_to_their_variable(check, mark, lines):
     assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
 
 
+def test_quick_line_after_a_quick_loop_is_blamed_for_what_it_takes(check, mark):
+    cell = "sizes = []\nfor n in range(300):\n    sizes.append([n])\nblock = np.empty(4_000_000)\ndel block"
+
+    assert check(NUMPY, cell, PEAK).peak.cell_line.code == "block = np.empty(4_000_000)"
+
+
 @needs_torch(SHOWS_SAVED)
 def test_holes_that_a_backward_pass_leaves_do_not_count(check, mark):
     setup = """

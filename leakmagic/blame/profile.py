@@ -7,6 +7,7 @@ from itertools import groupby
 from statistics import median
 
 from leakmagic.analysis.peak import Heights, highest_by_device, leading_device, summit, telling
+from leakmagic.analysis.thresholds import PEAK_NOISE
 from leakmagic.blame.peak import Event, Interval, place_of
 from leakmagic.blame.source import Site
 
@@ -79,8 +80,9 @@ class Profile:
         for one, (start, _, end) in zip(self.intervals, self.heights, strict=True):
             if one.is_dense and one.site:
                 changes[one.site].append(end.get(self.device, 0) - start.get(self.device, 0))
-        # The sampler's own objects come and go, and are larger than what one such line adds.
-        gains = {site: median(sizes) * len(sizes) for site, sizes in changes.items()}
-        if self.peak in self.expected and gains and max(gains.values()) > 0:
+        # Measuring moves the count by as much as such a line does, but alike for each.
+        gains = {site: median(sizes) for site, sizes in changes.items() if len(sizes) > 1}
+        rise = self._highs[self.peak] - self.heights[min(self.peak_line)].start.get(self.device, 0)
+        if self.peak in self.expected and gains and rise < PEAK_NOISE:
             return max(gains, key=gains.__getitem__)
         return self.intervals[self.peak].site

@@ -141,8 +141,8 @@ class PeakStudy:
         return replace(peak, bytes=size, bytes_by_device=profile.highest, _stages=tuple(stages), _notes=notes)
 
     def _shown_stages(self, profile: Profile, at_start: Alive, at_peak: Alive) -> Iterator[PeakStage]:
-        wanted = set(self._stages)
-        shown = [at for at, one in enumerate(profile.intervals) if one.after in wanted and at not in profile.peak_line]
+        wanted = {one.after: at for at, one in enumerate(profile.intervals) if one.after in self._stages}
+        shown = [at for at in wanted.values() if at not in profile.peak_line]
         for at in sorted([*shown[: MOST_STAGES - 1], profile.peak]):
             is_peak = at == profile.peak
             site = profile.site() if is_peak else profile.intervals[at].site
