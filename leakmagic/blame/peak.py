@@ -23,7 +23,7 @@ _SECONDS_PER_LEVEL = 4.0
 _SLOW_LINE, _LONGEST_INTERVAL = 50e-6, 5e-3
 """A quicker line cannot fill much memory. Many of them can."""
 _OTHERS_SECONDS = 1e-3
-_FIRST_TIMES, _DENSE_LINES = 3, 32
+_FIRST_TIMES, _DENSE_LINES = 3, 200
 _SPARE_SECONDS, _SHARE, _INTERVALS_PER_DOUBLING = 2.0, 0.5, 2000
 """Measuring gets so many seconds, and then this share of the run's own."""
 

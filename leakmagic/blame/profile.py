@@ -77,7 +77,7 @@ class Profile:
     def site(self) -> Site | None:
         """Where memory creeps up in a quick loop, the loop's line that adds the most."""
         changes: dict[Site, list[int]] = defaultdict(list)
-        for one, (start, _, end) in zip(self.intervals, self.heights, strict=True):
+        for one, (start, _, end) in zip(self.intervals[: self.peak], self.heights, strict=False):
             if one.is_dense and one.site:
                 changes[one.site].append(end.get(self.device, 0) - start.get(self.device, 0))
         # Measuring moves the count by as much as such a line does, but alike for each.
