@@ -23,7 +23,8 @@ _SECONDS_PER_LEVEL = 4.0
 _SLOW_LINE, _LONGEST_INTERVAL = 50e-6, 5e-3
 """A quicker line cannot fill much memory. Many of them can."""
 _OTHERS_SECONDS = 1e-3
-_FIRST_TIMES, _DENSE_LINES = 3, 200
+_FIRST_TIMES, _MANY_TIMES = 3, 100
+_DENSE_LINES, _DEAR_DENSE_LINES = 200, 32
 _SPARE_SECONDS, _SHARE, _INTERVALS_PER_DOUBLING = 2.0, 0.5, 2000
 """Measuring gets so many seconds, and then this share of the run's own."""
 
@@ -39,6 +40,11 @@ class Interval(NamedTuple):
     is_mixed: bool
     """Most of its time went to the quick ones."""
     is_dense: bool = False
+
+    @property
+    def may_creep(self) -> bool:
+        """Whether many small lines may have made its rise. A quick line seems slow if the system interrupts it."""
+        return self.is_mixed or self.after[-1] > _MANY_TIMES
 
 
 def place_of(site: Site | None) -> object:
@@ -133,6 +139,7 @@ class PeakTracer(Tracer):
         self._spent -= self._interval_began - now  # measuring has a budget of its own
         self._measuring += (cost := self._interval_began - now - stopped)
         is_dear = self._measuring > _SPARE_SECONDS + _SHARE * self._ran
+        self._dense_lines = min(self._dense_lines, _DEAR_DENSE_LINES if is_dear else _DENSE_LINES)
         doublings = len(self.intervals) // _INTERVALS_PER_DOUBLING
         self._shortest = max(cost / _SHARE * is_dear, _SLOW_LINE * (2**doublings - 1))
 
