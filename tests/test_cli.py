@@ -208,7 +208,7 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, cause):
 def test_help_and_version():
     flags = set(re.findall(r"^  (-[\w-]+)", call(*MODULE, "run", "--help").stdout, re.MULTILINE))
 
-    assert flags == {"-h", "-m", "--step", "--ignore", "--export", "--fail", "--max-bytes"}
+    assert flags == {"-h", "-m", "--step", "--ignore", "--export", "--fail", "--max-bytes", "--peak"}
     assert call(*MODULE, "--help").stdout.startswith("usage: leakmagic ")
     assert call(*COMMAND, "--version").stdout == f"leakmagic {version('leakmagic')}\n"
 

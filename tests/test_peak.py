@@ -150,6 +150,16 @@ def test_what_another_thread_takes_counts(check, mark):
     assert check(setup, cell, PEAK).peak.bytes == pytest.approx(48 * MB, rel=0.2)
 
 
+def test_what_only_the_first_run_takes_is_not_put_down_to_other_threads(check, monkeypatch):
+    monkeypatch.setattr("leakmagic.blame.peak._OTHERS_SECONDS", -1)  # as if a kernel's own threads had been busy
+    cell = "if table is None:\n    table = np.tile(x, 10)\nn = np.tile(x, 3).sum()"
+
+    report = check(NUMPY + "table = None", cell, PEAK)
+
+    assert report.peak.bytes == pytest.approx(24 * MB, rel=0.05)
+    assert "Other threads" not in str(report)
+
+
 def test_run_that_frees_first_has_its_peak_where_it_comes_back(check):
     report = check(NUMPY + "a = 0", "del a\nn = 1\na = x + 1\nn = 2", PEAK)
 

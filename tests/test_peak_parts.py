@@ -218,19 +218,20 @@ def work():
 )
 GLOBAL = "a = x + 1\nn = a.sum()\nnp.tile(x, 3).sum()"
 CHECKPOINT = "torch.utils.checkpoint.checkpoint"
+IMPORTS = "import torch.utils.checkpoint, torch._dynamo"  # the first call would import it, and slowly if traced
 # The words of the advice, the set-up and the cell, and the edit that takes it.
 ADVICE = {
     "batch": ("Halve the batch", TORCH + DEEP, TRAIN, ("model(x)", "model(x[:4096])")),
     "no_grad": ("torch.no_grad()", TORCH + DEEP, "s = model(x).mean().item()", ("s =", "with torch.no_grad(): s =")),
     "sequence": (
-        "Run `model` with `torch.utils.checkpoint.checkpoint_sequential`, in 4 segments",
-        TORCH + DEEP + "import torch.utils.checkpoint",
+        "Run `model` with `torch.utils.checkpoint.checkpoint_sequential`",
+        TORCH + DEEP + IMPORTS,
         TRAIN,
         ("model(x)", f"{CHECKPOINT}_sequential(model, 4, x, use_reentrant=False)"),
     ),
     "blocks": (
         "each of `model.blocks[*]`",
-        TORCH + BLOCKS + "import torch.utils.checkpoint",
+        TORCH + BLOCKS + IMPORTS,
         TRAIN,
         ("block, x: block(x)", f"block, x: {CHECKPOINT}(block, x, use_reentrant=False)"),
     ),

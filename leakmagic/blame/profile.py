@@ -1,6 +1,5 @@
 """A run's memory along its lines: where it is highest, and which lines are worth showing."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,6 +11,7 @@ from leakmagic.blame.peak import Event, Interval, place_of
 from leakmagic.blame.source import Site
 
 MOST_STAGES = 24
+_LIKE_BYTES, _LIKE_SHARE = 1_000_000, 0.2
 
 
 class Profile:
@@ -58,8 +58,11 @@ class Profile:
         """How far below its start the run has been before its peak."""
         return -min([0, *(one.end.get(self.device, 0) for one in self.heights[: self.peak])])
 
-    def is_as_high_as(self, other: "Profile") -> bool:
-        return math.isclose(sum(self.highest.values()), sum(other.highest.values()), rel_tol=0.2, abs_tol=1e6)
+    def is_like(self, later: "Profile") -> bool:
+        """In its height. What this run has kept, as a first run keeps its imports, a later one need not take."""
+        height, kept = sum(self.highest.values()), max(0, sum(self.heights[-1].end.values()))
+        margin = max(_LIKE_BYTES, _LIKE_SHARE * height)
+        return height - kept - margin <= sum(later.highest.values()) <= height + margin
 
     def stages(self) -> list[int]:
         """The interval that stands for each of the telling lines, the peak's first."""

@@ -66,9 +66,7 @@ class Measurement:
             self._collector.collect()
             recorder.snapshot(self._run, self._wrap_up)
             self._collector.collect()  # or what we left would pass for old garbage
-        rising = self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
-        is_unconfirmed = any(one.place is not Place.NAMED or recorder.awaits_collection for one in rising)
-        if is_unconfirmed and recorder.release_old_garbage():
+        if self._is_unconfirmed() and recorder.release_old_garbage():
             recorder.snapshot(self._run, self._wrap_up)
         self._outcome.stopped_by_choice = not self._schedule.fixed_runs and self._outcome.assessment.is_settled
         self.stopped_for = self._schedule.stopped_for
@@ -76,6 +74,11 @@ class Measurement:
         if self._traces:
             self._runner.stage = "tracing"
             yield from self._traced_runs()
+
+    def _is_unconfirmed(self) -> bool:
+        """Apart from `runs`, since a snapshot cannot tell that a running generator's variables are ours."""
+        rising = self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
+        return any(one.place is not Place.NAMED or self._recorder.awaits_collection for one in rising)
 
     def _goes_on(self) -> bool:
         outcome, schedule = self._outcome, self._schedule

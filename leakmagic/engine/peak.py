@@ -69,7 +69,7 @@ class PeakStudy:
                 tracer.end()
                 profile = Profile(tracer.intervals, self._meter.heights(), self._stages[:1])
                 unstopped = self._unstopped = self._unstopped if self._snapshots else profile
-                if tracer.is_overtaken and unstopped and not unstopped.is_as_high_as(profile):
+                if tracer.is_overtaken and unstopped and not unstopped.is_like(profile):
                     self._outcome.peak, self._is_settled = self._of_other_threads(unstopped), True
                 else:
                     self._outcome.peak = self._explained(profile)

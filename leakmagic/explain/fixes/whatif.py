@@ -80,7 +80,8 @@ class WhatIf:
         for _ in range(4 * _MOST_KEEPERS):
             found = self._reach()
             freed = self._by_signature(found < 0)
-            if 1 - self._share(freed, freed) < limits.FIX_LEAVES or len(keepers) == _MOST_KEEPERS:
+            is_enough = 1 - self._share(freed, freed) < limits.FIX_LEAVES or len(keepers) == _MOST_KEEPERS
+            if is_enough or not (found >= 0).any():
                 break
             missing = np.maximum(self._gained - freed, 0) / np.maximum(self._by_signature(found >= 0), 1)
             weights = (self._region.rows["size"] * missing[self._groups])[found >= 0]

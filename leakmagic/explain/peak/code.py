@@ -43,9 +43,11 @@ class RunCode:
         unknown = words - {code.co_name for code, _ in self._functions}
         return any(map(GRADIENT.fullmatch, words)) or any(map(_TRAINS.fullmatch, unknown))
 
+    def words(self) -> set[str]:
+        return {*(name for spot in self._own for name in mentions(spot.code)), *self._cell_words}
+
     def may_call_backward(self) -> bool:
-        names = (name for spot in self._own for name in mentions(spot.code))
-        return not self._own or self._may_derive({*names, *self._cell_words})
+        return not self._own or self._may_derive(self.words())
 
     def may_call_backward_here(self) -> bool:
         """In the innermost function that is no module's own."""

@@ -85,7 +85,8 @@ class Savings:
             text = f"{why}, so run it under `torch.no_grad()`" if is_sure else f"{why}, run it under `torch.no_grad()`"
             yield Saving(self._fall(activations, in_graphs(1)), f"{text}: saves up to {{}}.")
         else:
-            if way := graph.checkpoint:
+            # A sequence that is checkpointed already still shows its last segment.
+            if (way := graph.checkpoint) and not (way.segments and "checkpoint_sequential" in self._code.words()):
                 how = (
                     f"Run `{way.path}` with `torch.utils.checkpoint.checkpoint_sequential`, in {way.segments} segments"
                     if way.segments
