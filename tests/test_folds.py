@@ -1,5 +1,7 @@
 """Repeated structure is drawn once, and opens."""
 
+import sys
+
 import pytest
 from support import needs_torch
 
@@ -39,7 +41,8 @@ def test_siblings_fold_into_one_and_open_with_their_own_names_and_sizes(check, t
     graph = report.findings[0]._graph
     (fold,) = graph.folds
     assert titles(graph.boxes) == ["kept", "dict", "Layer × 5", "bytearray"]
-    assert graph.boxes[fold.box].details == ("together they hold 151 kB", "one of them is drawn")
+    size = "152 kB" if sys.version_info < (3, 11) else "151 kB"  # its instances' dicts are larger
+    assert graph.boxes[fold.box].details == (f"together they hold {size}", "one of them is drawn")
     assert [arrow.label for arrow in fold.arrows if arrow.source == 1] == ["['k3']", "['k2']", "['k1']", "['k0']"]
     layers = [box for box in (fold.alone, *fold.boxes) if box.title == "Layer"]
     assert [box.details[-1][:8] for box in layers] == [f"holds {size}" for size in (50, 40, 30, 20, 10)]

@@ -87,7 +87,9 @@ def test_memory_inside_one_line_counts_and_is_temporary(check, mark):
     assert peak.bytes_by_device == {"cpu": pytest.approx(80 * MB, rel=0.05)}
     assert (peak.cell_line.line, peak.source_line.line) == (3, 4)
     assert by_role(peak)["temporary"] == pytest.approx(80 * MB, rel=0.05)
-    assert by_role(peak)["other"] == pytest.approx(8 * MB, rel=0.05)
+    assert [(one.role, one.bytes) for one in peak.parts if one.path == "x"] == [
+        ("other", pytest.approx(8 * MB, rel=0.01))
+    ]
     assert f"{mark}'s high-water mark" in str(report)
     assert ("cannot be put back" in str(report)) == (mark == "kernel")
 

@@ -12,7 +12,7 @@ from leakmagic.heap.classes import attributes, class_module, mro
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
-_GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<decorator-gen")
+_GENERATED = ("<frozen", "<string>", "<eval_with_key>", "<decorator-gen", "<__array_function__", "<attrs generated")
 # The kernel's messaging and history, and the test runner's: what they keep is never the user's leak.
 _PLUMBING = (
     "ipykernel.",
