@@ -13,7 +13,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from support import SHOWS_SAVED, needs_torch, without_faults
+from support import SHOWS_SAVED, needs_torch, run_script, without_faults
 
 import leakmagic
 from leakmagic import adapters
@@ -203,6 +203,18 @@ def test_leak_and_peak_are_both_told(check, options):
 
     assert (report.verdict, report.bytes_per_run) == ("leak", pytest.approx(80_000, rel=0.05))
     assert (report.peak.bytes, report.peak.source_line.line) == (pytest.approx(24 * MB, rel=0.05), 6)
+
+
+def test_capture_that_starts_in_a_named_steps_callback_reads_no_freed_frame(tmp_path):
+    source = """
+        import leakmagic, numpy
+        def work(): numpy.ones(3_000_000).sum()
+        with leakmagic.follow(work, peak=True) as job:
+            for _ in range(12): work()
+        print(round(job.report.peak.bytes / 1e6))
+    """
+
+    assert run_script(tmp_path, source, PYTHONMALLOC="debug") == "24\n"
 
 
 def test_cell_that_awaits(kernel):

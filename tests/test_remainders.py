@@ -188,6 +188,21 @@ def test_tracing_tools_are_left_as_they_were(tmp_path, installed, ending):
     assert run_script(tmp_path, source) == "True\nTrue\nTrue\n3 True\n"
 
 
+def test_check_at_a_debuggers_prompt_does_without_stacks(tmp_path, installed):
+    pytest.importorskip("memray")
+    source = f"""
+        {installed}
+        import leakmagic
+        def prompt(frame, event, argument):
+            report = leakmagic.check(lambda: leaky.scratch(100_000, False), runs=18, peak=True)
+            print(report.verdict, "leave the debugger" in str(report), "not be traced" in str(report))
+        sys.settrace(prompt)
+        (lambda: sys.settrace(None))()
+    """
+
+    assert run_script(tmp_path, source, PYTHONMALLOC="debug").startswith("leak True True\n")
+
+
 def test_a_failure_to_read_the_capture_costs_only_the_stack(tmp_path, installed):
     pytest.importorskip("memray")
     source = f"""

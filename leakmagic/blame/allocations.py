@@ -119,6 +119,17 @@ def is_profiled() -> bool:
     return sys.getprofile() is not None or threading.getprofile() is not None
 
 
+def memrays_obstacle() -> str:
+    """What the user must do before memray can take stacks, if anything."""
+    if is_profiled():
+        return "stop the profiler first"
+    # Inside a trace function, such as a debugger's, memray would not learn that frames end, and would crash.
+    events: list[str] = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    sys.setprofile(None)
+    return "" if events else "leave the debugger first"
+
+
 class NativeAllocations(Allocations):
     """By memray."""
 

@@ -124,8 +124,10 @@ class PeakTracer(Tracer):
         if self._event in self._route.stops or self._event == self._route.dense_from:
             return True
         seconds = now - self._interval_began
-        if (count <= _FIRST_TIMES or self._dense_lines) and not is_library(frame.f_code.co_filename):
-            return bool(self._dense_lines) or count == 1 or seconds >= self._shortest
+        code = frame.f_code
+        is_last = not self._counts.get((code.co_filename, code.co_name, frame.f_lineno))  # of a loop: the next is new
+        if (count <= _FIRST_TIMES or is_last or self._dense_lines) and not is_library(code.co_filename):
+            return bool(self._dense_lines) or count == 1 or is_last or seconds >= self._shortest
         return seconds >= self._shortest and (now - self._line_began >= _SLOW_LINE or seconds >= _LONGEST_INTERVAL)
 
     def _cut(self, frame: FrameType, line: int, before: Event, now: float) -> None:

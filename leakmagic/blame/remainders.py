@@ -22,7 +22,7 @@ from leakmagic.blame.allocations import (
     PythonAllocations,
     Survivors,
     has_memray,
-    is_profiled,
+    memrays_obstacle,
 )
 from leakmagic.blame.references import ReferenceTracer, Rise
 from leakmagic.blame.source import Site, Spot, Stack, users_spot
@@ -92,7 +92,7 @@ class Remainders:
         return self.seconds_per_run >= limits.SLOWEST_TRACED_SECONDS
 
     def _wants_stack(self, growth: Growth) -> bool:
-        return _is_native(growth) and not self._is_slow and has_memray() and not is_profiled()
+        return _is_native(growth) and not self._is_slow and has_memray() and not memrays_obstacle()
 
     def _wants_objects(self, growth: Growth) -> bool:
         return _may_be_objects(growth) and not self._is_slow
@@ -106,8 +106,11 @@ class Remainders:
             )
         if not any(map(_is_native, growths)) or self._native.has_run:
             return ""
-        remedy = "stop the profiler first" if is_profiled() else "give it more runs"
-        remedy = remedy if has_memray() else "run `pip install memray` (Linux and macOS)"
+        remedy = (
+            (memrays_obstacle() or "give it more runs")
+            if has_memray()
+            else "run `pip install memray` (Linux and macOS)"
+        )
         return f"To see which C function allocates the native memory, {remedy}."
 
     def runs_needed(self, growths: Sequence[Growth]) -> int:

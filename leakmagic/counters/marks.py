@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import tempfile
 import threading
 from contextlib import ExitStack, suppress
@@ -107,6 +108,9 @@ class MemrayMark:
             self._tracking = stack.enter_context(ExitStack())
             destination: Any = memray.FileDestination(self._capture, compress_on_exit=False)
             self._tracking.enter_context(memray.Tracker(destination=destination))
+            # memray's profile function keeps pointers to this stack's frames. If we run in a trace function, it never
+            # learns that they have ended, and crashes. We need no stacks, and without the function it reads none.
+            sys.setprofile(None)
             self._open = stack.pop_all()
 
     def begin(self) -> None:

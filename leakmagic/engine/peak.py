@@ -155,7 +155,9 @@ class PeakStudy:
 
     def _doubts(self, profile: Profile, is_exact: bool) -> Iterator[str]:
         run = run_noun(self._outcome.unit)
-        if profile.intervals[profile.peak].site is None:
+        if not any(one.site for one in profile.intervals):
+            yield f"The {run} could not be traced, so the peak has no line."
+        elif profile.intervals[profile.peak].site is None:
             yield f"The {run} has too many lines to trace them all, and its peak came after tracing had ended."
         if not self._snapshots and self.runs == 1:
             yield f"What is alive at the peak was not measured: that takes one more {run}."

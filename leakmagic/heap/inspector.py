@@ -190,7 +190,7 @@ def _referrers(names: Names, place: Place, start: int) -> Page:
     if place.holder is not None:
         # The path's own holder is known even where the collector and the walk record none, as for a number in a dict.
         holders.append(Place(place.holder, Handle(place.handle.stops[:-1])))
-        own, parents = snapshot.find(id(place.holder)), np.append(snapshot.nodes["parent"], -1)
+        own, parents = snapshot.find(id(place.holder)), np.append(snapshot.nodes["parent"], np.int64(-1))
         near = nodes[(nodes == own) | (parents[nodes] == own) | (parents[parents[nodes]] == own)]
         nodes = nodes[~np.isin(nodes, [node for node in near.tolist() if _owner(names, node, obj) == own])]
     holders += nodes.tolist()
