@@ -62,14 +62,14 @@ def test_rise_is_of_the_level_and_not_of_the_resident_set(readings, rise):
 @pytest.mark.parametrize(
     ("highs", "expected", "top"),
     [
-        ([0, 50, 100, 100.1, 20], [], [2, 3]),
-        ([0, 100, 20, 99], [3], [3]),
-        ([0, 100, 20, 50], [3], [1]),
-        ([0, -50, -50, 0, 0], [], [3, 4]),
+        ([0, 50, 100, 100.1, 20], [], 2),
+        ([0, 100, 20, 99], [3], 3),
+        ([0, 100, 20, 50], [3], 1),
+        ([0, -50, -50, 0, 0], [], 3),
     ],
 )
 def test_summit(highs, expected, top):
-    assert list(summit([high * MB for high in highs], expected)) == top
+    assert summit([high * MB for high in highs], expected) == top
 
 
 @pytest.mark.fast
@@ -126,7 +126,8 @@ def test_holes_that_a_backward_pass_leaves_do_not_count(check, mark):
 
     peak = check(setup, "loss = model(x).mean()\nloss.backward()", PEAK).peak
 
-    assert peak.bytes == pytest.approx(18 * 8192 * 64 * 4, rel=0.15)
+    # The kernel's mark alone gives 1.6, and still counts the holes that are made between two samples.
+    assert 0.97 < peak.bytes / (18 * 8192 * 64 * 4) < (1.03 if mark == "memray" else 1.3)
     assert (peak.parts[0].role, peak.parts[0].path) == ("activations", "model[*]")
 
 

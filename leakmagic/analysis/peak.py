@@ -59,8 +59,8 @@ def leading_device(highest: dict[str, int]) -> str:
     return max(highest, key=lambda device: (device != "cpu" and highest[device] >= limits.PEAK_DEVICE, highest[device]))
 
 
-def summit(highs: Sequence[int], expected: Collection[int] = ()) -> range:
-    """From the first that comes close to the top, for as long as the run stays there.
+def summit(highs: Sequence[int], expected: Collection[int] = ()) -> int:
+    """The first that comes close to the top.
 
     A run that first frees what the last one left has it where it comes back. Noise does not unseat the expected.
     """
@@ -69,8 +69,7 @@ def summit(highs: Sequence[int], expected: Collection[int] = ()) -> range:
     close = [at for at, high in enumerate(highs) if high >= top - margin]
     returns = [at for at in close if at > highs.index(min(highs))] if top <= margin else []
     still_high = [at for at in expected if highs[at] >= top - 3 * margin]
-    first = min(still_high or returns or close)
-    return range(first, next((at for at in range(first + 1, len(highs)) if highs[at] < top - margin), len(highs)))
+    return min(still_high or returns or close)
 
 
 def telling(highs: Sequence[int], peak: int, most: int) -> list[int]:

@@ -28,12 +28,12 @@ class Profile:
         self._lines = [list(group) for _, group in lines]
         """The intervals of each visit to a line of the user's."""
         top = summit(self._highs, self.expected)
-        self.peak_line = set(next(line for line in self._lines if top[0] in line))
+        self.peak_line = set(next(line for line in self._lines if top in line))
         self._keeping = {line[-1]: line for line in self._lines if self._keeps(line)}
         """By their last intervals. What a line builds and keeps has a name only at its end."""
         last = max(self.peak_line)
-        self.peak = last if last in top and last in self._keeping and top[0] not in self.expected else top[0]
-        self.around_peak = {intervals[top[0]].after, intervals[self.peak].before, intervals[self.peak].after}
+        self.peak = last if last in self._keeping and top not in self.expected else top
+        self.around_peak = {intervals[top].after, intervals[self.peak].before, intervals[self.peak].after}
         """Where to stop the next run. Its line may let go of this run's result, and be highest before that."""
 
     def _highest_of(self, line: list[int]) -> int:
@@ -59,10 +59,10 @@ class Profile:
         return -min([0, *(one.end.get(self.device, 0) for one in self.heights[: self.peak])])
 
     def is_like(self, later: "Profile") -> bool:
-        """In its height. What this run has kept, as a first run keeps its imports, a later one need not take."""
+        """In its height. A later run need not take what a first one keeps, and may begin by freeing what it left."""
         height, kept = sum(self.highest.values()), max(0, sum(self.heights[-1].end.values()))
         margin = max(_LIKE_BYTES, _LIKE_SHARE * height)
-        return height - kept - margin <= sum(later.highest.values()) <= height + margin
+        return height - kept - later.dip() - margin <= sum(later.highest.values()) <= height + margin
 
     def stages(self) -> list[int]:
         """The interval that stands for each of the telling lines, the peak's first."""

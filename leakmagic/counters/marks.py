@@ -18,6 +18,8 @@ _CLEAR_REFS, _RESET_PEAK = "/proc/self/clear_refs", b"5"
 _BEGIN, _END = 7_777_771, 7_777_773
 """Mappings of these sizes stand for the ends of an interval in a capture."""
 _ARENA = 1 << 20
+_NEVER_MS = 1 << 30
+"""For memray's own readings, whose thread would pass for one of the user's that works."""
 _LARGEST_CAPTURE = 40 << 20
 """A larger one would take too long to read."""
 
@@ -60,6 +62,8 @@ class SampledMark:
         self._rises: list[int] = []
         self._ascent: Ascent | None = None
         self._unfilled, self._lock = 0, threading.Lock()
+        self._is_wanted = threading.Event()
+        """During a snapshot our thread must rest, or it would pass for one of the user's that works."""
         self._sampler = Sampler(_SAMPLE_SECONDS)
         self._sampler.start(self._sample)
 
@@ -71,6 +75,7 @@ class SampledMark:
         return Reading(host_level(), sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"] - sizes["RssFile"])
 
     def _sample(self) -> None:
+        self._is_wanted.wait()
         with self._lock:
             if self._ascent:
                 self._ascent.add(self._read())
@@ -79,6 +84,7 @@ class SampledMark:
         """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
         if self.has_kernels and (allocator := allocators.current()):
             allocator.trim()
+        self._is_wanted.set()
         self._ascent = Ascent(self._read(), self._unfilled)
 
     def end(self) -> None:
@@ -88,11 +94,13 @@ class SampledMark:
             ascent.add(self._read())
             self._rises.append(ascent.rise)
             self._unfilled = ascent.unfilled
+        self._is_wanted.clear()
 
     def rises(self) -> list[int]:
         return self._rises
 
     def close(self) -> None:
+        self._is_wanted.set()
         self._sampler.stop()
 
 
@@ -107,7 +115,7 @@ class MemrayMark:
             self._capture = Path(stack.enter_context(tempfile.TemporaryDirectory()), "capture")
             self._tracking = stack.enter_context(ExitStack())
             destination: Any = memray.FileDestination(self._capture, compress_on_exit=False)
-            self._tracking.enter_context(memray.Tracker(destination=destination))
+            self._tracking.enter_context(memray.Tracker(destination=destination, memory_interval_ms=_NEVER_MS))
             # memray's profile function keeps pointers to this stack's frames. If we run in a trace function, it never
             # learns that they have ended, and crashes. We need no stacks, and without the function it reads none.
             sys.setprofile(None)
