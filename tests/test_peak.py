@@ -132,7 +132,7 @@ def test_holes_that_a_backward_pass_leaves_do_not_count(check, mark):
 
 
 @needs_torch(SHOWS_SAVED)
-def test_picture_has_each_line_once_with_what_it_has_built(check):
+def test_picture_has_each_line_once_with_what_it_has_built(check, every_stage):
     setup = """
         import torch
         model = torch.nn.Sequential(*(one for _ in range(8) for one in (torch.nn.Linear(64, 64), torch.nn.Tanh())))

@@ -285,7 +285,7 @@ def test_variable_that_is_needed_or_held_besides_is_not_to_be_dropped(check, set
     assert not any("`a`" in advice for advice in peak.advice)
 
 
-def test_no_more_is_promised_than_the_next_highest_line_allows(check):
+def test_no_more_is_promised_than_the_next_highest_line_allows(check, every_stage):
     peak = check(
         NUMPY, "a = np.tile(x, 4)\nn = np.tile(a[::2], 1).sum()\nn = np.tile(x, 3).sum()\ndel a", "-n 3 --peak"
     ).peak
