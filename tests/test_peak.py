@@ -146,6 +146,13 @@ def test_picture_has_each_line_once_with_what_it_has_built(check, every_stage):
     assert [round(stage.bytes_by_role.get("activations", 0) / MB) for stage in stages] == [17, 17, 17, 0]
 
 
+@pytest.mark.parametrize("last", ["m = len(x + x)", "len(x + x)", "for _ in range(2): m = len(x + x)"])
+def test_picture_has_a_last_line_that_keeps_nothing(check, every_stage, last):
+    stages = check(NUMPY, f"n = np.tile(x, 6).sum()\n{last}", PEAK).peak._stages
+
+    assert [(stage.line.line, round(stage.bytes_by_role["temporary"] / MB)) for stage in stages] == [(2, 48), (3, 8)]
+
+
 def test_what_another_thread_takes_counts(check, mark):
     setup = NUMPY + "from concurrent.futures import ThreadPoolExecutor"
     cell = "with ThreadPoolExecutor(1) as pool:\n    list(pool.map(lambda n: np.tile(x, 6).sum(), range(3)))"

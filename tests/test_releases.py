@@ -105,11 +105,12 @@ wanted, bystander = under(root), blob()""")
 def test_name_is_deleted_once_and_a_later_row_says_what_it_needs(shell, run):
     run("weights = blob(3); model, optimizer = [weights], [weights, blob(5)]; del weights")
 
-    rows = [row for row in largest_holders(shell).holdings if row.release]
+    # What libraries hold in this process has rows too, with no statement.
+    rows = {number: row for number, row in enumerate(largest_holders(shell).holdings, 1) if row.release}
 
-    assert [(row.path, row.detail.split(";")[0], row.release) for row in rows] == [
+    assert [(row.path, row.detail.split(";")[0], row.release) for row in rows.values()] == [
         ("optimizer", "5 MB", "del optimizer"),
-        ("model, optimizer", "3 MB after row 1", "del model"),
+        ("model, optimizer", f"3 MB after row {min(rows)}", "del model"),
     ]
 
 

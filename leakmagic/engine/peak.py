@@ -82,6 +82,8 @@ class PeakStudy:
 
     def _stop(self, event: Event, intervals: int) -> None:
         rank = self._ranks.get(event)
+        if rank is None and self._ranks and event in self._stages and intervals - 1 not in self._snapshots:
+            rank = self._stages.index(event)  # the line before it, such as a callback's, did not run this time
         if rank is None or (rank >= _FEWEST_STAGES and rank * self._seconds > _STAGES_SECONDS):
             return
         started, target = time.monotonic(), self._outcome.target
@@ -141,7 +143,10 @@ class PeakStudy:
         return replace(peak, bytes=size, bytes_by_device=profile.highest, _stages=tuple(stages), _notes=notes)
 
     def _shown_stages(self, profile: Profile, at_start: Alive, at_peak: Alive) -> Iterator[PeakStage]:
-        wanted = {one.after: at for at, one in enumerate(profile.intervals) if one.after in self._stages}
+        wanted: dict[Event, int] = {}
+        for at, one in enumerate(profile.intervals):
+            if one.after in self._stages:
+                wanted.setdefault(one.after, at)  # what follows the last line has that line's event too
         shown = [at for at in wanted.values() if at not in profile.peak_line]
         for at in sorted([*shown[: MOST_STAGES - 1], profile.peak]):
             is_peak = at == profile.peak
