@@ -154,9 +154,11 @@ class Tracer:
         caller = frame.f_back
         if level != TOP_FRAME and caller is not None:
             self._check(caller, caller.f_lineno, self._probes if level == EVERY_FRAME else self._all_probes)
-        self._lines[id(frame)] = frame.f_lineno
+        # A module that has only been called is on no line. Python 3.10 says that it is on the first.
+        is_unbegun = frame.f_lasti < 0 and frame.f_code.co_name == "<module>"
+        line = self._lines[id(frame)] = 0 if is_unbegun else frame.f_lineno
         if level == TOP_FRAME:
-            self._top = Spot(frame.f_code, frame.f_lineno)
+            self._top = Spot(frame.f_code, line)
             self.top_codes[id(frame.f_code)] = frame.f_code
         return self._on_events[level]
 
