@@ -295,3 +295,10 @@ def test_list_that_gains_ever_more_of_the_same_objects_is_not_taken_for_fixed_sl
     report = check(setup, "hooks.append(lambda: 0)\noutputs += [bytes(60_000)] * len(hooks)", "")
 
     assert (report.verdict, report.findings[0].path[:7]) == ("leak", "outputs"), report
+
+
+def test_type_that_grows_only_in_size_has_no_line_in_the_chart_of_objects(check):
+    report = check("class Row: pass\nrows = []", "rows += [Row() for _ in range(100)]")
+
+    assert {one.name for one in report._types} >= {"Row", "list"}
+    assert [one.name for one in report._series if one.group == "objects"] == ["Row"]

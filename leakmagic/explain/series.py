@@ -82,7 +82,8 @@ def charted_series(
     ]
     yield from (one for one in counted if one.values[-1] > 0)
     charted = {info.name for info in table.types if info.is_node or info.is_function or info.is_storage}
-    for name in [change.name for change in table.changes() if change.name not in charted][:_CHARTED_TYPES]:
+    multiplying = [change.name for change in table.changes() if change.count_per_run > 0]
+    for name in [name for name in multiplying if name not in charted][:_CHARTED_TYPES]:
         yield of_types(name, "objects", lambda info: info.name == name)  # noqa: B023
     for growth in assessment.growths:
         if growth.place is Place.RESOURCE and growth.source:
