@@ -72,6 +72,10 @@ def test_leak_is_found_and_explained(name, tmp_path):
         assert any(re.search(rf"(?<!\w){re.escape(holder)}(?!\w)", first.path) for holder in case["holder"]), report
     lines = [line.code for line in (first.cell_line, first.source_line) if line]
     assert any(part in line for part in case["blame"] for line in lines), report
+    if first.fixed_cell:
+        after = report_on({**case, "cell": first.fixed_cell}, tmp_path)
+        is_small = after.verdict == "leak" and after.bytes_per_run <= case["bytes_per_run"] / 10
+        assert is_small or after.verdict in ("clean", "bounded"), after
 
 
 @pytest.mark.parametrize("name", cases(lambda case: case["verdict"] in ("clean", "bounded")))
