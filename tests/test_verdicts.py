@@ -208,6 +208,17 @@ def test_numbers_that_c_code_loses_are_a_leak(tmp_path):
     assert run_script(tmp_path, source) == "leak native 64000 True\nclean\n"
 
 
+def test_one_larger_block_among_lost_numbers_does_not_make_each_larger(tmp_path):
+    source = f"""{LOSE}
+    calls = [(int, "9" * 15)] * 200 + [(bytes, 460)]
+    def step():
+        for make, given in calls: ctypes.pythonapi.Py_IncRef(ctypes.py_object(make(given)))
+    print(leakmagic.check(step).bytes_per_run)
+    """
+
+    assert float(run_script(tmp_path, source)) == pytest.approx(200 * 32 + 496, rel=0.05)
+
+
 def test_what_we_keep_between_snapshots_hides_no_lost_numbers(tmp_path):
     source = f"""{LOSE}
     rows, runs = [], iter(range(99))

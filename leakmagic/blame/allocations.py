@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import tracemalloc
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -24,6 +25,7 @@ RUNS = 2
 _MARK = 7_777_777
 _READING_SECONDS = 120
 _DEEPEST = 100
+_SAMPLED_BLOCKS = 10_000
 
 
 class Survivors(NamedTuple):
@@ -33,7 +35,7 @@ class Survivors(NamedTuple):
     size: int
     blocks: int = 0
     examples: Sequence[tuple[int, int]] = ()
-    """Addresses and sizes."""
+    """Addresses and sizes. tracemalloc gives no address."""
     frames: Sequence[tuple[str, str]] = ()
     """Native functions and their files, the innermost first."""
     is_mapped: bool = False
@@ -99,8 +101,11 @@ class PythonAllocations(Allocations):
         gc.collect()
         before, after = self._first[0], tracemalloc.take_snapshot()
         self.close()
+        examples = defaultdict(list)
+        for trace in after.traces[:: len(after.traces) // _SAMPLED_BLOCKS + 1]:
+            examples[trace.traceback].append((0, trace.size))
         self.survivors = [
-            Survivors(places(one.traceback), one.size_diff, one.count_diff)
+            Survivors(places(one.traceback), one.size_diff, one.count_diff, examples.get(one.traceback, ()))
             for one in after.compare_to(before, "traceback")
             if one.count_diff > 0 and one.traceback[-1].filename != tracemalloc.__file__
         ]

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from types import FrameType
 from typing import TypeVar
 
@@ -188,7 +189,7 @@ class Remainders:
             small = {key: one.blocks for key, one in survivors.items() if one.size <= _SMALL_BLOCK * one.blocks}
             if (key := _accounting_for(growth.count, small)) is not None:
                 found.allocated = self._python.site(key)
-                found.block_bytes = _ALIGNMENT * math.ceil(round(survivors[key].size / small[key]) / _ALIGNMENT)
+                found.block_bytes = _block_bytes(survivors[key])
         elif found.allocated is None and not rises:
             key = _accounting_for(growth.bytes_per_run, {key: one.size for key, one in survivors.items()})
             # What a holder keeps survives too, so only the counter's own line will do.
@@ -224,6 +225,12 @@ def _users(allocations: Allocations) -> Iterator[Survivors]:
         own = one.places[-1:] if allocations.site(one.places).top else one.places
         if not any(is_our_file(file) for file, _ in own):
             yield one
+
+
+def _block_bytes(survivors: Survivors) -> int:
+    """Each is rounded up by itself: their mean would be a whole step higher for one large block among thousands."""
+    sizes = [size for _, size in survivors.examples if size <= _SMALL_BLOCK] or [survivors.size // survivors.blocks]
+    return round(fmean(_ALIGNMENT * math.ceil(size / _ALIGNMENT) for size in sizes))
 
 
 def _is_on(first: Site, second: Site) -> bool:
