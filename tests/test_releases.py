@@ -128,6 +128,20 @@ def test_garbage_is_shown_and_not_collected(shell, run):
     assert (shell.user_ns["alive"](), shell.user_ns["gc"]) == (0, "mine")
 
 
+def test_garbage_weighs_no_more_for_all_the_live_objects_that_the_walk_passes_over(shell, run):
+    run("""
+import ctypes
+Message = type("Message", (), {"__module__": "ipykernel.test"})
+held = [Message()]; held[0].parts = [[] for _ in range(100_000)]
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(held)); address = id(held); del held
+ring = [blob(9)]; ring.append(ring); del ring""")
+
+    rows = largest_holders(shell).holdings
+    run("ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address));")
+
+    assert [said("^", row) for row in rows if "garbage" in row.path] == [pytest.approx(9_000_000, abs=300_000)]
+
+
 def test_what_c_code_holds_through_the_kernels_own_classes_is_no_garbage(shell, run):
     run("""
 import ctypes

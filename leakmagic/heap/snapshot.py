@@ -257,6 +257,8 @@ class _Walk:
         snapshot.addresses = array(walk.OBJECTS).astype(np.uint64, copy=False)
         snapshot.totals = self._heap.totals(visible, objects)
         _count_shared_buffers_once(snapshot)
+        if uncollected := snapshot.spans.get(Tier.UNCOLLECTED):
+            snapshot.nodes["size"][uncollected.start] = 0  # their root is a list of our own
 
     def _spread(self, tier: Tier, roots: list[Root], has_libraries: bool) -> None:
         snapshot, mark = self._snapshot, self._walker.mark
