@@ -1,6 +1,7 @@
 """The package as a new user gets it: outside the checkout, with no torch, in a terminal."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -69,3 +70,16 @@ def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, p
     assert ("installed without a C compiler" in shown) is bool(compiler)
     assert shown.count("42nd") == 1
     assert (work / "leak.png").read_bytes().startswith(PNG_SIGNATURE)
+
+
+def test_extension_that_the_newest_python_built_keeps_the_references_of_this_one(tmp_path):
+    """pip gives one abi3 wheel to every Python, and None is immortal only from 3.12."""
+    pythons = runpy.run_path(str(ROOT / "scripts" / "versions.py"))["find_pythons"]()
+    if sys.version_info >= (3, 12) or max(pythons, default="") < "3.12":
+        pytest.skip("needs to run before Python 3.12, with a later one at hand")
+    where = "import sysconfig; print(sysconfig.get_path('include'), end='')"
+    headers = subprocess.check_output([pythons[max(pythons)], "-c", where], text=True)
+    source = ROOT / "leakmagic" / "heap" / "_walk.c"
+    run("cc", "-shared", "-fPIC", "-I", headers, source, "-o", tmp_path / "_walk.abi3.so")
+
+    run(sys.executable, "-c", "import _walk\nfor _ in range(100_000): _walk.Walker().end()", cwd=tmp_path)

@@ -393,7 +393,7 @@ static PyObject *Walker_end(Walker *w, PyObject *Py_UNUSED(unused)) {
     Py_CLEAR(w->classify);
     Py_CLEAR(w->wanted);
     Py_CLEAR(w->kept);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None); /* built with 3.12 or later, Py_RETURN_NONE would leave an older Python a reference short */
 }
 
 static PyObject *Walker_begin(Walker *w, PyObject *args) {
