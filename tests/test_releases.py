@@ -142,17 +142,41 @@ ring = [blob(9)]; ring.append(ring); del ring""")
     assert [said("^", row) for row in rows if "garbage" in row.path] == [pytest.approx(9_000_000, abs=300_000)]
 
 
-def test_what_c_code_holds_through_the_kernels_own_classes_is_no_garbage(shell, run):
-    run("""
+NESTED_MESSAGES = """
 import ctypes
-Message = type("Message", (), {"__module__": "ipykernel.test"})
-held = [Message()]; held[0].parts = [blob(9)]
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(held)); address = id(held); del held""")
+Message = type("Message", (), {{"__module__": "ipykernel.test"}})
+Ours = type("Ours", (), {{"__module__": "leakmagic.test"}})
+def wrapped(cls, held):
+    outer = cls(); outer.parts = [held]
+    return outer
+held = [blob(9)]
+for cls in {}:
+    held = [wrapped(cls, held)]
+"""
+NESTINGS = ["[Message]", "[Message] * 3", "[Ours, Message, Ours]"]
+
+
+@pytest.mark.parametrize("classes", NESTINGS)
+def test_what_c_code_holds_through_the_kernels_own_classes_is_no_garbage(shell, run, classes):
+    run(NESTED_MESSAGES.format(classes))
+    run("ctypes.pythonapi.Py_IncRef(ctypes.py_object(held)); address = id(held); del held")
 
     rows = largest_holders(shell).holdings
 
     run("ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address));")
     assert [row.path for row in rows if row.release] == []
+    assert shell.user_ns["alive"]() == 0
+
+
+@pytest.mark.parametrize("classes", NESTINGS)
+def test_what_a_lost_cycle_holds_through_the_kernels_own_classes_is_garbage(shell, run, classes):
+    run(NESTED_MESSAGES.format(classes))
+    run("held.append(held); del held")
+
+    (row,) = [row for row in largest_holders(shell).holdings if row.release]
+
+    assert said("^", row) == pytest.approx(9_000_000, abs=20_000)
+    assert run(row.release)
     assert shell.user_ns["alive"]() == 0
 
 

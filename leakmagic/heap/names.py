@@ -105,8 +105,8 @@ class Names:
             seen.update(children)
             nodes = self.snapshot.find_all(children).tolist()
             found += (node for node in nodes if node in span)
-            # Only what the walk has left out needs following here.
-            holders = [one for one, node in zip(children.values(), nodes, strict=True) if node < 0]
+            # An uncollected node may lead to more that the walk has left out, and no edge goes on from there.
+            holders = [one for one, node in zip(children.values(), nodes, strict=True) if node < 0 or node in span]
         return found
 
     def entry_noun(self, node: int) -> str:
