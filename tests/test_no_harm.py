@@ -1,6 +1,7 @@
 """A check must not crash the process, change its state, run its objects' code, or keep them alive."""
 
 import gc
+import itertools
 import logging
 import sys
 import threading
@@ -15,6 +16,7 @@ from support import SHOWS_SAVED, has_torch, needs_torch, run_script
 import leakmagic
 from leakmagic.counters import allocators
 from leakmagic.heap.classes import attributes
+from leakmagic.heap.collector import Collector
 from leakmagic.heap.interpreter import referents
 from leakmagic.targets.cell import Cell
 
@@ -497,6 +499,29 @@ def test_chain_that_a_thread_keeps_extending_is_not_followed_for_ever(tmp_path):
     """
 
     assert run_script(tmp_path, source) == "5\n"
+
+
+@pytest.mark.parametrize("phase", ["start", "stop"])
+def test_check_may_end_at_any_call_in_another_threads_collection(phase):
+    """A profiler is called where Python could switch threads."""
+    for moment in itertools.count():
+        collector, events = Collector(), itertools.count()
+        collector.hold_garbage(lambda: False)
+
+        def switch(*event, moment=moment, collector=collector, events=events):
+            if next(events) == moment:
+                collector.close()
+
+        sys.setprofile(switch)
+        try:
+            collector.on_collection(phase, {"generation": 0})
+        finally:
+            sys.setprofile(None)
+            collector.close()
+        assert gc.get_debug() == 0
+        if next(events) <= moment:
+            break
+    assert moment > 5
 
 
 def test_busy_threads_get_no_error_and_no_blame(tmp_path):

@@ -142,7 +142,8 @@ class Collector:
             self.interrupted = True
 
     def _holds_too_much(self) -> bool:
-        holds = self._holding_from is not None and len(gc.garbage) > self._holding_from
+        start = self._holding_from  # read once: the check may end the hold while another thread collects
+        holds = start is not None and len(gc.garbage) > start
         return holds and self._process.memory_info().rss > self._hold_until_rss
 
     def _before_collection(self, generation: int) -> None:
