@@ -9,6 +9,7 @@ from leakmagic.analysis.signatures import Explained
 from leakmagic.analysis.thresholds import SENSITIVITY_MARGIN
 from leakmagic.analysis.trend import Shape, Trend
 from leakmagic.analysis.verdict import Assessment, garbage_growth, limited
+from leakmagic.counters.sources import Counters
 
 pytestmark = pytest.mark.fast
 DEVICE = Source("device", "cuda:0 allocator", "cuda:0")
@@ -146,6 +147,32 @@ def test_large_step_is_bounded_only_once_a_plateau_has_followed(step_at, shape):
 @pytest.mark.parametrize(("released", "expected"), [(2 * MB, []), (100_000, [(Shape.GROWING, 50_000)])])
 def test_growth_that_goes_with_the_frozen_garbage_is_none(released, expected):
     assert remainder(MALLOC, lambda run: 50_000 * run, released={MALLOC: released}) == expected
+
+
+@pytest.mark.parametrize(("falls", "shape"), [(1_500_000, Shape.DOUBTFUL), (100_000, Shape.GROWING)])
+def test_growth_is_in_doubt_if_most_of_it_went_during_our_own_work(falls, shape):
+    assert remainder(MALLOC, lambda run: 50_000 * run, unseen_falls={MALLOC: falls}) == [(shape, 50_000)]
+
+
+def test_pages_are_judged_with_our_own_work_so_no_fall_is_unseen():
+    assert rates(coarse(lambda run: 2 * MB * run, unseen_falls={MALLOC: 70 * MB})) == [(Shape.GROWING, 2 * MB)]
+
+
+@pytest.mark.parametrize(("is_drained", "shape"), [(True, Shape.DOUBTFUL), (False, Shape.GROWING)])
+def test_backlog_that_another_thread_drains_during_each_snapshot_is_not_called_a_leak(is_drained, shape):
+    counters, backlog = Counters(), []
+    for run in range(15):
+        backlog += map(float, range(20_000))
+        counters.record_memory(run, with_children=False)
+        counters.exclude_since_last_reading(symmetric=False)
+        if is_drained:
+            backlog.clear()
+        counters.exclude_since_last_reading(symmetric=True)
+    ledger = Ledger({BLOCKS: counters.readings()[BLOCKS]}, unseen_falls=counters.unseen_falls)
+
+    (growth,) = balance(ledger, Explained([0, 14], *np.zeros((3, 2)), {})).growths
+
+    assert (growth.shape, growth.count) == (shape, pytest.approx(20_000, rel=0.05))
 
 
 def test_flight_recorder_is_allowed_for():

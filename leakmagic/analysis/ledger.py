@@ -55,6 +55,8 @@ class Ledger:
     """What went when garbage from before the check was collected at last."""
     quality: Quality = Quality.EXACT
     is_distributed: bool = False
+    unseen_falls: Mapping[Source, int] = field(default_factory=dict)
+    """What went during our own work, and is left out of the readings with it. Another thread may have freed it."""
 
     def counters(self) -> dict[Source, Points]:
         """Those that are judged."""
@@ -107,9 +109,11 @@ def balance(ledger: Ledger, explained: Explained) -> Balance:
         found = _remainder_trend(remainder, counted, max(floor, account.error), account)
         if is_coarse:
             found = _coarse_trend(found, remainder, counted, account.error, ledger.quality)
-        kept = whole[-1][1] - whole[0][1] - ledger.released.get(source, 0)
-        if kept < (remainder[-1][1] - remainder[0][1]) / 2 and ledger.released.get(source):
+        rise, kept = remainder[-1][1] - remainder[0][1], whole[-1][1] - whole[0][1] - ledger.released.get(source, 0)
+        if kept < rise / 2 and ledger.released.get(source):
             found = Trend()
+        elif found.shape is Shape.GROWING and not is_coarse and ledger.unseen_falls.get(source, 0) > rise / 2:
+            found = found._replace(shape=Shape.DOUBTFUL, is_settled=False)
         result.remainders[source], result.floors[source] = remainder, max(floor, account.error)
         result.sensitivity[source] = max(
             min(floor, max(account.drift, account.total / limits.MOST_RUNS)), account.error

@@ -62,6 +62,9 @@ class Counters:
         self.devices_in_use: Collection[str] = ()
         self._series: dict[Source, _Series] = {}
         self._offsets = Counter[Source]()
+        self._recorded_offsets = Counter[Source]()
+        self.unseen_falls = Counter[Source]()
+        """See `Ledger.unseen_falls`."""
         self._latest: tuple[Levels, Counter[Source]] = {}, Counter()
         self._disturbed: dict[Source, Callable[[], int]] = {MALLOC: malloc.exact_bytes, BLOCKS: _blocks}
         if self.resident.is_available:
@@ -103,6 +106,10 @@ class Counters:
     def record_memory(self, run: int, with_children: bool) -> None:
         self._latest = (levels := self.levels()), self._offsets.copy()
         self._record(run, {source: value - self._offsets[source] for source, value in levels.items()})
+        for source in levels:
+            # Growth is judged from the first run's reading.
+            self.unseen_falls[source] += (run > 1) * max(0, self._recorded_offsets[source] - self._offsets[source])
+            self._recorded_offsets[source] = self._offsets[source]
         if not malloc.is_exact():
             self._record(run, {GROSS: levels[MALLOC]})
         if with_children:

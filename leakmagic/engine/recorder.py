@@ -183,7 +183,8 @@ class Recorder:
         if self.is_final:
             growths = [one for one in growths if _is_beyond_tracing(one) or any(map(one.is_like, earlier))]
         else:
-            ledger = Ledger(self.counters.readings(), self._released, malloc.quality(), self._is_distributed)
+            readings, falls = self.counters.readings(), self.counters.unseen_falls
+            ledger = Ledger(readings, self._released, malloc.quality(), self._is_distributed, falls)
             outcome.balance = balance(ledger, changes.explained())
             self.children.enter(outcome.balance, snapshot, run)
             self.counters.devices_in_use = {info.device for info in self._heap.reader.types}
