@@ -3,6 +3,7 @@
 import gc
 import json
 import pickle
+import platform
 import re
 import subprocess
 import sys
@@ -56,6 +57,32 @@ def test_rise_is_of_the_level_and_not_of_the_resident_set(readings, rise):
         ascent.add(Reading(*reading))
 
     assert ascent.rise == rise
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's malloc")
+@pytest.mark.parametrize(("takes_hole", "expected"), [(True, 40), (False, 0)])
+def test_hole_that_is_used_again_hides_no_later_rise_and_filling_is_none(tmp_path, takes_hole, expected):
+    source = f"""
+        import ctypes, numpy as np
+        from leakmagic.counters import marks
+        marks._SAMPLE_SECONDS = 1000  # we take the samples
+        size, libc = 40_000_000, ctypes.CDLL(None)
+        libc.mallopt(-4, 0), libc.mallopt(-1, 1 << 30)  # glibc maps no block, and trims only when it is told to
+        mark = marks.SampledMark()
+        mark.begin()
+        freed, behind = np.ones(size, np.uint8), np.ones(size, np.uint8)
+        del freed
+        mark._sample()
+        kept = np.ones(size, np.uint8) if {takes_hole} else np.empty(2 * size, np.uint8)
+        mark.end()
+        mark.begin()
+        np.ones(size, np.uint8) if {takes_hole} else kept.fill(1)
+        mark.end()
+        mark.close()
+        print(mark.rises()[1] / 1e6)
+    """
+
+    assert float(run_script(tmp_path, source)) == pytest.approx(expected, abs=5)
 
 
 @pytest.mark.fast

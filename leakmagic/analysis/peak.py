@@ -38,6 +38,8 @@ class Ascent:
         self._start, self._last, self.rise = first.level, first, 0
         self.unfilled = unfilled
         """What is allocated, and not yet resident. To fill it is no rise."""
+        self._balance = unfilled
+        """The same, less what is resident and free."""
 
     def add(self, reading: Reading) -> None:
         last, self._last = self._last, reading
@@ -45,6 +47,11 @@ class Ascent:
         unseen = reading.highest_resident - last.resident - self.unfilled
         self.rise = max(self.rise, max(reading.level, last.level + unseen) - self._start)
         self.unfilled = max(0, self.unfilled + change - gain)
+        self._balance += change - gain
+
+    def unfilled_after(self, trimmed: int) -> int:
+        """A hole that is used again looks unfilled too. What malloc then gives back tells which holes were not."""
+        return max(0, min(self.unfilled, self._balance + trimmed))
 
 
 def highest_by_device(heights: Sequence[Heights]) -> dict[str, int]:

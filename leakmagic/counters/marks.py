@@ -43,6 +43,10 @@ def host_level() -> int:
     return malloc.rough_bytes() + (pymalloc.in_use() if malloc.is_exact() else 0)
 
 
+def _resident(sizes: dict[str, int]) -> int:
+    return sizes["VmRSS"] - sizes["RssFile"]
+
+
 def _reset_resident_peak() -> None:
     with open(_CLEAR_REFS, "wb", buffering=0) as file:
         file.write(_RESET_PEAK)
@@ -61,7 +65,7 @@ class SampledMark:
             self.has_kernels = {"VmHWM", "RssFile"} <= private.sizes().keys()
         self._rises: list[int] = []
         self._ascent: Ascent | None = None
-        self._unfilled, self._lock = 0, threading.Lock()
+        self._ended, self._lock = Ascent(Reading(0)), threading.Lock()
         self._is_wanted = threading.Event()
         """During a snapshot our thread must rest, or it would pass for one of the user's that works."""
         self._sampler = Sampler(_SAMPLE_SECONDS)
@@ -72,7 +76,7 @@ class SampledMark:
             return Reading(host_level())
         sizes = private.sizes()
         _reset_resident_peak()
-        return Reading(host_level(), sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"] - sizes["RssFile"])
+        return Reading(host_level(), _resident(sizes), sizes["VmHWM"] - sizes["RssFile"])
 
     def _sample(self) -> None:
         self._is_wanted.wait()
@@ -82,10 +86,13 @@ class SampledMark:
 
     def begin(self) -> None:
         """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
+        untrimmed = 0
         if self.has_kernels and (allocator := allocators.current()):
+            untrimmed = _resident(private.sizes())
             allocator.trim()
         self._is_wanted.set()
-        self._ascent = Ascent(self._read(), self._unfilled)
+        first = self._read()
+        self._ascent = Ascent(first, self._ended.unfilled_after(max(0, untrimmed - first.resident)))
 
     def end(self) -> None:
         with self._lock:
@@ -93,7 +100,7 @@ class SampledMark:
         if ascent:
             ascent.add(self._read())
             self._rises.append(ascent.rise)
-            self._unfilled = ascent.unfilled
+            self._ended = ascent
         self._is_wanted.clear()
 
     def rises(self) -> list[int]:
