@@ -136,6 +136,21 @@ def test_small_objects_go_to_their_variable(check, mark, lines):
     assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
 
 
+def test_loops_header_is_not_blamed_for_a_pause_in_its_last_round(check, mark, monkeypatch):
+    monkeypatch.setattr("leakmagic.blame.peak._SLOW_LINE", 0.02)  # so that the pause alone ends an interval
+    monkeypatch.setattr("leakmagic.blame.peak._LONGEST_INTERVAL", float("inf"))
+    setup = """
+        import itertools, time
+        def parse():
+            rows = []
+            for n in itertools.chain(range(10_000), map(time.sleep, [0.05])):
+                rows.append(bytes(400))
+            return len(rows)
+    """
+
+    assert check(setup, "parse();", PEAK).peak.source_line.code == "rows.append(bytes(400))"
+
+
 def test_quick_line_after_a_quick_loop_is_blamed_for_what_it_takes(check, mark):
     cell = "sizes = []\nfor n in range(300):\n    sizes.append([n])\nblock = np.empty(4_000_000)\ndel block"
 

@@ -42,9 +42,13 @@ class Interval(NamedTuple):
     is_dense: bool = False
 
     @property
+    def is_in_long_loop(self) -> bool:
+        return self.after[-1] > _MANY_TIMES
+
+    @property
     def may_creep(self) -> bool:
         """Whether many small lines may have made its rise. A quick line seems slow if the system interrupts it."""
-        return self.is_mixed or self.after[-1] > _MANY_TIMES
+        return self.is_mixed or self.is_in_long_loop
 
 
 def place_of(site: Site | None) -> object:

@@ -7,10 +7,11 @@ from statistics import median
 
 from leakmagic.analysis.peak import Heights, highest_by_device, leading_device, summit, telling
 from leakmagic.analysis.thresholds import PEAK_NOISE
-from leakmagic.blame.peak import Event, Interval, place_of
+from leakmagic.blame.peak import START, Event, Interval, place_of
 from leakmagic.blame.source import Site
 
 MOST_STAGES = 24
+_DENSE_ROUNDS = 4
 _LIKE_BYTES, _LIKE_SHARE = 1_000_000, 0.2
 
 
@@ -76,6 +77,13 @@ class Profile:
         around = range(max(0, intervals - 1), min(intervals + 1, len(self.intervals)))
         is_there = any(place_of(self.intervals[at].site) == place_of(self.site()) for at in around)
         return not is_there, -(self.heights[intervals - 1].end.get(self.device, 0) if intervals else 0)
+
+    def dense_from(self) -> Event | None:
+        """Where the next run should measure each line, if need be. A loop must go round a few times from there."""
+        peak = self.intervals[self.peak]
+        too_late = range(peak.after[-1] - _DENSE_ROUNDS, peak.after[-1] + 1) if peak.is_in_long_loop else ()
+        earlier = (one.after for one in reversed(self.intervals[: self.peak]) if one.after[-1] not in too_late)
+        return next(earlier, START) if peak.may_creep else None
 
     def site(self) -> Site | None:
         """Where memory creeps up in a quick loop, the loop's line that adds the most."""

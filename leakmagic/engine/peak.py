@@ -107,14 +107,12 @@ class PeakStudy:
 
     def _plan(self, profile: Profile) -> None:
         stages, intervals = profile.stages(), profile.intervals
-        peak = intervals[profile.peak]
         self._stages, self._host_height = [intervals[at].after for at in stages], profile.highest["cpu"]
         self._ranks = {}
         for rank, at in enumerate(stages):
             self._ranks.setdefault(intervals[at].after if profile.is_like_its_end(at) else intervals[at].before, rank)
         self._ranks |= dict.fromkeys([START, *profile.around_peak], 0)
-        dense_from = intervals[profile.peak - 1].after if profile.peak else START
-        self._route = Route({*self._ranks, *self._stages}, dense_from if peak.may_creep else None, self._route.counts)
+        self._route = Route({*self._ranks, *self._stages}, profile.dense_from(), self._route.counts)
 
     def _snapshot_of(self, profile: Profile, at: int) -> Alive | None:
         sides = (at + 1, at) if profile.is_like_its_end(at) else (at, at + 1)
