@@ -43,10 +43,6 @@ def host_level() -> int:
     return malloc.rough_bytes() + (pymalloc.in_use() if malloc.is_exact() else 0)
 
 
-def _resident(sizes: dict[str, int]) -> int:
-    return sizes["VmRSS"] - sizes["RssFile"]
-
-
 def _reset_resident_peak() -> None:
     with open(_CLEAR_REFS, "wb", buffering=0) as file:
         file.write(_RESET_PEAK)
@@ -76,7 +72,7 @@ class SampledMark:
             return Reading(host_level())
         sizes = private.sizes()
         _reset_resident_peak()
-        return Reading(host_level(), _resident(sizes), sizes["VmHWM"] - sizes["RssFile"])
+        return Reading(host_level(), sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"] - sizes["RssFile"])
 
     def _sample(self) -> None:
         self._is_wanted.wait()
@@ -88,7 +84,7 @@ class SampledMark:
         """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
         untrimmed = 0
         if self.has_kernels and (allocator := allocators.current()):
-            untrimmed = _resident(private.sizes())
+            untrimmed = private.private_bytes() or 0
             allocator.trim()
         self._is_wanted.set()
         first = self._read()
