@@ -188,7 +188,7 @@ def test_snapshot_that_does_not_fit_leaves_the_lines_and_the_size(failing, monke
 
 
 def test_fault_of_ours_does_not_replace_the_error(failing, monkeypatch):
-    monkeypatch.setattr(failure, "alive", lambda names: 1 / 0)
+    monkeypatch.setattr(failure, "alive", lambda names, since: 1 / 0)
 
     error, report = failing(WORK, "work()")
 

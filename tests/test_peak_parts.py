@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from support import SHOWS_SAVED, needs_torch
 
+import leakmagic
 from leakmagic import adapters
 from leakmagic.explain.peak.liveness import Liveness
 from leakmagic.explain.peak.parts import TIERS, alive
@@ -300,3 +301,70 @@ def test_no_grad_is_not_advised_where_a_function_calls_backward(check):
 
     assert any("Halve the batch" in advice for advice in peak.advice)
     assert not any("no_grad" in advice for advice in peak.advice)
+
+
+EARLIER = """
+other = nn.Sequential(nn.Linear(64, 2048), nn.Tanh(), nn.Linear(2048, 2048), nn.Tanh(), nn.Linear(2048, 2048))
+other(torch.ones(2, 64)).sum().backward()
+earlier = other(torch.ones(1024, 64))
+"""
+
+
+def savings(peak):
+    """By each advice's words, but for those that drop a variable."""
+    found = (re.match(r"(.*)saves up to ([\d.]+ \w+)", one) for one in peak.advice if "`del " not in one)
+    return {re.sub(r"[\d.]+ \w?B", "", one[1]): parse_bytes(one[2]) for one in found}
+
+
+@needs_torch(SHOWS_SAVED)
+@pytest.mark.parametrize(
+    ("setup", "cell"),
+    [
+        (NUMPY, "n = np.tile(x, 4).sum()"),
+        (DEEP, "s = model(x).mean().item()"),
+        (DEEP, "out = model(x)"),
+        (DEEP, TRAIN),
+    ],
+)
+def test_graph_and_gradients_of_an_earlier_cell_change_no_advice(check, setup, cell):
+    alone = savings(check(TORCH + setup, cell, "-n 3 --peak").peak)
+    beside = savings(check(TORCH + setup + EARLIER, cell, "-n 3 --peak").peak)
+
+    assert alone
+    assert beside == pytest.approx(alone, rel=0.15)
+
+
+@needs_torch(SHOWS_SAVED)
+@pytest.mark.parametrize(("value", "is_own"), [("earlier", False), ("other(torch.ones(1024, 64))", True)])
+def test_failed_allocation_is_put_down_only_to_the_runs_own_graph(capsys, value, is_own):
+    namespace = {}
+    exec(TORCH + EARLIER + f"def step():\n    out = {value}\n    bytearray(1 << 60)", namespace)
+
+    with pytest.raises(MemoryError):
+        leakmagic.check(namespace["step"])
+
+    told = capsys.readouterr().err
+    assert "activations" in told
+    assert ("Halve the batch" in told) is is_own
+
+
+@needs_torch(SHOWS_SAVED)
+def test_graph_that_another_thread_built_for_the_run_is_the_runs(check):
+    setup = TORCH + DEEP + "from concurrent.futures import ThreadPoolExecutor\nmodel(x[:1])"
+    cell = "with ThreadPoolExecutor(1) as pool:\n    out = pool.submit(model, x).result()\n"
+    cell += "loss = out.repeat(9, 1).mean()\nloss.backward()"
+
+    assert savings(check(setup, cell, "-n 3 --peak").peak)["Halve the batch: "] > 16 * MiB
+
+
+@needs_torch(SHOWS_SAVED)
+@pytest.mark.parametrize(("cell", "is_advised"), [("world.step()", False), ("adam.step()", True)])
+def test_fused_is_advised_only_for_adams_own_step(check, cell, is_advised):
+    setup = """
+        import torch, types
+        w = torch.ones(1 << 21, requires_grad=True)
+        w.sum().backward()
+        adam, world = torch.optim.Adam([w]), types.SimpleNamespace(step=torch.ones(1 << 22).exp)
+    """
+
+    assert any("fused" in one for one in check(setup, cell + ";", "-n 3 --peak").peak.advice) is is_advised

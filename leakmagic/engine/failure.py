@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from leakmagic import adapters
+from leakmagic.blame.lines import next_node_number
 from leakmagic.blame.source import Site, Spot
 from leakmagic.counters import headroom, malloc
 from leakmagic.explain.peak.advice import explained
@@ -44,6 +45,7 @@ class Failure:
     def __init__(self, target: Target, faults: Faults) -> None:
         self._target, self._faults = target, faults
         self._reserve: mmap.mmap | None = None
+        self._first_node = next_node_number()
         self.peak: Peak | None = None
 
     def prepare(self) -> None:
@@ -95,7 +97,7 @@ class Failure:
         target = self._target
         return Heap(Reader(adapters.loaded, self._faults)).look(
             lambda: [*target.roots(), *returned_roots(frames)],
-            lambda snapshot: alive(Names(snapshot, target.cell_name)),
+            lambda snapshot: alive(Names(snapshot, target.cell_name), since=self._first_node),
             room=headroom.host_free(),
             tiers=TIERS,
             barriers=[*target.namespaces, *frames],

@@ -9,6 +9,7 @@ from types import CodeType
 from leakmagic import adapters
 from leakmagic.analysis import thresholds as limits
 from leakmagic.blame.allocations import is_profiled
+from leakmagic.blame.lines import next_node_number
 from leakmagic.blame.peak import START, Event, PeakTracer, Route
 from leakmagic.blame.profile import MOST_STAGES, Profile
 from leakmagic.blame.source import source_line, users_spot
@@ -35,6 +36,7 @@ class PeakStudy:
         self._outcome, self._meter = outcome, meter
         self._heap = Heap(Reader(adapters.loaded, outcome.faults))
         self._route = Route()
+        self._first_node: int | None = None
         self._tracer: PeakTracer | None = None
         self._ranks: dict[Event, int] = {}
         """Of the stops. The lower, the more it is worth its snapshot."""
@@ -57,6 +59,8 @@ class PeakStudy:
         """If True, enter the tracer next."""
         self.runs, self._snapshots = self.runs + 1, {}
         with self._outcome.faults.losing(tracer.detail):
+            if self.runs == 1:  # each thread has its own numbers, and this is the run's
+                self._first_node = next_node_number()
             self._meter.open(may_capture=not is_profiled())
             tracer.begin(self._meter, self._route, self._stop)
             self._tracer = tracer
@@ -94,7 +98,7 @@ class PeakStudy:
             try:
                 self._snapshots[intervals] = self._heap.look(
                     target.roots,
-                    lambda snapshot: alive(Names(snapshot, target.cell_name), called),
+                    lambda snapshot: alive(Names(snapshot, target.cell_name), called, self._first_node),
                     room=max(0, headroom.host_free() - self._host_height),  # the run has still to rise
                     tiers=TIERS,
                     barriers=target.namespaces,

@@ -19,13 +19,17 @@ class Activation(NamedTuple):
     """The one whose parameters the saving operation uses or, if it uses none, the last before it that did."""
     operation: str
     """Empty if none saves it."""
+    is_own: bool
+    """Its graph is one that the checked code has built or extended."""
 
 
 class Graphs:
     """Reads only the snapshot's edges, so nothing is unpacked."""
 
-    def __init__(self, names: Names, is_in_graph: Any, parameters: Mapping[int, Module | None]) -> None:
-        """`is_in_graph` says which nodes' paths lead through a graph. `parameters` is by storage."""
+    def __init__(self, names: Names, is_in_graph: Any, parameters: Mapping[int, Module | None], since: int) -> None:
+        """`is_in_graph` says which nodes' paths lead through a graph. `parameters` is by storage. The checked code's
+        operations are numbered from `since`.
+        """
         self._names, self._parameters, snapshot = names, parameters, names.snapshot
         nodes = np.flatnonzero(snapshot.are(slice(None), Family.TENSOR, Family.STORAGE, Family.NODE))
         families = [snapshot.reader.families[kind] for kind in snapshot.nodes["kind"][nodes].tolist()]
@@ -45,7 +49,20 @@ class Graphs:
         self._inputs = {one: tensor for tensor in named for one in self.storages(tensor) if one not in computed}
         operations = nodes[snapshot.are(nodes, Family.NODE)].tolist()
         # In the order in which they ran. An accumulator has no number, and comes first.
-        self._operations = sorted(operations, key=lambda node: -1 if (n := names.node_number(node)) is None else n)
+        numbers = {node: -1 if (number := names.node_number(node)) is None else number for node in operations}
+        self._operations = sorted(operations, key=numbers.__getitem__)
+        has_numbers = since > 0 and max(numbers.values()) >= 0
+        # Each thread counts for itself, so what leads into a new operation is taken with it.
+        self._own = self._with_inputs([node for node in operations if not has_numbers or numbers[node] >= since])
+        self.earlier_operations = [node for node in operations if node not in self._own]
+
+    def _with_inputs(self, operations: list[int]) -> set[int]:
+        found = set(operations)
+        while operations:
+            inputs = set(self._children(operations.pop(), Family.NODE)) - found
+            found |= inputs
+            operations += inputs
+        return found
 
     def _children(self, node: int, family: Family) -> list[int]:
         return [child for child in self._edges.get(node, ()) if self._families[child] is family]
@@ -62,17 +79,25 @@ class Graphs:
             for tensor in self._children(node, Family.TENSOR):
                 for storage in self.storages(tensor):
                     if storage not in found:
-                        found[storage] = Activation(tensor, modules[node], self._names.name(node))
+                        found[storage] = Activation(tensor, modules[node], self._names.name(node), node in self._own)
         for tensor in (*self._results, *self._unnamed):
+            is_own = bool(self._own) and self._own.issuperset(self._children(tensor, Family.NODE))
             for storage in self.storages(tensor):
-                found.setdefault(storage, Activation(tensor, None, ""))
+                found.setdefault(storage, Activation(tensor, None, "", is_own))
         return {storage: one for storage, one in found.items() if storage not in self._inputs}
 
     def saved_inputs(self) -> list[int]:
-        """The tensors that a graph saves and a name holds, but for the parameters."""
-        saved = (tensor for node in self._operations for tensor in self._children(node, Family.TENSOR))
-        storages = {storage for tensor in saved for storage in self.storages(tensor)}.difference(self._parameters)
+        """The tensors that the checked code's graphs save and a name holds, but for the parameters."""
+        storages = self._own_storages().difference(self._parameters)
         return [tensor for storage, tensor in self._inputs.items() if storage in storages]
+
+    def own_modules(self) -> set[Module | None]:
+        """Those whose parameters the checked code's graphs use."""
+        return {self._parameters[storage] for storage in self._own_storages().intersection(self._parameters)}
+
+    def _own_storages(self) -> set[int]:
+        saved = (tensor for node in self._own for tensor in self._children(node, Family.TENSOR))
+        return {storage for tensor in saved for storage in self.storages(tensor)}
 
     def _modules(self) -> dict[int, Module | None]:
         modules: dict[int, Module | None] = {}

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from pathlib import PurePath
 from typing import NamedTuple
 
 from leakmagic.blame.source import Site, Spot
@@ -45,6 +46,10 @@ class RunCode:
 
     def words(self) -> set[str]:
         return {*(name for spot in self._own for name in mentions(spot.code)), *self._cell_words}
+
+    def library_modules(self) -> set[str]:
+        """The last names of those in which the peak's line is."""
+        return {PurePath(spot.code.co_filename).stem for spot in self._stack if spot not in self._own}
 
     def may_call_backward(self) -> bool:
         return not self._own or self._may_derive(self.words())

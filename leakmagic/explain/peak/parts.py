@@ -1,7 +1,7 @@
 """What the user's names and frames hold in a snapshot, by path and by role."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from types import CodeType
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leakmagic.analysis.graph import Integers, nearest
-from leakmagic.explain.peak.activations import Graphs
+from leakmagic.explain.peak.activations import Activation, Graphs
 from leakmagic.explain.peak.checkpoints import Checkpoint, best_checkpoint
 from leakmagic.explain.peak.rows import MOST_ROWS, NOTABLE_SHARE, Piece, erased, pattern, rows
 from leakmagic.explain.peak.variables import Shares, shares
 from leakmagic.heap.frames import running_offsets
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
-from leakmagic.heap.models import Held, Training
+from leakmagic.heap.models import Held, Module, Training
 from leakmagic.heap.names import Names
 from leakmagic.heap.origin import is_library
 from leakmagic.heap.paths import Path
@@ -29,10 +29,12 @@ from leakmagic.units import plural
 TIERS = (Tier.USER, Tier.REBOUND, Tier.FRAME, Tier.CALLED, Tier.HISTORY, Tier.SHOWN)
 """What the snapshot must walk. A global's name comes before that of an argument to which it was passed."""
 _LEAST_DATA, _MOST_SIGNATURES, _FEW = 1000, 200, 3
+_Claimed = list[tuple[Activation, str, int]]
+"""Each with its device and its bytes."""
 
 
 class GraphFacts(NamedTuple):
-    """What the advice needs to know of the autograd graphs."""
+    """What the advice needs to know of the autograd graphs that the checked code has built or extended."""
 
     checkpoint: Checkpoint | None = None
     has_batch: bool = False
@@ -41,7 +43,9 @@ class GraphFacts(NamedTuple):
     weight_copies: int = 0
     """The bytes of the activations that are only weights in another dtype, as autocast makes them."""
     gradient_bytes: int = 0
-    """What the gradients of all the parameters would take."""
+    """What the gradients of all their models' parameters would take."""
+    unrelated: Mapping[tuple[str, str], int] = {}
+    """By role and device, the bytes of other graphs and of other models' gradients, which no advice would free."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,11 @@ class Alive:
     """How far each running function had got. The snapshot may be from before the peak's line, or from after it."""
 
 
-def alive(names: Names, stack: Sequence[CodeType] = ()) -> Alive:
-    """`stack` is what the run has called, the innermost first. The locals of libraries at its end are temporary."""
-    census = _Census(names, set(takewhile(lambda code: is_library(code.co_filename), stack)))
+def alive(names: Names, stack: Sequence[CodeType] = (), since: int | None = None) -> Alive:
+    """`stack` is what the run has called, the innermost first. The locals of libraries at its end are temporary.
+    `since` is the number that autograd had for its next node before the measured runs.
+    """
+    census = _Census(names, set(takewhile(lambda code: is_library(code.co_filename), stack)), since or 0)
     by_role, by_device, by_both = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
     for piece in census.pieces:
         by_role[piece.role] += piece.bytes
@@ -84,11 +90,15 @@ def alive(names: Names, stack: Sequence[CodeType] = ()) -> Alive:
     )
 
 
+def _model(module: Module | None) -> str:
+    return module.path.root if module else ""
+
+
 class _Census:
     """Gives each node to the first role that claims it."""
 
-    def __init__(self, names: Names, passing_code: Collection[CodeType]) -> None:
-        self._names, self._snapshot = names, names.snapshot
+    def __init__(self, names: Names, passing_code: Collection[CodeType], since: int) -> None:
+        self._names, self._snapshot, self._since = names, names.snapshot, since
         nodes = self._snapshot.nodes
         self._signatures, self._parents = nodes["signature"].astype(np.intp), nodes["parent"]
         self._unclaimed = nodes["size"].astype(np.float64)
@@ -131,7 +141,11 @@ class _Census:
         yield from self._tensors("other", self.training.buffers)
         if len(operations := np.flatnonzero(self._snapshot.are(slice(None), Family.NODE))):
             parameters = {storage: held.module for held in self.training.parameters for storage in held.data}
-            yield from self._activations(Graphs(self._names, self._below(operations), parameters))
+            graphs = Graphs(self._names, self._below(operations), parameters, self._since)
+            claimed = [(one, *self._claim([storage])) for storage, one in graphs.activations().items()]
+            claimed = [(one, device, size) for one, device, size in claimed if size]
+            yield from self._activations(claimed)
+            self.graph = self._graph_facts(graphs, claimed)
             yield Piece("activations", "cpu", int(self._unclaimed[operations].sum()))
             self._unclaimed[operations] = 0
         yield from self._others()
@@ -153,14 +167,11 @@ class _Census:
                 ending = path.steps[len(held.module.path.steps) :] if held.module else erased(path).steps
                 yield Piece(role, device, size, path, ending, self._spell(held.node))
 
-    def _activations(self, graphs: Graphs) -> Iterator[Piece]:
+    def _activations(self, claimed: _Claimed) -> Iterator[Piece]:
         """They go by module or, where that would take too many rows, by its class."""
-        claimed = [(one, *self._claim([storage])) for storage, one in graphs.activations().items()]
-        claimed = [(one, device, size) for one, device, size in claimed if size]
-        modules = [(one.module, size) for one, _, size in claimed if one.module]
-        places = {module: erased(module.path) for module, _ in modules}
+        places = {one.module: erased(one.module.path) for one, _, _ in claimed if one.module}
         is_by_class, paths = len(set(places.values())) > MOST_ROWS, dict[int, Path]()
-        for (tensor, module, operation), device, size in claimed:
+        for (tensor, module, operation, _), device, size in claimed:
             detail = self._spell(tensor) + (operation and f", saved by {operation}")
             if module:
                 likeness, noun = (
@@ -174,16 +185,27 @@ class _Census:
                 paths[signature] = erased(Path(route.path.root, route.path.steps[: next(graph, None)]))
             yield Piece("activations", device, size, paths[signature], paths[signature], detail)
 
-        weights = {self._form(held.node) for held in self.training.parameters}
+    def _graph_facts(self, graphs: Graphs, claimed: _Claimed) -> GraphFacts:
+        models = set(map(_model, graphs.own_modules()))  # the forward pass may not have reached every layer
+        parameters = [held for held in self.training.parameters if _model(held.module) in models]
+        unrelated = Counter({("activations", "cpu"): int(self._unclaimed[graphs.earlier_operations].sum())})
+        for one, device, size in claimed:
+            unrelated["activations", device] += 0 if one.is_own else size
+        others = {one for held in self.training.gradients if _model(held.module) not in models for one in held.data}
+        for node in (self._on_device.get(storage, storage) for storage in others):
+            unrelated["gradients", self._device(node)] += max(0, self._names.data_bytes(node))
+        modules = [(one.module, size) for one, _, size in claimed if one.is_own and one.module]
+        weights = {self._form(held.node) for held in parameters}
         shapes, inputs = {shape for shape, _ in weights}, graphs.saved_inputs()
-        forms = [(self._form(one.tensor), size) for one, _, size in claimed]
+        forms = [(self._form(one.tensor), size) for one, _, size in claimed if one.is_own]
         batch = self._names.shape(max(inputs, key=self._names.element_bytes))[:1] if inputs else ()
-        self.graph = GraphFacts(
+        return GraphFacts(
             best_checkpoint(modules),
             batch > (1,) if inputs else bool(modules),
-            bool(modules) and not any(module.is_training for module in places),
+            bool(modules) and not any(module.is_training for module, _ in modules),
             sum(size for form, size in forms if form[0] in shapes and form not in weights),
-            sum(self._names.element_bytes(held.node) for held in self.training.parameters),
+            sum(self._names.element_bytes(held.node) for held in parameters),
+            dict(+unrelated),
         )
 
     def _form(self, tensor: int) -> tuple[tuple[int, ...], int]:

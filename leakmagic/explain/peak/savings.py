@@ -53,7 +53,8 @@ class Savings:
         self._activations = self._role("activations")
 
     def _role(self, role: str) -> int:
-        return self._alive.bytes_by_role_and_device.get((role, self._device), 0)
+        key = role, self._device
+        return max(0, self._alive.bytes_by_role_and_device.get(key, 0) - self._alive.graph.unrelated.get(key, 0))
 
     def advice(self) -> tuple[str, ...]:
         found = [*self._of_activations(), *self._of_variables(), *self._of_the_line(), *self._of_the_optimizer()]
@@ -77,7 +78,10 @@ class Savings:
         def in_graphs(share: float) -> Callable[[int, Mapping[str, int]], float]:
             """A line's temporaries may be activations that no name holds yet."""
             steps = [".step(" in stage.line.code for stage in self._stages]
-            return lambda at, roles: share * (roles.get("activations", 0) + roles.get("temporary", 0) * (not steps[at]))
+            old = sum(size for (role, _), size in graph.unrelated.items() if role == "activations")
+            return lambda at, roles: (
+                share * (max(0, roles.get("activations", 0) - old) + roles.get("temporary", 0) * (not steps[at]))
+            )
 
         is_sure = not self._code.may_call_backward()
         if is_sure or (graph.is_evaluating and not self._code.may_call_backward_here()):
@@ -143,8 +147,9 @@ class Savings:
     def _of_the_line(self) -> Iterator[Saving]:
         """With a graph, or in a backward pass, what the line makes is kept for as long in pieces as it is whole."""
         saving = self._fall(self._temporary, lambda *_: 0)
-        if ".step(" in self._line and self._alive.optimizers:
-            if all(name in _FUSED for name in self._alive.optimizers):
+        is_in_adam = not self._code.library_modules().isdisjoint(name.lower() for name in _FUSED)
+        if self._alive.optimizers and (is_in_adam or ".step(" in self._line):
+            if is_in_adam and all(name in _FUSED for name in self._alive.optimizers):
                 yield Saving(saving, "The optimizer's step takes temporaries. Give it `fused=True`: saves up to {}.")
         elif self._activations < self._least and "backward" not in self._line:
             yield Saving(
