@@ -1,6 +1,6 @@
 """Trees and graphs over numbers. Nothing here recurses, since a heap can be a million objects deep."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,9 @@ class Adjacency(Sequence[list[int]]):
         return self._targets[self._ends.item(vertex) : self._ends.item(vertex + 1)].tolist()
 
 
-def search(edges: Sequence[Sequence[int]], starts: Iterable[int], avoiding: Collection[int] = ()) -> dict[int, int]:
+def search(
+    edges: Sequence[Sequence[int]] | Mapping[int, Sequence[int]], starts: Iterable[int], avoiding: Collection[int] = ()
+) -> dict[int, int]:
     """Each vertex that `starts` reach, with the one before it on a shortest way; a start has itself."""
     before = {start: start for start in starts}
     order = list(before)

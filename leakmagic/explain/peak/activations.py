@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from leakmagic.analysis.graph import search
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.models import Module
 from leakmagic.heap.names import Names
@@ -52,17 +53,13 @@ class Graphs:
         numbers = {node: -1 if (number := names.node_number(node)) is None else number for node in operations}
         self._operations = sorted(operations, key=numbers.__getitem__)
         has_numbers = since > 0 and max(numbers.values()) >= 0
+        self._operands = {node: self._children(node, Family.NODE) for node in operations}
+        new = [node for node in operations if not has_numbers or numbers[node] >= since]
         # Each thread counts for itself, so what leads into a new operation is taken with it.
-        self._own = self._with_inputs([node for node in operations if not has_numbers or numbers[node] >= since])
+        self._own = set(search(self._operands, new))
         self.earlier_operations = [node for node in operations if node not in self._own]
-
-    def _with_inputs(self, operations: list[int]) -> set[int]:
-        found = set(operations)
-        while operations:
-            inputs = set(self._children(operations.pop(), Family.NODE)) - found
-            found |= inputs
-            operations += inputs
-        return found
+        saved = (tensor for node in self._own for tensor in self._children(node, Family.TENSOR))
+        self._own_storages = {storage for tensor in saved for storage in self.storages(tensor)}
 
     def _children(self, node: int, family: Family) -> list[int]:
         return [child for child in self._edges.get(node, ()) if self._families[child] is family]
@@ -88,23 +85,19 @@ class Graphs:
 
     def saved_inputs(self) -> list[int]:
         """The tensors that the checked code's graphs save and a name holds, but for the parameters."""
-        storages = self._own_storages().difference(self._parameters)
+        storages = self._own_storages.difference(self._parameters)
         return [tensor for storage, tensor in self._inputs.items() if storage in storages]
 
     def own_modules(self) -> set[Module | None]:
         """Those whose parameters the checked code's graphs use."""
-        return {self._parameters[storage] for storage in self._own_storages().intersection(self._parameters)}
-
-    def _own_storages(self) -> set[int]:
-        saved = (tensor for node in self._own for tensor in self._children(node, Family.TENSOR))
-        return {storage for tensor in saved for storage in self.storages(tensor)}
+        return {self._parameters[storage] for storage in self._own_storages.intersection(self._parameters)}
 
     def _modules(self) -> dict[int, Module | None]:
         modules: dict[int, Module | None] = {}
         order = {node: at for at, node in enumerate(self._operations)}
         weights: set[int] = set()  # accumulators, and what only transposes or casts them
         for node in self._operations:
-            inputs = sorted(self._children(node, Family.NODE), key=order.__getitem__, reverse=True)
+            inputs = sorted(self._operands[node], key=order.__getitem__, reverse=True)
             held = [storage for tensor in self._children(node, Family.TENSOR) for storage in self.storages(tensor)]
             used = [self._parameters[storage] for storage in held if storage in self._parameters]
             if len(used) == len(held) and (inputs or used) and weights.issuperset(inputs) and len(inputs) <= 1:
