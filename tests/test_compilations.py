@@ -1,5 +1,7 @@
 """Functions that are compiled again and again: the arithmetic, and torch.compile. JAX's are in test_jax.py."""
 
+import contextvars
+
 import pytest
 from support import needs_torch
 
@@ -7,6 +9,7 @@ from leakmagic.analysis.compilations import Tally, is_compiled_code, limit_of, m
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.ledger import MALLOC, RESIDENT
 from leakmagic.analysis.trend import Shape, Trend
+from leakmagic.heap.interpreter import referents
 
 MB = 1_000_000
 
@@ -72,6 +75,21 @@ def test_there_is_a_limit_only_if_every_line_has_one():
     limited = compiling(range(1, 6), limit=8)
     assert limit_of([limited], native(1000))[1:3] == (8, 8000)
     assert limit_of([limited, compiling(range(1, 6))], native(1000)) is None
+
+
+@needs_torch
+def test_every_level_of_a_contexts_table_is_known_to_be_filled_by_torchs_compiler():
+    from leakmagic.adapters.torch.compiles import _DYNAMO
+
+    context, names = contextvars.Context(), set()
+    for number in range(2000):
+        context.run(contextvars.ContextVar("patch").set, number)
+    level = [context]
+    while level := [one for one in referents(*level) if type(one) not in (contextvars.ContextVar, int)]:
+        names |= {type(one).__name__ for one in level}
+
+    assert len(names) >= 3
+    assert names <= set(_DYNAMO.held)
 
 
 TORCH = """

@@ -11,6 +11,8 @@ from leakmagic.adapters.imports import ImportWatch
 from leakmagic.heap.classes import attributes, class_name
 from leakmagic.heap.kinds import Compiled, CompileListener, Compiler
 
+# CPython's trie. Which of its parts grows depends on the variables' addresses.
+_CONTEXT_TABLE = ("hamt", "hamt_array_node", "hamt_bitmap_node", "hamt_collision_node")
 _DYNAMO = Compiler(
     "torch.compile",
     modules=("torch._dynamo", "torch._functorch", "torch._guards", "torch._inductor", "torch._subclasses", "torch.fx"),
@@ -19,7 +21,7 @@ _DYNAMO = Compiler(
     "dynamic=True for changing shapes, and compile once; TORCH_LOGS=recompiles says what changed",
     borrowed=("linecache.", "sympy.", "weakref.", "ContextVar('torch.", "__compiled_fn_", "__resume_at_"),
     # A guard has its source and its origin. Each patch of the configuration leaves a variable in the context's table.
-    held=("list of str", "StackSummary", "function guard", "hamt"),
+    held=("list of str", "StackSummary", "function guard", *_CONTEXT_TABLE),
     leaves_garbage=True,
 )
 
