@@ -1,5 +1,6 @@
 """The height of a run and its line, from each way in, with memray and without."""
 
+import ctypes
 import gc
 import json
 import pickle
@@ -26,6 +27,20 @@ MB = 1_000_000
 NUMPY = "import numpy as np\nx = np.ones(1_000_000)\n"
 PEAK = "-n 3 --peak"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets its mark be reset")
+
+
+@pytest.fixture(autouse=True)
+def small_pages():
+    """Huge pages make the kernel's mark move by 2 MB at a time, which is coarse for peaks as low as these."""
+    if sys.platform != "linux":
+        yield
+        return
+    prctl, set_thp_disable, get_thp_disable = ctypes.CDLL(None).prctl, 41, 42
+    prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+    before = prctl(get_thp_disable, 0, 0, 0, 0)
+    prctl(set_thp_disable, 1, 0, 0, 0)
+    yield
+    prctl(set_thp_disable, before, 0, 0, 0)
 
 
 @pytest.fixture(params=["memray", pytest.param("kernel", marks=on_linux)])
