@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from leakmagic.analysis.trend import Shape, counter_trend, rate, trend
+from leakmagic.analysis.trend import Shape, counter_trend, may_be_random, rate, trend
 
 pytestmark = pytest.mark.fast
 
@@ -74,6 +74,32 @@ def test_random_values_seldom_pass_for_growth():
 
     assert shapes.count(Shape.GROWING) == 0
     assert shapes.count(Shape.DOUBTFUL) < 10
+
+
+@pytest.mark.parametrize("runs", [[0, 2, 5, 8, 9, 10, 12, 16], [0, 2, 3, 4, 5, 6, 8, 12, 15, 16], 12])
+def test_few_random_values_seldom_pass_for_growth_unlike_a_leak_among_them(runs):
+    rng = random.Random(0)
+
+    def growing(slope):
+        drawn = (series(lambda run: slope * run + round(rng.gauss(0, 100)), runs) for _ in range(1000))
+        return sum(trend(points).shape is Shape.GROWING for points in drawn)
+
+    assert growing(0) < 15
+    assert growing(100) > 970
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([0, 19, 16, 23, 27, 18, 31, 29], True),
+        ([0, -5, 23, 7, 41, 69], True),
+        ([0, 5, 10], False),
+        ([500, 1, 2, 3, 4, 5, 6], False),
+        ([0, 10, 9, 19, 18, 28, 27, 37, 36, 46], False),
+    ],
+)
+def test_what_may_be_random(values, expected):
+    assert may_be_random(list(enumerate(values))) is expected
 
 
 @pytest.mark.parametrize(

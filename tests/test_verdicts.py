@@ -58,6 +58,15 @@ def test_store_on_every_fiftieth_run(tmp_path, runs, phase):
     assert run_script(tmp_path, source) == "leak [('kept[-1]', 50)] 10001\n"
 
 
+@pytest.mark.parametrize("seed", [5, 105, 111])  # their sizes happen to drift upward
+def test_small_message_of_random_size_is_no_leak_unlike_one_that_is_added_to(check, seed):
+    cell = "box.message = bytes(1000 + rng.randrange(60))"
+    setup = f"import random, types; rng, box = random.Random({seed}), types.SimpleNamespace(); {cell}"
+
+    assert check(setup, cell, "-n 16").verdict == "clean"
+    assert [one.path for one in check("", "box.message += b'ab'", "-n 16").findings] == ["box.message"]
+
+
 def test_value_of_a_context_variable_is_named_by_the_variable(check):
     setup = "import contextvars; seen = contextvars.ContextVar('seen'); seen.set([]);"
 

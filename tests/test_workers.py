@@ -153,7 +153,7 @@ def test_a_leak_in_workers_names_the_loader_and_the_call_that_finds_it(kernel):
 @pytest.mark.parametrize(("store", "verdict"), [("list", "bounded"), ("np.array", "clean")])
 def test_reading_a_long_list_is_bounded_and_an_array_ends_it(kernel, store, verdict):
     kernel.ok(DATA + f"data = Images({store}([b'%0300d' % n for n in range(100_000)]))")
-    kernel.ok("batches = iter(DataLoader(data, 256, shuffle=True, num_workers=2))")
+    kernel.ok("torch.manual_seed(0)\nbatches = iter(DataLoader(data, 256, shuffle=True, num_workers=2))")
 
     report = kernel.check("batch = next(batches)", "-n 16")
 

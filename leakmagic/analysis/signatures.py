@@ -15,7 +15,7 @@ import numpy as np
 from leakmagic.analysis import thresholds as limits
 from leakmagic.analysis.growth import Figures, Growth, Limit, Place, measured
 from leakmagic.analysis.history import BYTES, COUNT, KEY_BIT, LENGTH, NAMESPACE, OWN_DICT, History, TypeInfo
-from leakmagic.analysis.trend import Shape, Trend
+from leakmagic.analysis.trend import Shape, Trend, may_be_random
 
 # With fewer intervals than this, one change in a count could as well be the first of many.
 _SETTLED_INTERVALS = 4
@@ -227,7 +227,9 @@ def _weighed_up(growth: Growth) -> Growth:
     is_notable = growth.height > limits.NOTABLE_BYTES
     is_the_users = is_counted and growth.root.is_users
     if found.shape is Shape.GROWING:
-        return growth
+        if is_notable or growth.manner != "larger" or not may_be_random(growth.points):
+            return growth
+        found = found._replace(shape=Shape.DOUBTFUL)  # such as the last message of a queue
     if is_notable or (is_the_users and found.shape is Shape.DOUBTFUL):
         is_by_chance = growth.root.is_rebound and found.shape is Shape.DOUBTFUL  # each run makes it afresh
         return replace(growth, trend=found._replace(shape=Shape.FLAT)) if is_by_chance else growth

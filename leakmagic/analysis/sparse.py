@@ -10,6 +10,7 @@ from leakmagic.analysis.trend import (
     are_even,
     deepest_fall,
     highs,
+    is_unsteady,
     rate,
     rate_between,
     rates_by_third,
@@ -20,10 +21,7 @@ def sparse_trend(points: Points) -> Trend:
     """Its period is 0 if it was seen to pause, and else 1."""
     if not any(late > early for (_, early), (_, late) in pairwise(points)):
         return Trend()
-    fall = deepest_fall(points)
-    if fall > limits.NOISE_SHARE * (max(value for _, value in points) - points[0][1]):
-        return _unsteady_trend(points, fall)
-    return _rising_trend(points)
+    return _unsteady_trend(points, deepest_fall(points)) if is_unsteady(points) else _rising_trend(points)
 
 
 def sparse_rate(points: Points, found: Trend) -> float:

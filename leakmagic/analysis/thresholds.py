@@ -89,6 +89,8 @@ SLOWING = 0.4
 """Growth whose rate falls below this share of its earlier rate may be a cache that is nearly full."""
 ENOUGH_POINTS, UNSTEADY_RUNS = 8, 12
 """Fewer points, or fewer runs, do not show where the floor of an unsteady series lies."""
+FALL_POINTS = 20
+"""Fewer points seldom show how far random values can fall, so their floor must rise by that much more."""
 SAWTOOTH_RUNS = 6
 """Random values seldom climb for so long."""
 SHORT_QUIET, LONG_QUIET = 6, 24

@@ -68,10 +68,17 @@ def trend(points: Points) -> Trend:
     """For exact figures."""
     if not any(late > early for (_, early), (_, late) in pairwise(points)):
         return Trend(is_settled=len(points) > 1)
-    fall = deepest_fall(points)
-    if fall > limits.NOISE_SHARE * (max(value for _, value in points) - points[0][1]):
-        return _unsteady_trend(points, fall)
-    return _rising_trend(points)
+    return _unsteady_trend(points, deepest_fall(points)) if is_unsteady(points) else _rising_trend(points)
+
+
+def is_unsteady(points: Points) -> bool:
+    return deepest_fall(points) > limits.NOISE_SHARE * (max(value for _, value in points) - points[0][1])
+
+
+def may_be_random(points: Points) -> bool:
+    """Whether it has fallen, and has set only a few records since its lowest point."""
+    lowest = min(range(len(points)), key=lambda at: points[at][1])
+    return deepest_fall(points) > 0 and len(highs(points[lowest:])) <= limits.SURE_RISES
 
 
 def _rising_trend(points: Points) -> Trend:
@@ -128,7 +135,8 @@ def _unsteady_trend(points: Points, fall: int) -> Trend:
         return UNSETTLED
     early, middle, late = (min(value for _, value in part) for part in _thirds(points))
     if early < middle < late and late - early > fall / 2:
-        return Trend(Shape.GROWING if late - early > fall else Shape.DOUBTFUL, False, rises=len(highs(points)))
+        is_clear = late - early > fall * max(1, limits.FALL_POINTS / len(points))
+        return Trend(Shape.GROWING if is_clear else Shape.DOUBTFUL, False, rises=len(highs(points)))
     if _longest_climb(points) < limits.SAWTOOTH_RUNS:
         return Trend()
     has_stopped = latest.shape is Shape.FLAT and since[-1][0] - since[0][0] >= limits.SHORT_QUIET
