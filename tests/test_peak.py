@@ -151,6 +151,27 @@ def test_small_objects_go_to_their_variable(check, mark, lines):
     assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
 
 
+@pytest.mark.parametrize("callback", ["Clock.tick", "Clock().tock"])
+def test_collectors_callback_does_not_shift_the_stop_at_a_lines_end(check, mark, callback):
+    setup = f"""
+        import gc, itertools
+        class Clock:
+            def tick(phase, info): pass
+            def tock(self, phase, info): pass
+        callback, runs = {callback}, itertools.count()
+        def parse():
+            gc.callbacks.append(callback)
+            rows = [*map(gc.collect, [0] * next(runs)), *map(bytes, [400] * 20_000)]
+            gc.callbacks.remove(callback)
+            return len(rows)
+    """
+
+    peak = check(setup, "parse();", PEAK).peak
+
+    assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
+    assert "peak moves" not in " ".join(peak._notes)
+
+
 def test_loops_header_is_not_blamed_for_a_pause_in_its_last_round(check, mark, monkeypatch):
     monkeypatch.setattr("leakmagic.blame.peak._SLOW_LINE", 0.02)  # so that the pause alone ends an interval
     monkeypatch.setattr("leakmagic.blame.peak._LONGEST_INTERVAL", float("inf"))

@@ -1,13 +1,14 @@
 """Cuts a run into intervals at the ends of lines, for a meter to measure, and stops for snapshots at chosen ones."""
 
+import gc
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import NamedTuple
+from types import FrameType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from leakmagic.blame.source import Site, place, users_spot
 from leakmagic.blame.steps import StepTracer
@@ -56,6 +57,14 @@ def place_of(site: Site | None) -> object:
     return site and (place(site.top), place(users_spot(site)))
 
 
+def _is_collectors_callback(frame: FrameType) -> bool:
+    for callback in gc.callbacks:
+        function = callback.__func__ if type(callback) is MethodType else callback
+        if type(function) is FunctionType and function.__code__ is frame.f_code:
+            return True
+    return False
+
+
 @dataclass
 class Route:
     """What an earlier run has taught."""
@@ -94,6 +103,10 @@ class PeakTracer(Tracer):
         self._meter.end()
         site = self.intervals[-1].site if self.intervals and not self._has_ended else None
         self.intervals.append(Interval(site, self._event, self._event, is_mixed=False))
+
+    def _start_frame(self, frame: FrameType) -> Any:
+        """Collections come at other times in each run, so their callbacks must not count as a line's calls."""
+        return None if _is_collectors_callback(frame) else super()._start_frame(frame)
 
     def _on_line(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
         super()._on_line(frame, event, level, probes)
