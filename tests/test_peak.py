@@ -76,7 +76,8 @@ def test_rise_is_of_the_level_and_not_of_the_resident_set(readings, rise):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's malloc")
 @pytest.mark.parametrize(("takes_hole", "expected"), [(True, 40), (False, 0)])
-def test_hole_that_is_used_again_hides_no_later_rise_and_filling_is_none(tmp_path, takes_hole, expected):
+@pytest.mark.parametrize("snapshot", [0, 80_000_000])
+def test_hole_that_is_used_again_hides_no_later_rise_and_filling_is_none(tmp_path, takes_hole, expected, snapshot):
     source = f"""
         import ctypes, numpy as np
         from leakmagic.counters import marks
@@ -90,6 +91,7 @@ def test_hole_that_is_used_again_hides_no_later_rise_and_filling_is_none(tmp_pat
         mark._sample()
         kept = np.ones(size, np.uint8) if {takes_hole} else np.empty(2 * size, np.uint8)
         mark.end()
+        np.ones({snapshot}, np.uint8)
         mark.begin()
         np.ones(size, np.uint8) if {takes_hole} else kept.fill(1)
         mark.end()

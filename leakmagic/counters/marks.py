@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from leakmagic.analysis.peak import Ascent, Reading
+from leakmagic.analysis.thresholds import PEAK_NOISE
 from leakmagic.counters import allocators, malloc, private, pymalloc
 from leakmagic.counters.sampler import Sampler
 
@@ -61,7 +62,7 @@ class SampledMark:
             self.has_kernels = {"VmHWM", "RssFile"} <= private.sizes().keys()
         self._rises: list[int] = []
         self._ascent: Ascent | None = None
-        self._ended, self._lock = Ascent(Reading(0)), threading.Lock()
+        self._unfilled, self._lock = 0, threading.Lock()
         self._is_wanted = threading.Event()
         """During a snapshot our thread must rest, or it would pass for one of the user's that works."""
         self._sampler = Sampler(_SAMPLE_SECONDS)
@@ -80,23 +81,26 @@ class SampledMark:
             if self._ascent:
                 self._ascent.add(self._read())
 
+    def _trim(self) -> None:
+        if self.has_kernels and (allocator := allocators.current()):
+            allocator.trim()
+
     def begin(self) -> None:
         """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
-        untrimmed = 0
-        if self.has_kernels and (allocator := allocators.current()):
-            untrimmed = private.private_bytes() or 0
-            allocator.trim()
+        self._trim()
         self._is_wanted.set()
-        first = self._read()
-        self._ascent = Ascent(first, self._ended.unfilled_after(max(0, untrimmed - first.resident)))
+        self._ascent = Ascent(self._read(), self._unfilled)
 
     def end(self) -> None:
         with self._lock:
             ascent, self._ascent = self._ascent, None
         if ascent:
-            ascent.add(self._read())
+            ascent.add(last := self._read())
             self._rises.append(ascent.rise)
-            self._ended = ascent
+            self._unfilled = ascent.unfilled
+            if ascent.unfilled > PEAK_NOISE:
+                self._trim()  # now, before a snapshot leaves holes of its own
+                self._unfilled = ascent.unfilled_after(max(0, last.resident - self._read().resident))
         self._is_wanted.clear()
 
     def rises(self) -> list[int]:
