@@ -1,6 +1,7 @@
 """Functions that are compiled again and again: the arithmetic, and torch.compile. JAX's are in test_jax.py."""
 
 import contextvars
+from itertools import permutations
 
 import pytest
 from support import needs_torch
@@ -9,6 +10,7 @@ from leakmagic.analysis.compilations import Tally, is_compiled_code, limit_of, m
 from leakmagic.analysis.growth import Growth, Place
 from leakmagic.analysis.ledger import MALLOC, RESIDENT
 from leakmagic.analysis.trend import Shape, Trend
+from leakmagic.explain.findings import bytes_by_device
 from leakmagic.heap.interpreter import referents
 
 MB = 1_000_000
@@ -68,6 +70,13 @@ def test_programs_that_take_one_another_s_place_are_not_kept():
     dropped.programs.extend([(7,)] * 6)
     assert kept.is_kept(range(8))
     assert not dropped.is_kept(range(8))
+
+
+@pytest.mark.fast
+def test_growths_add_up_to_the_same_bytes_in_any_order():
+    growths = [native(size) for size in (2_987_000.1, 12.2, 12.1, 0.1)]
+
+    assert len({bytes_by_device(order)["cpu"] for order in permutations(growths)}) == 1
 
 
 @pytest.mark.fast

@@ -1,10 +1,11 @@
 """From what grows to findings: each cause, written up."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from inspect import CO_COROUTINE
+from itertools import chain
+from math import fsum
 from typing import Any, NamedTuple, Protocol
 
 from leakmagic.analysis.graph import Integers
@@ -70,9 +71,9 @@ class Earlier(Protocol):
 
 
 def bytes_by_device(growths: Iterable[Growth]) -> dict[str, int]:
-    total: Counter[str] = Counter()
-    for growth in growths:
-        total.update({"cpu": _THREAD_BYTES * growth.count} if takes_threads(growth) else growth.by_device)
+    """The sum is exact, so that a finding and its report round alike whatever their order."""
+    parts = [{"cpu": _THREAD_BYTES * one.count} if takes_threads(one) else one.by_device for one in growths]
+    total = {device: fsum(one.get(device, 0) for one in parts) for device in dict.fromkeys(chain(*parts))}
     return {device: max(round(size), int(size > 0)) for device, size in total.items()} or {"cpu": 0}
 
 
