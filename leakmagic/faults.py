@@ -2,9 +2,9 @@
 
 import signal
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -35,10 +35,17 @@ class Faults:
 
 def is_from_a_signal(error: Exception) -> bool:
     """The user's signal handler may run in the middle of our work. What it raises, such as a timeout, is theirs."""
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    functions = (one.__func__ if type(one) is MethodType else one for one in handlers)
-    codes = [one.__code__ for one in functions if type(one) is FunctionType]
-    return any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__) for code in codes)
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    return any(runs_one_of(frame, handlers) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def runs_one_of(frame: FrameType, callbacks: Iterable[object]) -> bool:
+    """Only functions and their methods can be told."""
+    for callback in callbacks:
+        function = callback.__func__ if type(callback) is MethodType else callback
+        if type(function) is FunctionType and function.__code__ is frame.f_code:
+            return True
+    return False
 
 
 def pinning_nothing(look: Callable[[], T]) -> T:

@@ -21,7 +21,8 @@ def sparse_trend(points: Points) -> Trend:
     """Its period is 0 if it was seen to pause, and else 1."""
     if not any(late > early for (_, early), (_, late) in pairwise(points)):
         return Trend()
-    return _unsteady_trend(points, deepest_fall(points)) if is_unsteady(points) else _rising_trend(points)
+    fall = deepest_fall(points)
+    return _unsteady_trend(points, fall) if is_unsteady(points, fall) else _rising_trend(points)
 
 
 def sparse_rate(points: Points, found: Trend) -> float:

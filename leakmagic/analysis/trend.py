@@ -68,11 +68,12 @@ def trend(points: Points) -> Trend:
     """For exact figures."""
     if not any(late > early for (_, early), (_, late) in pairwise(points)):
         return Trend(is_settled=len(points) > 1)
-    return _unsteady_trend(points, deepest_fall(points)) if is_unsteady(points) else _rising_trend(points)
+    fall = deepest_fall(points)
+    return _unsteady_trend(points, fall) if is_unsteady(points, fall) else _rising_trend(points)
 
 
-def is_unsteady(points: Points) -> bool:
-    return deepest_fall(points) > limits.NOISE_SHARE * (max(value for _, value in points) - points[0][1])
+def is_unsteady(points: Points, fall: int) -> bool:
+    return fall > limits.NOISE_SHARE * (max(value for _, value in points) - points[0][1])
 
 
 def may_be_random(points: Points) -> bool:

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType, MethodType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from leakmagic.blame.source import Site, place, users_spot
 from leakmagic.blame.steps import StepTracer
 from leakmagic.blame.trace import EVERY_FRAME, NO_FRAME, TOP_FRAME, Probe, Tracer
 from leakmagic.counters.heights import HeightMeter
+from leakmagic.faults import runs_one_of
 from leakmagic.heap.frames import own_stack
 from leakmagic.heap.origin import is_library, is_our_code
 
@@ -57,14 +58,6 @@ def place_of(site: Site | None) -> object:
     return site and (place(site.top), place(users_spot(site)))
 
 
-def _is_collectors_callback(frame: FrameType) -> bool:
-    for callback in gc.callbacks:
-        function = callback.__func__ if type(callback) is MethodType else callback
-        if type(function) is FunctionType and function.__code__ is frame.f_code:
-            return True
-    return False
-
-
 @dataclass
 class Route:
     """What an earlier run has taught."""
@@ -106,7 +99,7 @@ class PeakTracer(Tracer):
 
     def _start_frame(self, frame: FrameType) -> Any:
         """Collections come at other times in each run, so their callbacks must not count as a line's calls."""
-        return None if _is_collectors_callback(frame) else super()._start_frame(frame)
+        return None if runs_one_of(frame, gc.callbacks) else super()._start_frame(frame)
 
     def _on_line(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
         super()._on_line(frame, event, level, probes)
