@@ -9,9 +9,12 @@ import re
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections import Counter
+from contextlib import closing
 from importlib.util import find_spec
+from statistics import median
 
 import numpy as np
 import pytest
@@ -20,7 +23,8 @@ from support import SHOWS_SAVED, needs_torch, run_script, without_faults
 import leakmagic
 from leakmagic import adapters
 from leakmagic.analysis.peak import Ascent, Reading, summit, telling
-from leakmagic.counters import marks
+from leakmagic.counters import marks, pymalloc
+from leakmagic.counters.heights import HeightMeter
 from leakmagic.heap.kinds import Adapter, DeviceMark
 
 MB = 1_000_000
@@ -90,11 +94,11 @@ def test_hole_that_is_used_again_hides_no_later_rise_and_filling_is_none(tmp_pat
         del freed
         mark._sample()
         kept = np.ones(size, np.uint8) if {takes_hole} else np.empty(2 * size, np.uint8)
-        mark.end()
+        mark.end(marks.host_level)
         np.ones({snapshot}, np.uint8)
         mark.begin()
         np.ones(size, np.uint8) if {takes_hole} else kept.fill(1)
-        mark.end()
+        mark.end(marks.host_level)
         mark.close()
         print(mark.rises()[1] / 1e6)
     """
@@ -151,6 +155,38 @@ def test_small_objects_go_to_their_variable(check, mark, lines):
     assert peak.bytes == pytest.approx(15.5 * MB, rel=0.15)
     assert "str(n)" in peak.source_line.code
     assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
+
+
+@pytest.mark.parametrize("row", ["(m, m)", "(m, m, m, m, m)", "[]", "{'m': m}", "str(m)"])
+def test_quick_loop_is_blamed_on_the_line_that_keeps_the_most(check, mark, row):
+    setup = f"""
+        def parse():
+            rows, m = [], 10**30
+            for n in range(30_000):
+                rows.append(n)
+                rows.append({row})
+                last = n
+            return len(rows)
+    """
+
+    assert check(setup, "parse();", PEAK).peak.source_line.code == f"rows.append({row})"
+
+
+def test_fine_interval_shows_one_tuple_however_slow_a_reading_is(mark, monkeypatch):
+    in_use = pymalloc.in_use
+    # As on a fragmented heap, where the sampler has its turn between any two of our readings.
+    monkeypatch.setattr(pymalloc, "in_use", lambda: (time.sleep(0.002), in_use())[1])
+    meter, kept = HeightMeter(), [None] * 100
+    meter.open(may_capture=True)
+    with closing(meter):
+        for at in range(len(kept)):
+            meter.begin(is_fine=True)
+            kept[at] = (at, at) if at % 2 else None
+            meter.end()
+        changes = [one.end["cpu"] - one.start["cpu"] for one in meter.heights()]
+
+    usual = median(changes[::2])
+    assert sum(change - usual == at % 2 * 64 for at, change in enumerate(changes)) > 75
 
 
 @pytest.mark.parametrize("callback", ["Clock.tick", "Clock().tock"])

@@ -165,6 +165,7 @@ class PeakTracer(Tracer):
 
     def _stop_at(self, event: Event) -> float:
         """Gives the seconds that it took."""
+        self._meter.rest()
         started, elsewhere = time.perf_counter(), time.process_time() - time.thread_time()
         self._on_stop(event, len(self.intervals))
         self.is_overtaken |= time.process_time() - time.thread_time() - elsewhere > _OTHERS_SECONDS
@@ -173,7 +174,7 @@ class PeakTracer(Tracer):
         return time.perf_counter() - started
 
     def _resume(self, has_stopped: bool) -> None:
-        self._meter.begin(after_snapshot=has_stopped)
+        self._meter.begin(after_snapshot=has_stopped, is_fine=self._dense_lines > 0)
         self._interval_began = self._line_began = time.perf_counter()
 
     def _spend(self, seconds: float) -> None:

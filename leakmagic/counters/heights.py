@@ -9,6 +9,7 @@ from leakmagic import adapters
 from leakmagic.analysis.peak import Heights
 from leakmagic.analysis.thresholds import PEAK_NOISE
 from leakmagic.counters.marks import Mark, MemrayMark, SampledMark, host_level
+from leakmagic.counters.pymalloc import fill_free_lists
 from leakmagic.heap.kinds import DeviceMark
 from leakmagic.units import spell_bytes
 
@@ -17,6 +18,11 @@ _OWN_ALLOCATORS = "It can miss what a library with an allocator of its own, such
 
 def _device_marks() -> dict[str, DeviceMark]:
     return {device: mark for adapter in adapters.loaded() for device, mark in adapter.device_marks().items()}
+
+
+def _fine_level() -> int:
+    fill_free_lists()
+    return host_level()
 
 
 class _Move(NamedTuple):
@@ -35,7 +41,7 @@ class HeightMeter:
         """A device on which nothing is allocated from now on keeps its peak statistics."""
         self._idle = {device: mark.taken for device, mark in _device_marks().items() if mark.taken}
         self._lost_peaks: dict[str, int] = {}
-        self._has_reset_host = self._shuns_memray = self.has_mark = False
+        self._has_reset_host = self._shuns_memray = self.has_mark = self._is_fine = False
         self._mark: Mark | None = None
         self._host, self._devices = 0, dict[str, DeviceMark]()
         self._moves: list[dict[str, _Move]] = []
@@ -57,9 +63,15 @@ class HeightMeter:
         if self._mark:
             self._mark.close()
 
-    def begin(self, after_snapshot: bool = False) -> None:
-        """Other threads go on between two intervals. On the host, a snapshot hides what they have done."""
+    def begin(self, after_snapshot: bool = False, is_fine: bool = False) -> None:
+        """Other threads go on between two intervals. On the host, a snapshot hides what they have done.
+
+        A fine interval takes longer, and its change shows a single small object.
+        """
         assert self._mark
+        is_gap_ours, self._is_fine = after_snapshot or (is_fine and not self._is_fine), is_fine
+        if is_fine:
+            fill_free_lists()
         self._devices = _device_marks()
         for device, mark in self._devices.items():
             if mark.reset and mark.peak > mark.used and mark.taken != self._idle.get(device):
@@ -67,20 +79,23 @@ class HeightMeter:
                 mark.reset()
                 self._devices[device] = mark._replace(peak=mark.used)
         self._gaps = {name: mark.used - self._ends.get(name, mark.used) for name, mark in self._devices.items()}
-        self._mark.begin()
-        self._host = host_level()
+        self._host = self._mark.begin()
         gap = self._host - self._ends.get("cpu", self._host)
-        self._gaps["cpu"] = gap if abs(gap) > PEAK_NOISE and not after_snapshot else 0
+        self._gaps["cpu"] = gap if abs(gap) > PEAK_NOISE and not is_gap_ours else 0
 
     def end(self) -> None:
         assert self._mark
-        self._mark.end()
-        level, devices = host_level(), _device_marks()
+        level, devices = self._mark.end(_fine_level if self._is_fine else host_level), _device_marks()
         moves = {"cpu": _Move(self._gaps["cpu"], level - self._host)}
         for name, mark in devices.items():
             moves[name] = _Move(self._gaps.get(name, 0), *_moved(self._devices.get(name, DeviceMark()), mark))
         self._moves.append(moves)
         self._ends = {"cpu": level} | {name: mark.used for name, mark in devices.items()}
+
+    def rest(self) -> None:
+        """Before a snapshot."""
+        assert self._mark
+        self._mark.rest()
 
     def heights(self) -> list[Heights]:
         """After the run's last `end`."""

@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,11 +27,17 @@ _LARGEST_CAPTURE = 40 << 20
 
 
 class Mark(Protocol):
-    """Call `begin` and `end` in turn, and `close` whatever happens."""
+    """Call `begin` and `end` in turn, and `close` whatever happens.
 
-    def begin(self) -> None: ...
+    Both give the host's level. The mark's own work is not between the two: it leaves more than a quick line does.
+    """
 
-    def end(self) -> None: ...
+    def begin(self) -> int: ...
+
+    def end(self, read: Callable[[], int]) -> int: ...
+
+    def rest(self) -> None:
+        """Until the next `begin`. A thread of ours would pass for one of the user's that works during a snapshot."""
 
     def rises(self) -> list[int] | None:
         """Above each interval's start. None if it cannot tell."""
@@ -64,7 +71,6 @@ class SampledMark:
         self._ascent: Ascent | None = None
         self._unfilled, self._lock = 0, threading.Lock()
         self._is_wanted = threading.Event()
-        """During a snapshot our thread must rest, or it would pass for one of the user's that works."""
         self._sampler = Sampler(_SAMPLE_SECONDS)
         self._sampler.start(self._sample)
 
@@ -85,15 +91,19 @@ class SampledMark:
         if self.has_kernels and (allocator := allocators.current()):
             allocator.trim()
 
-    def begin(self) -> None:
+    def begin(self) -> int:
         """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
         self._trim()
         self._is_wanted.set()
-        self._ascent = Ascent(self._read(), self._unfilled)
+        ascent = Ascent(self._read(), self._unfilled)
+        level = host_level()
+        self._ascent = ascent
+        return level
 
-    def end(self) -> None:
+    def end(self, read: Callable[[], int]) -> int:
         with self._lock:
             ascent, self._ascent = self._ascent, None
+        level = read()
         if ascent:
             ascent.add(last := self._read())
             self._rises.append(ascent.rise)
@@ -101,6 +111,9 @@ class SampledMark:
             if ascent.unfilled > PEAK_NOISE:
                 self._trim()  # now, before a snapshot leaves holes of its own
                 self._unfilled = ascent.unfilled_after(max(0, last.resident - self._read().resident))
+        return level
+
+    def rest(self) -> None:
         self._is_wanted.clear()
 
     def rises(self) -> list[int]:
@@ -128,13 +141,19 @@ class MemrayMark:
             sys.setprofile(None)
             self._open = stack.pop_all()
 
-    def begin(self) -> None:
+    def begin(self) -> int:
         mmap.mmap(-1, _BEGIN).close()
+        return host_level()
 
-    def end(self) -> None:
+    def end(self, read: Callable[[], int]) -> int:
         mmap.mmap(-1, _END).close()
+        level = read()
         if self._capture.exists() and self._capture.stat().st_size > _LARGEST_CAPTURE:
             self.close()
+        return level
+
+    def rest(self) -> None:
+        """memray's thread sleeps already."""
 
     def rises(self) -> list[int] | None:
         """Of mappings, only the arenas of Python's objects count: the rest may be files, or mere reservations.

@@ -10,6 +10,8 @@ from leakmagic.analysis.thresholds import BLOCK_BYTES
 
 _IN_USE = re.compile(rb"# bytes in allocated blocks *= *([\d,]+)")
 _LONGEST_TABLE = 1 << 14
+_FREE_TUPLES, _FREE_OTHERS, _WIDEST_TUPLE = 2000, 100, 8
+"""How many CPython keeps at most, of each width and of each other type. Wider tuples are rare, and dear to make."""
 
 
 @cache
@@ -21,6 +23,13 @@ def _table() -> tuple[Any, Any, ctypes.c_void_p] | None:
     library.fmemopen.restype = ctypes.c_void_p
     stream = library.fmemopen(buffer, ctypes.c_size_t(_LONGEST_TABLE), b"w")
     return (library, buffer, ctypes.c_void_p(stream)) if stream else None
+
+
+def fill_free_lists() -> None:
+    """An object on a free list counts as in use, so to take one shows only if the lists are full at both readings."""
+    _ = [[n + 0.5, {"": n}] for n in range(_FREE_OTHERS)]
+    for width in range(1, _WIDEST_TUPLE + 1):
+        list(zip(*[bytes(_FREE_TUPLES)] * width, strict=True))
 
 
 def in_use() -> int:

@@ -33,7 +33,9 @@ class Sampler:
 
     def _sample(self, read: Callable[[], None]) -> None:
         with self._sampling, suppress(Exception):
-            while not self._running.acquire(timeout=max(self._interval, self._pause)):
+            # `_` keeps the arguments until the next are made. If they were freed first, a full free list would be one
+            # short afterwards, and the count of Python's objects would move with each turn.
+            while not self._running.acquire(*(_ := (True, max(self._interval, self._pause)))):
                 started = time.thread_time()
                 read()
                 self._pause = (time.thread_time() - started) / _SHARE
