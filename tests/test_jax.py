@@ -155,6 +155,30 @@ def test_a_new_function_each_run_is_a_leak_only_if_it_is_kept(kernel):
 
 
 @needs_jax
+def test_entries_that_change_places_in_a_c_cache_are_no_growth(kernel):
+    kernel.ok(
+        """
+        table_of = jax._src.util.weakref_lru_cache(lambda key: bytearray(key.size))
+        def entry(size):
+            key = Box()
+            key.size = size
+            table_of(key)
+            return key
+        def renew():
+            for at, key in enumerate(keys):
+                keys[at] = entry(key.size)
+        keys, spare = [entry(100_000 * n) for n in range(1, 9)], [Box() for _ in range(500)]
+        """
+    )
+    cell = "del spare[:8]\nrenew()"  # so that the new keys get other addresses
+
+    renewed, added = kernel.check(cell, "-n 12"), kernel.check("kept.append(entry(400_000))", "-n 6")
+
+    assert (renewed.verdict, renewed.findings) == ("clean", ()), str(renewed)
+    assert (added.verdict, added.bytes_per_run) == ("leak", pytest.approx(SIZE, rel=0.02)), str(added)
+
+
+@needs_jax
 def test_following_a_job_that_imports_jax_itself(tmp_path):
     source = """
         import leakmagic

@@ -125,6 +125,11 @@ def _is_a_c_container(cls: type) -> bool:
     return is_sized and type(own.get("clear")) is MethodDescriptorType and bool(class_flags(cls) & _HAS_GC)
 
 
+def _is_a_c_cache(cls: type) -> bool:
+    """It has the interface of `functools.lru_cache`, and an extension keeps its entries."""
+    return "cache_clear" in members(cls) and _is_an_extensions(cls)
+
+
 class Reader:
     """Reads objects for one check, and remembers what it has learned of their classes."""
 
@@ -216,7 +221,8 @@ class Reader:
                     return layout, adapter
         if any(map(_is_a_c_container, lineage)):
             return Layout(Family.C_CONTAINER, Mode.ITEMS, length=lambda container: len(referents(container))), None
-        return Layout(), None
+        # A hash table shows its entries in an order that shifts, so a position is no field.
+        return Layout(mode=Mode.ITEMS if any(map(_is_a_c_cache, lineage)) else Mode.FIELDS), None
 
     def _classify(self, cls: type) -> Kind:
         (layout, adapter), flags, module = self._layout(cls), class_flags(cls), class_module(cls)
