@@ -25,6 +25,7 @@ from leakmagic import adapters
 from leakmagic.analysis.peak import Ascent, Reading, summit, telling
 from leakmagic.counters import marks, pymalloc
 from leakmagic.counters.heights import HeightMeter
+from leakmagic.counters.sampler import Sampler
 from leakmagic.heap.kinds import Adapter, DeviceMark
 
 MB = 1_000_000
@@ -76,6 +77,63 @@ def test_rise_is_of_the_level_and_not_of_the_resident_set(readings, rise):
         ascent.add(Reading(*reading))
 
     assert ascent.rise == rise
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("last", "highest", "is_overdue"),
+    [
+        pytest.param((5, 5, 5), 7, True, id="risen"),
+        pytest.param((5, 5, 5), 5.5, False, id="hardly risen"),
+        pytest.param((500, 500, 500), 507, False, id="hardly, for its height"),
+        pytest.param((40, 0, 0), 30, False, id="being filled"),
+        pytest.param((0, 0, 40), 40, False, id="an earlier peak"),
+    ],
+)
+def test_reading_is_overdue_once_the_kernels_mark_has_risen(last, highest, is_overdue):
+    ascent = Ascent(Reading(0))
+    ascent.add(Reading(*(size * MB for size in last)))
+
+    assert ascent.is_overdue(highest * MB) == is_overdue
+
+
+@pytest.mark.parametrize("is_urgent", [True, False])
+def test_sampler_cuts_its_pause_short_only_for_an_urgent_reading(monkeypatch, is_urgent):
+    monkeypatch.setattr("leakmagic.counters.sampler._SHARE", 1e-12)  # each reading earns a pause of days
+    sampler, readings, turns = Sampler(0.001), [], threading.Semaphore(0)
+
+    sampler.start(lambda: readings.append(sum(range(10_000))), lambda: turns.release() or is_urgent)
+    was_asked = all(turns.acquire(timeout=60) for _ in range(4))
+    sampler.stop()
+
+    assert (was_asked, len(readings) > 1) == (True, is_urgent)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("meanwhile", "later"), [("np.ones(size, np.uint8)", ""), ("old.clear()", "np.ones(size // 4)")]
+)
+def test_what_a_run_does_during_a_reading_hides_no_rise(tmp_path, meanwhile, later):
+    source = f"""
+        import numpy as np
+        from leakmagic.counters import marks, private
+        marks._SAMPLE_SECONDS = 1000  # we take the samples
+        size, sizes = 40_000_000, private.sizes
+        def overtaken():
+            private.sizes, found = sizes, sizes()
+            {meanwhile}
+            return found
+        old, mark = [np.ones(size, np.uint8)], marks.SampledMark()
+        mark.begin()
+        private.sizes = overtaken
+        mark._sample()
+        {later}
+        mark.end(marks.host_level)
+        mark.close()
+        print(mark.rises()[0] / 1e6)
+    """
+
+    assert float(run_script(tmp_path, source)) == pytest.approx(40, abs=5)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's malloc")
@@ -307,6 +365,14 @@ def test_without_any_mark_it_samples_and_says_so(check, monkeypatch):
 
     assert report.peak.bytes == pytest.approx(40 * MB, rel=0.05)
     assert "it was sampled" in str(report)
+
+
+@on_linux
+def test_without_mallocs_count_it_says_what_the_kernels_mark_misses(check, monkeypatch):
+    monkeypatch.setitem(sys.modules, "memray", None)
+    monkeypatch.setattr("leakmagic.counters.allocators.current", lambda: None)
+
+    assert "misses what fits in pages that malloc held free" in str(check("", "n = 1", PEAK))
 
 
 @on_linux

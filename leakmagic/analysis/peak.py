@@ -28,7 +28,7 @@ class Reading(NamedTuple):
     """By the allocators' counts."""
     resident: int = 0
     highest_resident: int = 0
-    """Since the last reading."""
+    """Since the first reading."""
 
 
 class Ascent:
@@ -48,6 +48,11 @@ class Ascent:
         self.rise = max(self.rise, max(reading.level, last.level + unseen) - self._start)
         self.unfilled = max(0, self.unfilled + change - gain)
         self._balance += change - gain
+
+    def is_overdue(self, highest_resident: int) -> bool:
+        """Whether to read now. Holes that are made between two readings pass for a rise."""
+        known = max(self._last.highest_resident, self._last.resident + self.unfilled)
+        return highest_resident - known > max(limits.PEAK_STEP, limits.PEAK_STEP_SHARE * self.rise)
 
     def unfilled_after(self, trimmed: int) -> int:
         """A hole that is used again looks unfilled too. What malloc then gives back tells which holes were not."""

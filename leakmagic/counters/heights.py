@@ -8,6 +8,7 @@ from typing import NamedTuple
 from leakmagic import adapters
 from leakmagic.analysis.peak import Heights
 from leakmagic.analysis.thresholds import PEAK_NOISE
+from leakmagic.counters import malloc
 from leakmagic.counters.marks import Mark, MemrayMark, SampledMark, host_level
 from leakmagic.counters.pymalloc import fill_free_lists
 from leakmagic.heap.kinds import DeviceMark
@@ -119,6 +120,11 @@ class HeightMeter:
             yield "memray's capture was cut short, so what lives on the host only inside one line was missed."
         elif isinstance(self._mark, MemrayMark):
             yield f"The height on the host is by memray's high-water mark. {_OWN_ALLOCATORS}."
+        elif self._has_reset_host and not malloc.is_exact():
+            yield (
+                "The height on the host is by the kernel's high-water mark alone, since malloc keeps no count. It "
+                "misses what fits in pages that malloc held free. memray does not: install leakmagic[native]."
+            )
         elif self._has_reset_host:
             yield f"The height on the host is by malloc's count and the kernel's high-water mark. {_OWN_ALLOCATORS}."
         else:

@@ -56,10 +56,17 @@ def _reset_resident_peak() -> None:
         file.write(_RESET_PEAK)
 
 
+def _resident() -> tuple[int, int]:
+    """Now, and at its highest. Both are without mapped files."""
+    sizes = private.sizes()
+    return sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"] - sizes["RssFile"]
+
+
 class SampledMark:
-    """By the allocators' counts, read from a thread, and between two readings by Linux's VmHWM, which it resets.
+    """By the allocators' counts, read from a thread, and between two readings by Linux's VmHWM.
 
     VmHWM alone would also count the holes that a long call leaves in the heap: 60% more, in a backward pass.
+    It is reset only between intervals, since a whole peak can pass between the thread's reading it and a reset.
     """
 
     def __init__(self) -> None:
@@ -72,14 +79,19 @@ class SampledMark:
         self._unfilled, self._lock = 0, threading.Lock()
         self._is_wanted = threading.Event()
         self._sampler = Sampler(_SAMPLE_SECONDS)
-        self._sampler.start(self._sample)
+        self._sampler.start(self._sample, self._is_overdue if self.has_kernels else None)
 
     def _read(self) -> Reading:
         if not self.has_kernels:
             return Reading(host_level())
-        sizes = private.sizes()
-        _reset_resident_peak()
-        return Reading(host_level(), sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"] - sizes["RssFile"])
+        # The run goes on meanwhile. What it unmaps would pass for a hole, and hide a later rise.
+        (before, highest), level, (after, _) = _resident(), host_level(), _resident()
+        return Reading(level, min(before, after), highest)
+
+    def _is_overdue(self) -> bool:
+        self._is_wanted.wait()
+        with self._lock:
+            return bool(self._ascent and self._ascent.is_overdue(_resident()[1]))
 
     def _sample(self) -> None:
         self._is_wanted.wait()
@@ -94,6 +106,8 @@ class SampledMark:
     def begin(self) -> int:
         """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
         self._trim()
+        if self.has_kernels:
+            _reset_resident_peak()
         self._is_wanted.set()
         ascent = Ascent(self._read(), self._unfilled)
         level = host_level()
