@@ -69,14 +69,26 @@ def by_role(peak):
         pytest.param([(40, 0, 0), (40, 40, 40)], 40, id="filled after it was allocated"),
         pytest.param([(9, 9, 9), (0, 9, 9), (9, 18, 18), (0, 18, 18), (9, 27, 27)], 9, id="holes in the heap"),
         pytest.param([(30, 0, 0), (0, 0, 0)], 30, id="never touched"),
+        pytest.param([(0, 0.1, 0.1)], 0, id="pages that a reading touches"),
+        pytest.param([(2, 2.1, 2.2)], 2, id="a count that lags"),
+        pytest.param([(0, 0, 0.5)], 0.5, id="small, and beyond that"),
     ],
 )
 def test_rise_is_of_the_level_and_not_of_the_resident_set(readings, rise):
     ascent = Ascent(Reading(0))
     for reading in readings:
-        ascent.add(Reading(*reading))
+        ascent.add(Reading(*(size * MB for size in reading)))
 
-    assert ascent.rise == rise
+    assert ascent.rise == rise * MB
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(("highest", "rise"), [(2, 0), (3, 3)])
+def test_mark_that_was_reset_too_high_counts_only_once_it_moves(highest, rise):
+    ascent = Ascent(Reading(0, 0, 2 * MB))
+    ascent.add(Reading(0, 0, highest * MB))
+
+    assert ascent.rise == rise * MB
 
 
 @pytest.mark.fast

@@ -45,7 +45,9 @@ class Ascent:
         last, self._last = self._last, reading
         change, gain = reading.level - last.level, reading.resident - last.resident
         unseen = reading.highest_resident - last.resident - self.unfilled
-        self.rise = max(self.rise, max(reading.level, last.level + unseen) - self._start)
+        # Linux resets its mark to a count that lags, so one that has not moved may never have been reached.
+        is_real = reading.highest_resident > last.highest_resident and unseen > max(0, change) + limits.PEAK_MARK_NOISE
+        self.rise = max(self.rise, (last.level + unseen if is_real else reading.level) - self._start)
         self.unfilled = max(0, self.unfilled + change - gain)
         self._balance += change - gain
 
