@@ -14,6 +14,7 @@ import weakref
 from collections import Counter
 from contextlib import closing
 from importlib.util import find_spec
+from itertools import chain, repeat
 from statistics import median
 
 import numpy as np
@@ -344,6 +345,44 @@ def test_what_another_thread_takes_counts(check, mark):
     cell = "with ThreadPoolExecutor(1) as pool:\n    list(pool.map(lambda n: np.tile(x, 6).sum(), range(3)))"
 
     assert check(setup, cell, PEAK).peak.bytes == pytest.approx(48 * MB, rel=0.2)
+
+
+def test_what_another_thread_takes_as_an_interval_begins_counts_once(tmp_path, mark):
+    source = f"""
+        import sys, threading, time, numpy as np
+        if {mark == "kernel"}: sys.modules["memray"] = None
+        from leakmagic.counters.heights import HeightMeter
+        def borrow():
+            while meter:
+                block = np.empty(48_000_000, np.uint8)
+                time.sleep(0)
+                del block
+                time.sleep(0)
+        sys.setswitchinterval(1000)  # the thread runs only when we let go of the GIL
+        meter = HeightMeter()
+        meter.open(may_capture=True)
+        threading.Thread(target=borrow).start()
+        for _ in range(2000):
+            meter.begin()
+            time.sleep(0)
+            meter.end()
+        heights, meter = meter.heights(), meter.close()
+        print(max(one.high["cpu"] for one in heights) - min(one.end["cpu"] for one in heights))
+    """
+
+    assert int(run_script(tmp_path, source)) == pytest.approx(48 * MB, rel=0.1)
+
+
+@on_linux
+def test_rise_is_above_the_level_that_its_interval_begins_with(monkeypatch):
+    levels = chain([0], repeat(48 * MB))  # another thread allocates just after the first reading
+    monkeypatch.setattr(marks, "host_level", lambda: next(levels))
+
+    with closing(marks.SampledMark()) as mark:
+        start = mark.begin()
+        mark.end(marks.host_level)
+
+    assert start + mark.rises()[0] == 48 * MB
 
 
 def test_what_only_the_first_run_takes_is_not_put_down_to_other_threads(check, monkeypatch):

@@ -35,7 +35,7 @@ class Ascent:
     """How far the level has risen above a first reading, at the later ones or between them."""
 
     def __init__(self, first: Reading, unfilled: int = 0) -> None:
-        self._start, self._last, self.rise = first.level, first, 0
+        self.start, self._last, self.rise = first.level, first, 0
         self.unfilled = unfilled
         """What is allocated, and not yet resident. To fill it is no rise."""
         self._balance = unfilled
@@ -47,7 +47,7 @@ class Ascent:
         unseen = reading.highest_resident - last.resident - self.unfilled
         # Linux resets its mark to a count that lags, so one that has not moved may never have been reached.
         is_real = reading.highest_resident > last.highest_resident and unseen > max(0, change) + limits.PEAK_MARK_NOISE
-        self.rise = max(self.rise, (last.level + unseen if is_real else reading.level) - self._start)
+        self.rise = max(self.rise, (last.level + unseen if is_real else reading.level) - self.start)
         self.unfilled = max(0, self.unfilled + change - gain)
         self._balance += change - gain
 

@@ -1,6 +1,5 @@
 """High-water marks of the host's memory. Each tells how far it rose within each interval of a run."""
 
-import mmap
 import os
 import sys
 import tempfile
@@ -76,7 +75,7 @@ class SampledMark:
             self.has_kernels = {"VmHWM", "RssFile"} <= private.sizes().keys()
         self._rises: list[int] = []
         self._ascent: Ascent | None = None
-        self._unfilled, self._lock = 0, threading.Lock()
+        self._level, self._unfilled, self._lock = 0, 0, threading.Lock()
         self._is_wanted = threading.Event()
         self._sampler = Sampler(_SAMPLE_SECONDS)
         self._sampler.start(self._sample, self._is_overdue if self.has_kernels else None)
@@ -110,9 +109,9 @@ class SampledMark:
             _reset_resident_peak()
         self._is_wanted.set()
         ascent = Ascent(self._read(), self._unfilled)
-        level = host_level()
+        self._level = host_level()
         self._ascent = ascent
-        return level
+        return self._level
 
     def end(self, read: Callable[[], int]) -> int:
         with self._lock:
@@ -120,7 +119,7 @@ class SampledMark:
         level = read()
         if ascent:
             ascent.add(last := self._read())
-            self._rises.append(ascent.rise)
+            self._rises.append(ascent.start + ascent.rise - self._level)
             self._unfilled = ascent.unfilled
             if ascent.unfilled > PEAK_NOISE:
                 self._trim()  # now, before a snapshot leaves holes of its own
@@ -156,11 +155,11 @@ class MemrayMark:
             self._open = stack.pop_all()
 
     def begin(self) -> int:
-        mmap.mmap(-1, _BEGIN).close()
+        pymalloc.map_briefly(_BEGIN)  # with the GIL, or what a thread takes before the reading would count twice
         return host_level()
 
     def end(self, read: Callable[[], int]) -> int:
-        mmap.mmap(-1, _END).close()
+        pymalloc.map_briefly(_END)
         level = read()
         if self._capture.exists() and self._capture.stat().st_size > _LARGEST_CAPTURE:
             self.close()

@@ -14,6 +14,24 @@ _FREE_TUPLES, _FREE_OTHERS, _WIDEST_TUPLE = 2000, 100, 8
 """How many CPython keeps at most, of each width and of each other type. Wider tuples are rare, and dear to make."""
 
 
+class _ArenaAllocator(ctypes.Structure):
+    """`PyObjectArenaAllocator`."""
+
+    _fields_ = [
+        ("ctx", ctypes.c_void_p),
+        ("alloc", ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)),
+        ("free", ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)),
+    ]
+
+
+def map_briefly(size: int) -> None:
+    """As Python maps an arena. memray sees that, unlike a call through ctypes, and unlike `mmap` it keeps the GIL."""
+    allocator = _ArenaAllocator()
+    ctypes.pythonapi.PyObject_GetArenaAllocator(ctypes.byref(allocator))
+    if address := allocator.alloc(allocator.ctx, size):
+        allocator.free(allocator.ctx, address, size)
+
+
 @cache
 def _table() -> tuple[Any, Any, ctypes.c_void_p] | None:
     """The C library, a buffer, and a stream that writes to it; None if Python does not export its statistics."""
