@@ -25,7 +25,7 @@ test-gpu: gpu-wheels
 	-$(PYTHON) setup.py --quiet build_ext --inplace
 	PYTHONPATH="$$(printf '%s:' $(CURDIR)/.whl/*-none-any.whl)$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
 	    LEAKMAGIC_TEST_DEVICE=$(DEVICE) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-	    $(PYTHON) -m pytest --noconftest tests/test_gpu.py $(ARGS)
+	    $(PYTHON) -m pytest --noconftest tests/live/test_gpu.py $(ARGS)
 
 gpu-wheels:
 	@$(PYTHON) -c 'import graphviz, objgraph' 2>/dev/null || ls .whl/graphviz-*.whl .whl/objgraph-*.whl >/dev/null 2>&1 || \
@@ -43,7 +43,7 @@ test-c: $(VENV)/.has-dev
 	    -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 	    leakmagic/heap/_walk.c -o build/sanitized/leakmagic/heap/_walk.abi3.so
 	cd build/sanitized && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
-	    PYTHONMALLOC=malloc $(BIN)/python -m pytest -q --capture=sys ../../tests/test_walk.py
+	    PYTHONMALLOC=malloc $(BIN)/python -m pytest -q --capture=sys ../../tests/unit/heap/test_walk.py
 
 # The oldest and newest Python at hand, or another pair: make test-versions ARGS="3.12 8"
 test-versions:

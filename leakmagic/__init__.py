@@ -20,20 +20,25 @@ finally:
 __all__ = ["Finding", "LeakError", "Report", "assert_no_leaks", "check", "follow", "load"]
 
 # Every pytest session imports this package, so what needs numpy or graphviz waits until it is asked for.
-_LAZY = {"LeakError": "api", "assert_no_leaks": "api", "check": "api", "follow": "following"}
+_LAZY = {
+    "LeakError": "api",
+    "assert_no_leaks": "api",
+    "check": "api",
+    "follow": "following",
+}
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from leakmagic.api import LeakError, assert_no_leaks, check
-    from leakmagic.following import follow
+    from leakmagic.frontends.api import LeakError, assert_no_leaks, check
+    from leakmagic.frontends.following import follow
 else:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import_module("leakmagic.render")  # now, and not while memory is measured or has run out
-        return getattr(import_module(f"leakmagic.{_LAZY[name]}"), name)
+        return getattr(import_module(f"leakmagic.frontends.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:
@@ -51,12 +56,12 @@ use_renderer(cast(Renderer, _LazyRendering()))
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
-    from leakmagic.ipython.magic import install
+    from leakmagic.frontends.ipython.magic import install
 
     install(shell)
 
 
 def unload_ipython_extension(shell: "InteractiveShell") -> None:
-    from leakmagic.ipython.magic import uninstall
+    from leakmagic.frontends.ipython.magic import uninstall
 
     uninstall(shell)

@@ -45,7 +45,7 @@ def shell(tmp_path, monkeypatch):
 @pytest.fixture
 def every_stage(monkeypatch):
     """A peak's picture gets as many lines as its time allows, and this process has a large heap."""
-    monkeypatch.setattr("leakmagic.engine.peak._STAGES_SECONDS", float("inf"))
+    monkeypatch.setattr("leakmagic.features.peak.study._STAGES_SECONDS", float("inf"))
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def launcher(*modules):
         sys.executable,
         Path(__file__).with_name("launcher.py"),
         "ipywidgets",
-        "leakmagic.ipython.magic",
+        "leakmagic.frontends.ipython.magic",
         *modules,
     ]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from leakmagic.blame.source import Site, Stack, site_of
 from leakmagic.blame.trace import Tracer
-from leakmagic.faults import Faults
+from leakmagic.runtime.faults import Faults
 
 RUNS = 2
 _MARK = 7_777_777

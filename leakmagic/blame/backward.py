@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from leakmagic import adapters
+from leakmagic import libraries
 
 
 class BackwardThreads:
@@ -14,7 +14,7 @@ class BackwardThreads:
 
     def __init__(self, on_call: Callable[[FrameType, str, object], Any]) -> None:
         self._on_call: Callable[[FrameType, str, object], Any] | None = on_call
-        self._waiting = [adapter for adapter in adapters.loaded() if adapter.has_own_threads()]
+        self._waiting = [adapter for adapter in libraries.loaded() if adapter.has_own_threads()]
         self._joined: list[Any] = []
         self._previous: dict[int, Any] = {}
 
@@ -34,7 +34,7 @@ class BackwardThreads:
     def _join(self) -> None:
         if threading.get_ident() not in self._previous:
             self._previous[threading.get_ident()] = sys.gettrace()
-            sys.settrace(adapters.hidden_from_compilers(self._trace))
+            sys.settrace(libraries.hidden_from_compilers(self._trace))
 
     def _leave(self) -> None:
         if threading.get_ident() in self._previous:

@@ -10,7 +10,7 @@ from types import CodeType
 
 from leakmagic.blame.source import Site, Spot
 from leakmagic.blame.trace import Visit
-from leakmagic.heap.origin import is_library
+from leakmagic.runtime.origin import is_library
 
 _STORING_CALL = re.compile("append|add|extend|insert|insort|push|put|update|set|write|register|backward")
 

@@ -6,12 +6,12 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
-from leakmagic.analysis.growth import Limit
 from leakmagic.blame.bytecode import instructions
 from leakmagic.blame.source import Site
-from leakmagic.heap.classes import attributes, members, mro
+from leakmagic.detect.growth import Limit
 from leakmagic.heap.limits import entries_stand_alone, owners
 from leakmagic.heap.region import Region
+from leakmagic.runtime.classes import attributes, members, mro
 
 _NAMED_STORES = ("STORE_ATTR", "STORE_NAME", "STORE_GLOBAL", "STORE_FAST", "STORE_DEREF")
 _REMOVING = frozenset(("pop", "popleft", "popitem", "remove", "discard", "clear", "heappop", "heappushpop"))

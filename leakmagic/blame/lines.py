@@ -6,11 +6,7 @@ from itertools import chain
 
 import numpy as np
 
-from leakmagic import adapters
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.compilations import is_compiled_code
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.trend import Shape
+from leakmagic import libraries
 from leakmagic.blame import bytecode
 from leakmagic.blame.probes import BindingProbe, ContainerProbe, CounterProbe, InstanceProbe, NodeProbe
 from leakmagic.blame.remainders import Remainders, Traced
@@ -18,13 +14,18 @@ from leakmagic.blame.source import Site, Spot
 from leakmagic.blame.threads import ThreadsTracer
 from leakmagic.blame.trace import Tracer, Visit
 from leakmagic.counters.sources import Counters
-from leakmagic.faults import Faults
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.trend import Shape
+from leakmagic.features.recompiles.tally import is_compiled_code
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
-from leakmagic.heap.origin import is_users_class
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.region import Region, regions
-from leakmagic.targets.target import Target
+from leakmagic.runtime.clock import Clock
+from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.origin import is_users_class
+from leakmagic.steps.target import Target
 
 # Each one slows the traced run. Any more are counted, and left unexplained.
 MOST_TRACED = 24
@@ -89,8 +90,8 @@ def _runs(growth: Growth) -> int:
 class Lines:
     """Finds the lines of one check's growths."""
 
-    def __init__(self, target: Target, counters: Counters, faults: Faults) -> None:
-        self._target, self._counters, self._faults = target, counters, faults
+    def __init__(self, target: Target, counters: Counters, faults: Faults, clock: Clock) -> None:
+        self._target, self._counters, self._faults, self._clock = target, counters, faults, clock
         self._blamed: list[Blamed] = []
         self._probes: list[object] = []
         self._run_starts: list[int] = []
@@ -206,7 +207,7 @@ def _stores(site: Site | None) -> bool:
 
 
 def next_node_number() -> int | None:
-    return next((number for adapter in adapters.loaded() if (number := adapter.next_node_number()) is not None), None)
+    return next((number for adapter in libraries.loaded() if (number := adapter.next_node_number()) is not None), None)
 
 
 def _holder_probes(

@@ -13,12 +13,12 @@ from leakmagic.blame import bytecode
 from leakmagic.blame.allocations import places
 from leakmagic.blame.source import Site, Spot, Stack, place
 from leakmagic.blame.trace import USERS_FRAMES, Probe, Tracer
-from leakmagic.faults import Faults
-from leakmagic.heap.classes import class_name, is_a
-from leakmagic.heap.interpreter import referents
 from leakmagic.heap.kinds import Family, Mode
-from leakmagic.heap.libraries import package_of, package_of_file
+from leakmagic.heap.packages import package_of, package_of_file
 from leakmagic.heap.reader import Reader
+from leakmagic.runtime.classes import class_name, is_a
+from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.interpreter import referents
 
 _MOST_OBJECTS, _DEEPEST, _LONGEST, _ENDS = 400, 3, 20_000, 8
 _VISITS, _LOOP_SECONDS = 2, 1.0

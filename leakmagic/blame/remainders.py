@@ -10,11 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from leakmagic import adapters
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
-from leakmagic.analysis.trend import Shape
+from leakmagic import libraries
 from leakmagic.blame import stacks
 from leakmagic.blame.allocations import (
     RUNS,
@@ -28,14 +24,18 @@ from leakmagic.blame.allocations import (
 from leakmagic.blame.references import ReferenceTracer, Rise
 from leakmagic.blame.source import Site, Spot, Stack, users_spot
 from leakmagic.blame.trace import Tracer
-from leakmagic.faults import Faults
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.detect.trend import Shape
 from leakmagic.heap.kinds import Family
-from leakmagic.heap.libraries import package_of_file, with_version
-from leakmagic.heap.origin import is_our_file
+from leakmagic.heap.packages import package_of_file, with_version
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.region import regions
 from leakmagic.heap.snapshot import Snapshot
 from leakmagic.report import NativeFrame
+from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.origin import is_our_file
 
 T = TypeVar("T")
 _SMALL_BLOCK, _ALIGNMENT = 512, 16
@@ -162,7 +162,7 @@ class Remainders:
             if one.is_mapped is (growth.source == RESIDENT) and not _is_held(one, held):
                 frames = stacks.own_frames(one.frames)
                 functions = [name for name, _ in frames]
-                named = (adapter.native_culprits(functions) for adapter in adapters.loaded())
+                named = (adapter.native_culprits(functions) for adapter in libraries.loaded())
                 culprits = next(filter(None, named), None) or [*filter(None, [stacks.entry_point(frames)])]
                 groups[one.places, tuple(culprits)].append((one.size, frames))
         sizes = {key: sum(size for size, _ in rows) for key, rows in groups.items()}
@@ -172,7 +172,7 @@ class Remainders:
         found.allocated, found.is_an_operators = self._native.site(key[0]), len(found.culprits) > 1
         found.library = package_of_file(frames[0][1]) if frames else ""
         functions = [name for name, _ in frames]
-        for adapter in adapters.loaded():
+        for adapter in libraries.loaded():
             functions = adapter.native_names(functions)
         frames = [(name, file) for name, (_, file) in zip(functions, frames, strict=True) if name]
         found.stack = stacks.folded(list(dict.fromkeys(frames)), found.culprits)

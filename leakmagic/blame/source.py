@@ -7,9 +7,9 @@ from types import CodeType
 from typing import NamedTuple
 
 from leakmagic.heap.labels import file_name
-from leakmagic.heap.origin import is_library, is_our_file
 from leakmagic.report import CellLine, SourceLine
-from leakmagic.targets.target import Target
+from leakmagic.runtime.origin import is_library, is_our_file
+from leakmagic.steps.target import Target
 
 _LONGEST_LINE = 300
 _COMPILED_BY_MAGIC = re.compile(r"<(?!decorator-gen|frozen|ipython-input)")

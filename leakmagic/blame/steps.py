@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
-from leakmagic.analysis.growth import Growth, Place
 from leakmagic.blame import bytecode
 from leakmagic.blame.lines import IN_PYTHON, Blamed, Lines, next_node_number
 from leakmagic.blame.probes import ContainerProbe, CounterProbe, NodeProbe
 from leakmagic.blame.source import Site, users_spot
 from leakmagic.blame.trace import EVERY_FRAME, NO_FRAME, USERS_FRAMES, Probe, Tracer
-from leakmagic.faults import Faults
-from leakmagic.heap.frames import Running, own_stack
+from leakmagic.detect.growth import Growth, Place
 from leakmagic.heap.names import Names
-from leakmagic.heap.origin import is_library
+from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.frames import Running, own_stack
+from leakmagic.runtime.origin import is_library
 
 _SECONDS_PER_LEVEL = 0.6
 _SECONDS_PER_CALL = 2e-6  # about what it costs to be told of one

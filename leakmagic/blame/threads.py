@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-from leakmagic.adapters import hidden_from_compilers
 from leakmagic.blame import bytecode
 from leakmagic.blame.probes import BindingProbe, ContainerProbe
 from leakmagic.blame.source import Site
 from leakmagic.blame.trace import NO_FRAME, Probe, Tracer, Visit
-from leakmagic.faults import Faults
-from leakmagic.heap.frames import Running, module_name, own_stack, running_stacks
-from leakmagic.heap.interpreter import call_in_thread, trace_all_threads
-from leakmagic.heap.origin import is_library, is_plumbing_module
+from leakmagic.libraries import hidden_from_compilers
+from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.frames import Running, module_name, own_stack, running_stacks
+from leakmagic.runtime.interpreter import call_in_thread, trace_all_threads
+from leakmagic.runtime.origin import is_library, is_plumbing_module
 
 _DETAIL = "stores on other threads"
 

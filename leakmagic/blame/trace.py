@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-from leakmagic.adapters import hidden_from_compilers
 from leakmagic.blame.backward import BackwardThreads
 from leakmagic.blame.source import Site, Spot
-from leakmagic.faults import Faults
-from leakmagic.heap.frames import Running, own_stack, variables_along
-from leakmagic.heap.origin import is_library, is_our_code
+from leakmagic.libraries import hidden_from_compilers
+from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.frames import Running, own_stack, variables_along
+from leakmagic.runtime.origin import is_library, is_our_code
 
 # What we may spend at each level of detail, before we go to the next.
 _SECONDS_PER_LEVEL = 2.0

@@ -1,17 +1,19 @@
 """Values that the user asked to see: after each run, and line by line."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
 from leakmagic.blame.source import Site, cell_line, place
 from leakmagic.blame.trace import Tracer
-from leakmagic.heap.classes import class_name
 from leakmagic.heap.paths import excerpt
 from leakmagic.report import Watch, WatchLine
-from leakmagic.targets.target import Target
+from leakmagic.runtime.classes import class_name
+from leakmagic.runtime.clock import Clock
+from leakmagic.runtime.faults import Faults
+from leakmagic.steps.target import Target
 
 _MOST_KEYS = 100_000
 _KEYS_SHOWN = 3
@@ -92,3 +94,8 @@ class WatchProbe:
         return Watch(
             self._expression, tuple(self._values), tuple(sorted(rows, key=lambda row: row.line)), self._problem
         )
+
+
+def watch_tracer(target: Target, faults: Faults, clock: Clock, watches: Sequence[WatchProbe]) -> Tracer:
+    """Return a tracer that reads the watches after each line of the cell or the step."""
+    return Tracer(target.is_top, faults, watches, top_only=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from leakmagic import adapters
+from leakmagic import libraries
 from leakmagic.counters import private
 from leakmagic.counters.files import read_text
 from leakmagic.report import StrPath
@@ -83,7 +83,7 @@ class Headroom:
 
 
 def _pools(with_free: bool = True) -> dict[str, Pool]:
-    devices = {name: Pool(*pool) for adapter in adapters.loaded() for name, pool in adapter.device_memory().items()}
+    devices = {name: Pool(*pool) for adapter in libraries.loaded() for name, pool in adapter.device_memory().items()}
     return {"cpu": _host_pool(host_free() if with_free else 0), **devices}
 
 

@@ -2,9 +2,9 @@
 
 import psutil
 
-from leakmagic import adapters
-from leakmagic.analysis.ledger import Quality
+from leakmagic import libraries
 from leakmagic.counters import allocators, private
+from leakmagic.detect.ledger import Quality
 
 
 def is_exact() -> bool:
@@ -39,4 +39,4 @@ def footprint() -> int:
 
 
 def _pools() -> int:
-    return sum(adapter.native_bytes() for adapter in adapters.loaded())
+    return sum(adapter.native_bytes() for adapter in libraries.loaded())

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import psutil
 
-from leakmagic.adapters.processes import pid_of
 from leakmagic.counters import private
 from leakmagic.counters.files import read_text
-from leakmagic.heap.classes import attributes
+from leakmagic.features.workers.owners import pid_of
+from leakmagic.runtime.classes import attributes
 
 _MAPPING = re.compile(r"Private_Dirty: +(\d+) kB\n(?:.*\n)?Anonymous: +([1-9]\d*)")
 _PAGE_ENTRY, _EXCLUSIVE_BIT = 8, 56

@@ -7,15 +7,15 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from leakmagic import adapters
-from leakmagic.analysis.growth import Source
-from leakmagic.analysis.ledger import BLOCKS, GROSS, MALLOC, RESIDENT
-from leakmagic.analysis.thresholds import BLOCK_BYTES
-from leakmagic.analysis.trend import Points
+from leakmagic import libraries
 from leakmagic.counters import malloc, process
-from leakmagic.counters.children import Children
 from leakmagic.counters.resident import Resident
-from leakmagic.heap.interpreter import clear_type_cache
+from leakmagic.detect.growth import Source
+from leakmagic.detect.ledger import BLOCKS, GROSS, MALLOC, RESIDENT
+from leakmagic.detect.thresholds import BLOCK_BYTES
+from leakmagic.detect.trend import Points
+from leakmagic.features.workers.lives import Children
+from leakmagic.runtime.interpreter import clear_type_cache
 
 _RESOURCES = {Source("resource", "descriptor"): process.descriptors, Source("resource", "thread"): process.threads}
 _FIRST_CAPACITY = 1024
@@ -28,13 +28,13 @@ def _blocks() -> int:
 
 
 def _devices(in_use: Collection[str]) -> dict[Source, int]:
-    counts = adapters.allocated(in_use).items()
+    counts = libraries.allocated(in_use).items()
     return {Source("device", f"{device} allocator", device): used for device, used in counts}
 
 
 def rough_bytes(per_block: int) -> dict[str, int]:
     """By device, at next to no cost."""
-    return {"cpu": malloc.rough_bytes() + per_block * sys.getallocatedblocks(), **adapters.allocated(())}
+    return {"cpu": malloc.rough_bytes() + per_block * sys.getallocatedblocks(), **libraries.allocated(())}
 
 
 class _Series:

@@ -6,26 +6,23 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from types import TracebackType
 
-from leakmagic import adapters
-from leakmagic.analysis import thresholds as limits
-from leakmagic.blame.peak import PeakTracer
+from leakmagic import libraries
 from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.climb import ClimbMeter, ClimbSampler
-from leakmagic.counters.heights import HeightMeter
+from leakmagic.detect import thresholds as limits
 from leakmagic.engine.alone import alone
-from leakmagic.engine.failure import Failure
+from leakmagic.engine.feature import Feature
 from leakmagic.engine.measurement import Measurement
 from leakmagic.engine.outcome import Outcome
-from leakmagic.engine.peak import PeakStudy
 from leakmagic.engine.reporting import build_report
 from leakmagic.engine.runner import Runner
 from leakmagic.engine.schedule import Plan, Schedule
-from leakmagic.heap.classes import class_name
-from leakmagic.heap.collector import Collector
 from leakmagic.report import Report
-from leakmagic.targets.carried import as_raised
-from leakmagic.targets.target import Target
-from leakmagic.targets.training import OptimizerSteps
+from leakmagic.runtime import clock
+from leakmagic.runtime.classes import class_name
+from leakmagic.steps.carried import as_raised
+from leakmagic.steps.target import Target
+from leakmagic.steps.training import OptimizerSteps
 from leakmagic.units import plural, spell_bytes
 
 
@@ -37,36 +34,37 @@ class Checker:
         self._target, self._plan, self._reports_errors = target, plan, reports_errors
         self._measurement: Measurement | None = None
         self._is_over = False
-        self._distributed = any(adapter.is_distributed() for adapter in adapters.loaded())
+        self._distributed = any(adapter.is_distributed() for adapter in libraries.loaded())
         self._fixed_runs = plan.runs or (limits.DISTRIBUTED_RUNS if self._distributed else None)
         self._is_open_loop = plan.may_end_early and not self._fixed_runs
         self._cleanup = ExitStack()
-        self.outcome = Outcome(target, plan.warmup, plan.ignore, [WatchProbe(*watch) for watch in plan.watches])
-        self.outcome.unit = "iteration" if plan.may_end_early else "execution"
+        self.outcome = Outcome(target, clock.system, "iteration" if plan.may_end_early else "execution", plan.warmup)
+        self.outcome.ignore, self.outcome.watches = plan.ignore, [WatchProbe(*watch) for watch in plan.watches]
         self._runner = Runner(self.outcome, is_executing=plan.may_end_early)  # the code before a loop is the cell's
-        self._step_meter, self._failure = ClimbMeter(), Failure(target, self.outcome.faults)
+        self._step_meter = ClimbMeter()
         self._stopped_for: str | None = None
-        self._peak = PeakStudy(self.outcome, HeightMeter()) if plan.peak else None
-        self.outcome.no_peak = "the check ended before that" * plan.peak
+        self._peak = next((feature for feature in plan.features if feature.most_runs), None)
+        self._started: list[Feature] = []
         self.runs = self._all_runs()
 
     def __enter__(self) -> "Checker":
         self._cleanup.enter_context(alone())
-        self._failure.prepare()
+        for feature in self._plan.features:
+            feature.start(self.outcome)
+            self._cleanup.callback(feature.stop)
+            self._started.append(feature)
         return self
 
     def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._failure.release()
         with self._cleanup:
             self.runs.close()
             measurement, self._measurement = self._measurement, None
             if error is not None and not (self._is_over and isinstance(error, KeyboardInterrupt)):
                 self.outcome.cut_short = self._why_it_ended(as_raised(error))
                 if self._runner.is_executing:
-                    self._failure.explain(error)
-                if not self._reports_errors:
-                    self._failure.tell(self.outcome.unit)
-                elif measurement:
+                    for feature in self._started:
+                        feature.on_error(error, self._reports_errors)
+                if self._reports_errors and measurement:
                     measurement.explain_so_far()
 
     def _why_it_ended(self, error: BaseException) -> str:
@@ -95,9 +93,11 @@ class Checker:
         preface = " ".join(filter(None, [self.outcome.preface, *self._what_it_did()]))
         # An interrupt may come just before `__enter__`, or in `__exit__`.
         cut_short = self.outcome.cut_short or ("" if self._is_over else self._interrupted)
-        borrowed = max(self.outcome.borrowed, self._runner.headroom.borrowed)
-        outcome = replace(self.outcome, preface=preface, cut_short=cut_short, borrowed=borrowed)
-        return self._failure.added_to(build_report(outcome))
+        self.outcome.temporary_bytes = max(self.outcome.temporary_bytes, self._runner.headroom.borrowed)
+        report = build_report(replace(self.outcome, preface=preface, cut_short=cut_short))
+        for feature in self._started:
+            report = feature.amend(report)
+        return report
 
     @property
     def _following(self) -> str:
@@ -126,20 +126,19 @@ class Checker:
         if not self._peak or self._is_open_loop:
             return 0
         return (
-            min(limits.PEAK_RUNS, self._fixed_runs - limits.FEWEST_RUNS) if self._fixed_runs else limits.MOST_PEAK_RUNS
+            min(self._peak.fewest_runs, self._fixed_runs - limits.FEWEST_RUNS)
+            if self._fixed_runs
+            else self._peak.most_runs
         )
 
-    def _peak_run(self, study: PeakStudy) -> Iterator[None]:
-        Collector().collect()  # or earlier garbage could go in the middle of the run, and lower it
-        tracer = PeakTracer(self._target.is_top, self.outcome.faults)
-        with closing(study):
-            yield from self._runner.execute(tracer if study.begin(tracer) else None)
-            study.end()
+    def _peak_run(self, feature: Feature) -> Iterator[None]:
+        with feature.own_run() as tracer:
+            yield from self._runner.execute(tracer)
 
     def _warm_up(self) -> Iterator[None]:
         """The last warm-up is watched from inside, which would disturb a measured run. The first imports too much."""
         runner, sampler = self._runner, ClimbSampler()
-        early = 1 if self._is_open_loop else limits.PEAK_RUNS - self._late_peak_runs
+        early = 1 if self._is_open_loop else (self._peak.fewest_runs if self._peak else 0) - self._late_peak_runs
         while runner.run < 0 and runner.has_room():
             if self._peak and runner.run >= -early:
                 yield from self._peak_run(self._peak)
@@ -148,7 +147,7 @@ class Checker:
             is_sampled = runner.run == -1 and self.outcome.executions and not self._plan.may_end_early
             with sampler if is_sampled else nullcontext():
                 yield from runner.execute()
-        self.outcome.borrowed = sampler.borrowed()
+        self.outcome.temporary_bytes = sampler.borrowed()
         is_one_step = 0 < runner.optimizer_steps <= self.outcome.executions  # its activations climb
         if climb := self._step_meter.climb() or (0 if is_one_step or self._peak else sampler.climb()):
             self.outcome.hint = (
@@ -208,5 +207,5 @@ class Checker:
             yield from runner.execute()
         for _ in range(self._late_peak_runs):
             if self._peak and (fixed_runs or self._peak.wants_run) and runner.has_room():
-                runner.stage = "finding the peak"
+                runner.stage = self._peak.stage
                 yield from self._peak_run(self._peak)

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from leakmagic.analysis.graph import Integers
-from leakmagic.analysis.growth import Growth, Limit, Place
-from leakmagic.analysis.ignore import matches
-from leakmagic.analysis.trend import Shape
-from leakmagic.analysis.verdict import limited
 from leakmagic.blame.capacity import enforced_limit
 from leakmagic.blame.lines import Lines, most_telling
 from leakmagic.counters import headroom
+from leakmagic.detect.growth import Growth, Limit, Place
+from leakmagic.detect.ignore import matches
+from leakmagic.detect.trend import Shape
+from leakmagic.detect.verdict import limited
 from leakmagic.engine.outcome import Outcome
-from leakmagic.explain.compilations import Recompilation
-from leakmagic.explain.fixes.axis import Sizes, shapes_in
 from leakmagic.explain.named import locate
+from leakmagic.features.fixes.axis import Sizes, shapes_in
+from leakmagic.features.recompiles.findings import Recompilation
+from leakmagic.heap.graph import Integers
 from leakmagic.heap.limits import limit_by_type
 from leakmagic.heap.names import Names
 from leakmagic.heap.region import Region, regions

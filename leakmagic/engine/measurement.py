@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.trend import Shape
-from leakmagic.analysis.verdict import with_block_size
 from leakmagic.blame.lines import Lines
 from leakmagic.blame.trace import Tracer
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.trend import Shape
+from leakmagic.detect.verdict import with_block_size
 from leakmagic.engine.recorder import Recorder
 from leakmagic.engine.runner import Runner
 from leakmagic.engine.schedule import Schedule
 from leakmagic.explain.findings import Explainer
-from leakmagic.heap.collector import Collector
 from leakmagic.heap.names import Names
+from leakmagic.runtime.collector import Collector
 
 _RUNS_TO_SPARE = 8
 
@@ -29,7 +29,7 @@ class Measurement:
         self._runner, self._outcome, self._schedule = runner, runner.outcome, schedule
         self._collector = Collector()
         self._recorder = Recorder(self._outcome, self._collector, owner, is_distributed)
-        self._lines = Lines(self._outcome.target, self._recorder.counters, self._outcome.faults)
+        self._lines = Lines(self._outcome.target, self._recorder.counters, self._outcome.faults, self._outcome.clock)
         self._traces = False
         self.stopped_for: str | None = None
         """Why it took fewer runs than growth usually gets."""

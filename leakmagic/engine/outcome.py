@@ -3,30 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from leakmagic.analysis.history import History
-from leakmagic.analysis.ignore import matches
-from leakmagic.analysis.ledger import Balance
-from leakmagic.analysis.verdict import Assessment
-from leakmagic.blame.compilations import Compilations
 from leakmagic.blame.watches import WatchProbe
 from leakmagic.counters.headroom import Shortage
+from leakmagic.detect.history import History
+from leakmagic.detect.ignore import matches
+from leakmagic.detect.ledger import Balance
+from leakmagic.detect.verdict import Assessment
+from leakmagic.engine.session import Session
 from leakmagic.explain.findings import Explained
-from leakmagic.faults import Faults
-from leakmagic.report import Peak, RunUnit
-from leakmagic.targets.target import Target
+from leakmagic.features.recompiles.listener import Compilations
 
 
 @dataclass
-class Outcome:
+class Outcome(Session):
     """All that a check has learned so far."""
 
-    target: Target
-    warmups: int
-    ignore: Sequence[str]
-    watches: Sequence[WatchProbe]
-    unit: RunUnit = "execution"
-    executions: int = 0
-    faults: Faults = field(default_factory=Faults)
+    ignore: Sequence[str] = ()
+    watches: Sequence[WatchProbe] = ()
     compilations: Compilations = field(default_factory=Compilations)
     history: History | None = None
     balance: Balance = field(default_factory=lambda: Balance([], {}, {}, {}))
@@ -48,11 +41,6 @@ class Outcome:
     """Of the holders that were left out before they became findings."""
     vanished: bool = False
     """What grew in the measured runs went away in the traced ones."""
-    peak: Peak | None = None
-    no_peak: str = ""
-    """Why there is none, for as long as that is so; empty if none was asked for."""
-    borrowed: int = 0
-    """The most that a run was seen to take and give back."""
 
     @property
     def measured_runs(self) -> int:

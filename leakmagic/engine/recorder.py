@@ -6,29 +6,29 @@ from itertools import pairwise
 
 import numpy as np
 
-from leakmagic import adapters
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Place, Source
-from leakmagic.analysis.history import History
-from leakmagic.analysis.ledger import Ledger, balance
-from leakmagic.analysis.signatures import Changes
-from leakmagic.analysis.trend import Shape
-from leakmagic.analysis.verdict import Assessment, garbage_growth
+from leakmagic import libraries
 from leakmagic.blame.lines import Lines
 from leakmagic.counters import headroom, malloc
 from leakmagic.counters.crowding import crowding
 from leakmagic.counters.sources import Counters, rough_bytes
-from leakmagic.engine.children import ChildWatch
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Place, Source
+from leakmagic.detect.history import History
+from leakmagic.detect.ledger import Ledger, balance
+from leakmagic.detect.signatures import Changes
+from leakmagic.detect.trend import Shape
+from leakmagic.detect.verdict import Assessment, garbage_growth
 from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.unnamed import describe_unnamed
-from leakmagic.heap.collector import Collector
+from leakmagic.features.workers.watch import ChildWatch
 from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.region import tier_region
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap
+from leakmagic.runtime.collector import Collector
 
 _MOST_WEIGHINGS = 3
 
@@ -39,7 +39,7 @@ class Recorder:
     def __init__(self, outcome: Outcome, collector: Collector, owner: object, is_distributed: bool) -> None:
         """What `owner` holds is ours, and not the user's."""
         self._outcome, self._collector, self._owner, self._is_distributed = outcome, collector, owner, is_distributed
-        self.reader = Reader(adapters.loaded, outcome.faults)
+        self.reader = Reader(libraries.loaded, outcome.faults)
         self._heap = Heap(self.reader)
         self.counters = Counters()
         self._released: dict[Source, int] = {}
@@ -59,7 +59,7 @@ class Recorder:
 
     def start(self) -> None:
         self.counters.levels()  # the first reading makes objects, which must not look new
-        self._collector.start(adapters.hidden_from_compilers(self._collector.on_collection))
+        self._collector.start(libraries.hidden_from_compilers(self._collector.on_collection))
         while self._outcome.history is None:
             self.look(self._take_baseline)
             self._collector.collect()

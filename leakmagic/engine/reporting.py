@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import partial
 from importlib import metadata
 
-from leakmagic import adapters
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT, Quality
+from leakmagic import libraries
 from leakmagic.blame.lines import MOST_TRACED
 from leakmagic.counters import malloc
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT, Quality
 from leakmagic.engine.outcome import Outcome
 from leakmagic.engine.unlisted import unlisted_findings
 from leakmagic.explain.findings import bytes_by_device
-from leakmagic.explain.fixes.plan import fixed_cell
 from leakmagic.explain.series import TypeTable, charted_series
+from leakmagic.features.fixes.plan import fixed_cell
 from leakmagic.heap import walk
 from leakmagic.report import Finding, Report, RunUnit, Verdict
-from leakmagic.targets.target import Target
+from leakmagic.steps.target import Target
 from leakmagic.units import in_units, plural, run_noun, spell_bytes
 
 _NO_COUNT = "This process's malloc keeps no count that can be read, so native memory"
@@ -67,10 +67,9 @@ def assemble(outcome: Outcome, reason: str) -> Report:
         ),
         _types=tuple(table.changes() if table else ()),
         _source=outcome.target.lines,
-        _versions={**_VERSIONS, **adapters.versions()},
+        _versions={**_VERSIONS, **libraries.versions()},
         _is_finished=not (outcome.cut_short or outcome.shortage),
         _run_unit=outcome.unit,
-        peak=outcome.peak,
         _unlisted=tuple(_in_units(one, outcome.unit) for one in unlisted_findings(outcome)),
     )
 
@@ -171,28 +170,14 @@ def measuring_notes(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
     if verdict != "cycle" and cycle:
         garbage = spell_bytes(cycle.bytes_per_run)
         yield f"Each {run_noun(outcome.unit)} also leaves {garbage} that only the cyclic collector frees."
-    yield from _peak_note(outcome, verdict)
     if note := _QUALITY_NOTES.get(malloc.quality()):
         yield note
     has_nodes = any(one.nodes > 0 for one in growths)
-    yield from filter(None, (adapter.unmeasured(has_nodes) for adapter in adapters.loaded()))
+    yield from filter(None, (adapter.unmeasured(has_nodes) for adapter in libraries.loaded()))
     for detail, cause in outcome.faults.causes.items():
         yield f"Not measured, since leakmagic itself failed, with {cause}: {detail}."
     if walk.Walker is walk.PythonWalker:
         yield "This check was slow, since leakmagic was installed without a C compiler. Its answers are the same."
-
-
-def _peak_note(outcome: Outcome, verdict: Verdict) -> Iterator[str]:
-    if outcome.peak:
-        return
-    if outcome.no_peak:
-        yield f"The peak was not measured: {outcome.no_peak}."
-    elif verdict in ("clean", "bounded") and outcome.borrowed >= limits.PEAK_HINT:
-        option = "--peak" if outcome.target.noun in ("cell", "script") else "peak=True"
-        yield (
-            f"The {outcome.target.noun} took about {spell_bytes(outcome.borrowed)} that it gave back. "
-            f"If you run out of memory, {option} shows the highest point, and what is alive there."
-        )
 
 
 def _sensitivity(outcome: Outcome) -> str:

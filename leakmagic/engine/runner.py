@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 
 from leakmagic.blame.trace import Tracer
+from leakmagic.blame.watches import watch_tracer
 from leakmagic.counters.headroom import Headroom
 from leakmagic.engine.outcome import Outcome
 
@@ -33,7 +34,7 @@ class Runner:
         outcome = self.outcome
         watching = None
         if outcome.watches and not tracer:
-            watching = Tracer(outcome.target.is_top, outcome.faults, outcome.watches, top_only=True)
+            watching = watch_tracer(outcome.target, outcome.faults, outcome.clock, outcome.watches)
         self.headroom.before_run()
         outcome.executions += 1
         with tracer or watching or nullcontext():

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.trend import Shape, are_even, rate_between
-from leakmagic.analysis.verdict import Assessment
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.trend import Shape, are_even, rate_between
+from leakmagic.detect.verdict import Assessment
+from leakmagic.engine.feature import Feature
 
 # A check of fewer runs than this has two snapshots before its traced run, and one after.
 _SHORT = 8
@@ -26,7 +27,7 @@ class Plan:
     ignore: Sequence[str] = ()
     may_end_early: bool = False
     """The runs are a loop's iterations."""
-    peak: bool = False
+    features: Sequence[Feature] = ()
 
     def __post_init__(self) -> None:
         if type(self.warmup) is not int or not (self.runs is None or type(self.runs) is int):
@@ -35,9 +36,10 @@ class Plan:
             raise ValueError(f"it takes at least {limits.FEWEST_RUNS} runs to tell growth from a step, not {self.runs}")
         if self.warmup < 0:
             raise ValueError(f"the number of warm-ups cannot be negative, as {self.warmup} is")
-        if self.peak and self.runs is not None and self.warmup + self.runs < limits.FEWEST_RUNS + limits.PEAK_RUNS:
-            least = limits.FEWEST_RUNS + limits.PEAK_RUNS
-            raise ValueError(f"the peak takes {limits.PEAK_RUNS} executions, so give {least} runs and warm-ups in all")
+        needed = sum(feature.fewest_runs for feature in self.features)
+        if self.runs is not None and self.warmup + self.runs < limits.FEWEST_RUNS + needed:
+            least = limits.FEWEST_RUNS + needed
+            raise ValueError(f"the peak takes {needed} executions, so give {least} runs and warm-ups in all")
 
 
 def _is_steady(growth: Growth) -> bool:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.trend import Shape
 from leakmagic.blame.lines import MOST_TRACED
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.trend import Shape
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.findings import bytes_by_device
 from leakmagic.report import Finding

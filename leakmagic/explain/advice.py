@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from leakmagic.explain.facts import Facts
-from leakmagic.explain.fixes.releases import Release
+from leakmagic.features.fixes.releases import Release
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step, Via
 from leakmagic.units import spell_bytes

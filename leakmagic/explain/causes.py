@@ -7,9 +7,9 @@ from itertools import combinations
 
 import numpy as np
 
-from leakmagic.analysis.growth import Growth, Place
 from leakmagic.blame.lines import Blamed
 from leakmagic.blame.source import deeper_spot
+from leakmagic.detect.growth import Growth, Place
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.named import Holder
 from leakmagic.heap.kinds import Family, Trait

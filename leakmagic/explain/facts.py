@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from leakmagic.blame.bytecode import Pattern
-from leakmagic.explain.fixes.parts import PINNING, Part
 from leakmagic.explain.tree import Branch
+from leakmagic.features.fixes.parts import PINNING, Part
 from leakmagic.heap.handle import Handle
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.labels import SHOWN_BYTES

@@ -8,30 +8,30 @@ from itertools import chain
 from math import fsum
 from typing import Any, NamedTuple, Protocol
 
-from leakmagic.analysis.graph import Integers
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.signatures import merged
-from leakmagic.analysis.trend import Shape
 from leakmagic.blame import bytecode
 from leakmagic.blame.lines import Lines, most_telling
 from leakmagic.blame.source import Site, cell_line, deeper_spot, source_line, users_spot
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.signatures import merged
+from leakmagic.detect.trend import Shape
 from leakmagic.explain.advice import FUTURES, Case, advise
 from leakmagic.explain.causes import Cause, are_siblings, join, takes_threads
 from leakmagic.explain.facts import NAMED, Facts
-from leakmagic.explain.fixes.axis import Sizes
-from leakmagic.explain.fixes.fix import Fix, spell_fixes
-from leakmagic.explain.fixes.plan import Plan, Planner
 from leakmagic.explain.named import describe_holder, locate
 from leakmagic.explain.native import describe_counter, line_graph, note_traced, trace_remarks, traced_with
 from leakmagic.explain.unnamed import describe_unnamed
+from leakmagic.features.fixes.axis import Sizes
+from leakmagic.features.fixes.fix import Fix, spell_fixes
+from leakmagic.features.fixes.plan import Plan, Planner
+from leakmagic.heap.graph import Integers
 from leakmagic.heap.handle import Handle
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
-from leakmagic.heap.origin import is_library
 from leakmagic.heap.paths import common_path
 from leakmagic.heap.region import regions
 from leakmagic.report import Finding, Series
-from leakmagic.targets.target import Target
+from leakmagic.runtime.origin import is_library
+from leakmagic.steps.target import Target
 from leakmagic.units import plural, spell_bytes
 
 _MOST_OTHERS = 3

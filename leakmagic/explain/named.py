@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leakmagic.analysis.graph import Integers
-from leakmagic.analysis.growth import Growth
 from leakmagic.blame.lines import Blamed
+from leakmagic.detect.growth import Growth
 from leakmagic.explain.drawing import Drawing, Stop
 from leakmagic.explain.facts import Facts, Manner
-from leakmagic.explain.fixes.axis import Sizes, grown_axis
-from leakmagic.explain.fixes.parts import lighter_parts
 from leakmagic.explain.tree import Branch, Tree, spine
+from leakmagic.features.fixes.axis import Sizes, grown_axis
+from leakmagic.features.fixes.parts import lighter_parts
+from leakmagic.heap.graph import Integers
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
 from leakmagic.heap.links import OWN_DICT, Step, Via

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Place
 from leakmagic.blame.lines import Blamed
 from leakmagic.blame.remainders import Traced
 from leakmagic.blame.source import Site, Spot, place, source_line, users_spot
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Place
 from leakmagic.explain.causes import Cause
 from leakmagic.explain.facts import Facts
 from leakmagic.report import THIS_CELL, Arrow, Box, CellLine, Graph, SourceLine
-from leakmagic.targets.target import Target
+from leakmagic.steps.target import Target
 from leakmagic.units import plural, spell_bytes
 
 

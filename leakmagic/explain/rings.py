@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from leakmagic.analysis.graph import search, trail
 from leakmagic.blame.bytecode import Pattern
 from leakmagic.explain.drawing import Drawing
 from leakmagic.explain.facts import Facts
-from leakmagic.explain.fixes.whatif import unlinked
 from leakmagic.explain.tree import Tree, spine
+from leakmagic.features.fixes.whatif import unlinked
+from leakmagic.heap.graph import search, trail
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.labels import one_line
 from leakmagic.heap.links import Step, Via

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from leakmagic.analysis.growth import Place, Source
-from leakmagic.analysis.history import BYTES, COUNT, History, TypeInfo
-from leakmagic.analysis.trend import Points, Shape, rate, trend
-from leakmagic.analysis.verdict import Assessment
+from leakmagic.detect.growth import Place, Source
+from leakmagic.detect.history import BYTES, COUNT, History, TypeInfo
+from leakmagic.detect.trend import Points, Shape, rate, trend
+from leakmagic.detect.verdict import Assessment
 from leakmagic.report import Series, TypeChange
 
 _CHARTED_TYPES = 3

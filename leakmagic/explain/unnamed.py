@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from leakmagic.analysis.graph import components
 from leakmagic.blame.bytecode import Pattern
 from leakmagic.explain.drawing import Drawing
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.rings import describe_ring, reference_patterns, shortest_ring
 from leakmagic.explain.tree import Branch, Tree, spine
+from leakmagic.heap.graph import components
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.links import Via
 from leakmagic.heap.names import Names

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from leakmagic.heap.classes import takes_weak_references
 from leakmagic.heap.paths import join_path
 from leakmagic.heap.reader import Reader
+from leakmagic.runtime.classes import takes_weak_references
 
 PAGE = 12
 

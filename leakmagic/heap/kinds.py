@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 from typing import Any, NamedTuple
 
-from leakmagic.faults import Faults
+from leakmagic.runtime.faults import Faults
 
 
 class Family(enum.Enum):

@@ -6,12 +6,12 @@ from pathlib import PurePath
 from types import AsyncGeneratorType, CodeType, CoroutineType, FunctionType, GeneratorType
 from typing import Any
 
-from leakmagic.heap.classes import class_name, is_a
 from leakmagic.heap.kinds import Family
-from leakmagic.heap.origin import within_library
 from leakmagic.heap.paths import excerpt
 from leakmagic.heap.reader import Reader, is_lru_cache
 from leakmagic.report import Box
+from leakmagic.runtime.classes import class_name, is_a
+from leakmagic.runtime.origin import within_library
 from leakmagic.units import plural, spell_bytes
 
 SHOWN_BYTES = 1000

@@ -10,14 +10,14 @@ from types import CellType
 
 import numpy as np
 
-from leakmagic.analysis.graph import search
-from leakmagic.analysis.growth import Growth, Limit
-from leakmagic.analysis.thresholds import BLOCK_BYTES
-from leakmagic.heap.classes import is_a, members
+from leakmagic.detect.growth import Growth, Limit
+from leakmagic.detect.thresholds import BLOCK_BYTES
+from leakmagic.heap.graph import search
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.reader import LRU_CACHE, is_lru_cache
 from leakmagic.heap.region import Region
 from leakmagic.heap.snapshot import Snapshot
+from leakmagic.runtime.classes import is_a, members
 
 _FEWEST_LINKED = 4
 _NUMBERS = frozenset(map(id, (int, float, bool, type(None))))

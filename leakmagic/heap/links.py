@@ -8,12 +8,12 @@ from contextlib import suppress
 from types import FrameType, MemberDescriptorType, TracebackType
 from typing import Any, NamedTuple
 
-from leakmagic.heap.classes import attributes, class_name, is_a, members, mro
-from leakmagic.heap.frames import running_stacks
-from leakmagic.heap.interpreter import local_variables, referents
 from leakmagic.heap.kinds import Family
-from leakmagic.heap.origin import is_our_code
 from leakmagic.heap.reader import Reader
+from leakmagic.runtime.classes import attributes, class_name, is_a, members, mro
+from leakmagic.runtime.frames import running_stacks
+from leakmagic.runtime.interpreter import local_variables, referents
+from leakmagic.runtime.origin import is_our_code
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _EXCEPTION_FIELDS = ("__traceback__", "__cause__", "__context__", "args")

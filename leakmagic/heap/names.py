@@ -10,19 +10,19 @@ from typing import NamedTuple
 import numpy as np
 import objgraph
 
-from leakmagic.analysis.graph import Integers
 from leakmagic.heap import labels, walk
-from leakmagic.heap.classes import attributes, class_module, class_name, mro
+from leakmagic.heap.graph import Integers
 from leakmagic.heap.handle import Handle, handles_along
-from leakmagic.heap.interpreter import referents, struct_words
 from leakmagic.heap.kinds import Family, Trait
-from leakmagic.heap.libraries import package_of, with_version
 from leakmagic.heap.links import LONGEST_LINK, NAMED_VIAS, OWN_DICT, Step, Via, bare_links, links
-from leakmagic.heap.origin import is_library, is_users_class, is_users_module
+from leakmagic.heap.packages import package_of, with_version
 from leakmagic.heap.paths import Path, excerpt
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Snapshot
 from leakmagic.report import Box
+from leakmagic.runtime.classes import attributes, class_module, class_name, mro
+from leakmagic.runtime.interpreter import referents, struct_words
+from leakmagic.runtime.origin import is_library, is_users_class, is_users_module
 
 # Of a longer path, only the ends can be shown.
 _NAMED_AT_EACH_END = 60

@@ -29,13 +29,13 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from leakmagic.analysis.history import TypeInfo
-from leakmagic.faults import Faults
-from leakmagic.heap.classes import attributes, class_flags, class_module, class_name, class_sizes, is_a, members, mro
-from leakmagic.heap.interpreter import HAS_MANAGED_DICT, dict_offset, item_at, items, referents, stream_length
+from leakmagic.detect.history import TypeInfo
 from leakmagic.heap.kinds import CONTAINERS, Adapter, Family, Layout, Mode, Parts, Trait, WalkRule
-from leakmagic.heap.origin import is_our_module, is_plumbing
 from leakmagic.heap.roots import Tier
+from leakmagic.runtime.classes import attributes, class_flags, class_module, class_name, class_sizes, is_a, members, mro
+from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.interpreter import HAS_MANAGED_DICT, dict_offset, item_at, items, referents, stream_length
+from leakmagic.runtime.origin import is_our_module, is_plumbing
 
 LRU_CACHE: Any = functools._lru_cache_wrapper
 _FULLY_SEEN = sys.stdlib_module_names - {"mmap", "sqlite3", "_ssl", "_lzma", "_bz2"}

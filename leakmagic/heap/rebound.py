@@ -4,9 +4,9 @@ import dis
 from collections.abc import Iterable
 from types import CodeType
 
-from leakmagic.heap.frames import own_stack
-from leakmagic.heap.origin import is_library
 from leakmagic.heap.roots import Root, Tier
+from leakmagic.runtime.frames import own_stack
+from leakmagic.runtime.origin import is_library
 
 _NOT_LOCAL = ("NAME", "GLOBAL", "DEREF")
 

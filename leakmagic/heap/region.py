@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from leakmagic.analysis.graph import Adjacency, Integers, nearest, owners, positions, search, totals_below
+from leakmagic.heap.graph import Adjacency, Integers, nearest, owners, positions, search, totals_below
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.roots import Tier
 from leakmagic.heap.snapshot import Snapshot

@@ -13,10 +13,10 @@ from itertools import compress, repeat
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from leakmagic.heap.classes import attributes, class_module, is_a
-from leakmagic.heap.frames import Locals, module_name, running_stacks, variables_along
-from leakmagic.heap.interpreter import local_variables
-from leakmagic.heap.origin import MIRRORS, is_library, is_our_code, is_our_module, is_plumbing_module
+from leakmagic.runtime.classes import attributes, class_module, is_a
+from leakmagic.runtime.frames import Locals, module_name, running_stacks, variables_along
+from leakmagic.runtime.interpreter import local_variables
+from leakmagic.runtime.origin import MIRRORS, is_library, is_our_code, is_our_module, is_plumbing_module
 
 RESULT_NAME = re.compile(r"_{1,3}|_\d+")
 """IPython's names for what cells have shown."""

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from leakmagic.analysis.graph import Integers, dominators, positions
-from leakmagic.analysis.history import NAMESPACE, RootInfo, Totals
-from leakmagic.faults import pinning_nothing
+from leakmagic.detect.history import NAMESPACE, RootInfo, Totals
 from leakmagic.heap import walk
-from leakmagic.heap.classes import class_module, class_name
-from leakmagic.heap.interpreter import OLDEST, item_at, referents, struct_words, tracked
+from leakmagic.heap.graph import Integers, dominators, positions
 from leakmagic.heap.kinds import Family
-from leakmagic.heap.origin import is_our_code, is_our_module, is_users_class
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier, context_roots, frame_roots, module_roots, modules
+from leakmagic.runtime.classes import class_module, class_name
+from leakmagic.runtime.faults import pinning_nothing
+from leakmagic.runtime.interpreter import OLDEST, item_at, referents, struct_words, tracked
+from leakmagic.runtime.origin import is_our_code, is_our_module, is_users_class
 
 T = TypeVar("T")
 BYTES_PER_NODE = 64

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from types import CellType
 from typing import Any
 
-from leakmagic.heap.interpreter import referents
 from leakmagic.heap.links import Step, follow
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root
+from leakmagic.runtime.interpreter import referents
 
 
 class Trail:

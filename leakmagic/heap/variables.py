@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leakmagic.heap.classes import members, mro
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
-from leakmagic.heap.origin import is_library, is_our_code
 from leakmagic.heap.roots import Root, Tier
+from leakmagic.runtime.classes import members, mro
+from leakmagic.runtime.origin import is_library, is_our_code
 
 
 class Function(NamedTuple):

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from leakmagic.analysis.history import KEY_BIT, OWN_DICT
-from leakmagic.heap.interpreter import referents, word_at
+from leakmagic.detect.history import KEY_BIT, OWN_DICT
 from leakmagic.heap.kinds import Mode, WalkRule
+from leakmagic.runtime.interpreter import referents, word_at
 
 SMALL_ATOM, FIELD_LABELS, TUPLE_LABELS, KEY_ROOM, DEEPEST = 256, 32, 8, 128, 64
 NODES, SOURCES, TARGETS, TOTALS, KINDS, OBJECTS, SIGNATURES = 0, 1, 2, 3, 4, 5, 7

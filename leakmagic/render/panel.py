@@ -6,9 +6,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from leakmagic.features.inspector.drilldown import DrillDown, Look
 from leakmagic.heap.handle import Handle
 from leakmagic.render import page, wording
-from leakmagic.render.drilldown import DrillDown, Look
 from leakmagic.render.parts import html
 from leakmagic.report import Report
 

@@ -4,7 +4,7 @@ import html
 import unicodedata
 from collections.abc import Iterator
 
-from leakmagic.analysis.thresholds import MINOR_BYTES
+from leakmagic.detect.thresholds import MINOR_BYTES
 from leakmagic.report import THIS_CELL, Finding, Report, Watch, WatchLine
 from leakmagic.units import plural, run_noun, spell_by_device
 

@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Source
-from leakmagic.analysis.trend import Shape
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Source
+from leakmagic.detect.trend import Shape
 
 # The counters weigh a small object as a number, so they can be this far from a snapshot's figure.
 _LEAST_SHARE, _MOST_SHARE = 0.2, 2

@@ -8,23 +8,22 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import CodeType
 
-from leakmagic.analysis.thresholds import DEFAULT_WARMUP
-from leakmagic.blame.compilations import Compilations
 from leakmagic.counters.climb import ClimbMeter
 from leakmagic.counters.headroom import Headroom
-from leakmagic.counters.heights import HeightMeter
-from leakmagic.engine.failure import Failure
+from leakmagic.detect.thresholds import DEFAULT_WARMUP
+from leakmagic.engine.feature import Feature
 from leakmagic.engine.follow.observer import Observer
-from leakmagic.engine.follow.peak import StepPeak
 from leakmagic.engine.follow.reporting import Circumstances, earlier_leaks, followed_report
 from leakmagic.engine.outcome import Outcome
-from leakmagic.faults import Faults, is_from_a_signal
-from leakmagic.heap.classes import class_name
+from leakmagic.features.recompiles.listener import Compilations
 from leakmagic.report import Report, RunUnit
-from leakmagic.targets.named_step import NamedStep
-from leakmagic.targets.seconds import Seconds
-from leakmagic.targets.target import Target
-from leakmagic.targets.training import TrainingSteps
+from leakmagic.runtime import clock
+from leakmagic.runtime.classes import class_name
+from leakmagic.runtime.faults import Faults, is_from_a_signal
+from leakmagic.steps.named_step import NamedStep
+from leakmagic.steps.seconds import Seconds
+from leakmagic.steps.target import Target
+from leakmagic.steps.training import TrainingSteps
 
 # Before its first optimizer step a job often checks or accumulates a few batches, which are not worth a snapshot.
 _MODULE_WARMUP = 4
@@ -50,19 +49,20 @@ class Follower:
         ignore: Sequence[str],
         publish: Callable[[Report], None],
         interval: float,
-        peak: bool = False,
+        features: Sequence[Feature],
     ) -> None:
         """Raises ValueError or TypeError for a step that cannot be watched. See `Observer` for `interval`."""
         self._interval = interval
         self._target, self._ignore, self._publish, self._faults = target, ignore, publish, Faults()
         self._named = None if step is None else NamedStep(step, self._on_named, target, self._faults)
         self._training = TrainingSteps(self._on_iteration, self._on_module_call, self._faults)
-        self._seconds, self.failure = Seconds(self._on_second), Failure(target, self._faults)
+        self._seconds, self._features = Seconds(self._on_second), features
+        self._started: list[Feature] = []
         self._lock, self._sources = threading.Lock(), ExitStack()
         self._worker: int | None = None
         self._is_on, self._executions_then = False, 0
         self._between, self._compilations = ClimbMeter(), Compilations()
-        self._meter, self._headroom = HeightMeter() if peak else None, Headroom()
+        self._headroom = Headroom()
         self._headroom.before_run()
         self._begin(*((Sort.NAMED, self._named.description) if self._named else (Sort.SECOND, "one second")))
         self._report = followed_report(self._observer, self._circumstances)
@@ -70,29 +70,23 @@ class Follower:
     def _begin(self, sort: Sort, description: str) -> None:
         warmups = _MODULE_WARMUP if sort is Sort.MODULE_CALL else DEFAULT_WARMUP
         unit: RunUnit = "second" if sort is Sort.SECOND else "step"
-        self.outcome = Outcome(self._target, warmups, self._ignore, [], unit, faults=self._faults)
+        self.outcome = Outcome(self._target, clock.system, unit, warmups, faults=self._faults, ignore=self._ignore)
         self.outcome.compilations = self._compilations
         self._compilations.forget()
         self._observer = Observer(self.outcome, self, self._publish_now, self._interval)
         self._observer.displaced = self._named if sort is Sort.NAMED else None
         self._sort, self._circumstances = sort, Circumstances(description)
-        self._peak: StepPeak | None = None
-        if self._meter and sort is Sort.SECOND:
-            self.outcome.no_peak = "that takes a step, and none was named or found"
-        elif self._meter:
-            self._peak, self._observer.due_run = (
-                StepPeak(self.outcome, self._meter, self._observer.displaced),
-                -math.inf,
-            )
-
-    def _close_observers(self) -> None:
-        if self._peak:
-            self._peak.close()
-        self._observer.close()
+        for feature in self._started:
+            feature.session = self.outcome
+            feature.restart()
+        if any(feature.most_runs for feature in self._features):
+            self._observer.due_run = -math.inf
 
     def start(self) -> None:
         self._is_on = True
-        self.failure.prepare()
+        for feature in self._features:
+            feature.start(self.outcome)
+            self._started.append(feature)
         self._compilations.start(self._target.is_top, self._run_under_way, self._faults)
         sources: list[NamedStep | TrainingSteps | Seconds] = [self._training, self._seconds]
         for source in [self._named] if self._named else sources:
@@ -110,24 +104,26 @@ class Follower:
         """Also in a forked child, where the lock may be held for good."""
         self._is_on = False
         try:
-            self._close_observers()
+            for feature in self._started:
+                feature.stop()
+            self._observer.close()
         finally:
             self._sources.close()
             self._compilations.stop()
 
-    def finish(self, error: BaseException | None) -> Report:
+    def finish(self, error: BaseException | None, is_reported: bool) -> Report:
         """`error` ended the job."""
         self._is_on = False
-        self.failure.release()
         with self._lock:
             self._circumstances.is_over = True
             self._circumstances.ended_by = class_name(type(error)) if error is not None else ""
             self.stop()
             if error is not None:
-                self.failure.explain(error)
+                for feature in self._started:
+                    feature.on_error(error, is_reported)
             self._observer.finish()
             self._note_climb_between_steps()
-            return self.failure.added_to(self._refreshed())
+            return self._refreshed()
 
     @property
     def report(self) -> Report:
@@ -142,7 +138,10 @@ class Follower:
         try:
             if not self.outcome.cut_short:
                 self._observer.judge()
-            self._report = followed_report(self._observer, self._circumstances)
+            report = followed_report(self._observer, self._circumstances)
+            for feature in self._started:
+                report = feature.amend(report)
+            self._report = report
         except Exception as error:
             self._faults.note("the latest report", error)
             self._report = self._circumstances.failed(self._report, error)
@@ -207,7 +206,7 @@ class Follower:
 
     def _work(self, sort: Sort, description: str, is_counted: bool) -> None:
         if self._is_on and sort > self._sort:
-            self._close_observers()
+            self._observer.close()
             earlier = self._circumstances.earlier + earlier_leaks(self.outcome, self._circumstances)
             if self.outcome.history:  # the record may be a snapshot's
                 self._headroom.before_run()
@@ -223,11 +222,11 @@ class Follower:
                 self._observer.work(run)
 
     def _warm_up(self) -> None:
-        if self._peak:
-            self._peak.work()
-        elif self.outcome.executions >= self.outcome.warmups:  # before a snapshot sets the process's record
+        for feature in self._started:
+            feature.at_warm_up_step(self._observer.displaced)
+        if self.outcome.executions >= self.outcome.warmups:  # before a snapshot sets the process's record
             self._headroom.after_run()
-            self.outcome.borrowed = self._headroom.borrowed
+            self.outcome.temporary_bytes = self._headroom.borrowed
 
     def _give_up(self, error: Exception) -> None:
         if isinstance(error, OverflowError | MemoryError):

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.course import Course, with_course
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.trend import Shape
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.course import Course, with_course
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.trend import Shape
 from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.region import regions

@@ -6,21 +6,21 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from leakmagic import adapters
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.course import Envelope
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.trend import Shape
+from leakmagic import libraries
 from leakmagic.blame.lines import IN_PYTHON
 from leakmagic.blame.steps import Displaced
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.course import Envelope
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.trend import Shape
 from leakmagic.engine.follow.expectation import Expectation
 from leakmagic.engine.follow.pace import Budget, Pace
 from leakmagic.engine.follow.survey import Survey
-from leakmagic.engine.follow.workers import WorkerPace
 from leakmagic.engine.outcome import Outcome
-from leakmagic.heap.collector import collector_paused
-from leakmagic.heap.frames import running_stacks
+from leakmagic.features.workers.pace import WorkerPace
 from leakmagic.heap.names import Names
+from leakmagic.runtime.collector import collector_paused
+from leakmagic.runtime.frames import running_stacks
 
 _READINGS_PER_SLOW = 16
 _FREE_TRIES, _MOST_TRIES = 2, 6
@@ -183,4 +183,4 @@ class Observer:
 def _is_in_backward_elsewhere() -> bool:
     """Another thread would free the tensors that a graph has saved while we read them."""
     tops = [stack[0].frame.f_code for thread, stack in running_stacks() if stack and thread != threading.get_ident()]
-    return any(adapter.frees_graphs(code) for adapter in adapters.loaded() for code in tops)
+    return any(adapter.frees_graphs(code) for adapter in libraries.loaded() for code in tops)

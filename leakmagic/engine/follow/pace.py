@@ -2,7 +2,7 @@
 
 import math
 
-from leakmagic.analysis import thresholds as limits
+from leakmagic.detect import thresholds as limits
 
 _FIRST_GAP, _GAP_FACTOR = 2, 3
 

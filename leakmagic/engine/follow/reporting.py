@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.ledger import BLOCKS, MALLOC, RESIDENT
-from leakmagic.analysis.trend import Shape
 from leakmagic.counters import headroom, malloc, private
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT
+from leakmagic.detect.trend import Shape
 from leakmagic.engine.follow.observer import Observer
 from leakmagic.engine.outcome import Outcome
 from leakmagic.engine.reporting import assemble, ignoring_note, measuring_notes

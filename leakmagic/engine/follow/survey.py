@@ -5,14 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from leakmagic import adapters
-from leakmagic.analysis import thresholds as limits
-from leakmagic.analysis.growth import Growth, Place
-from leakmagic.analysis.history import COUNT, History
-from leakmagic.analysis.ledger import Ledger, sparse_growths
-from leakmagic.analysis.signatures import Changes
-from leakmagic.analysis.trend import Shape
-from leakmagic.analysis.verdict import (
+from leakmagic import libraries
+from leakmagic.blame.lines import MOST_TRACED, most_telling
+from leakmagic.blame.steps import StepLines
+from leakmagic.counters import headroom, malloc
+from leakmagic.counters.sources import Counters
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.growth import Growth, Place
+from leakmagic.detect.history import COUNT, History
+from leakmagic.detect.ledger import Ledger, sparse_growths
+from leakmagic.detect.signatures import Changes
+from leakmagic.detect.trend import Shape
+from leakmagic.detect.verdict import (
     Assessment,
     is_suspect,
     is_worth_settling,
@@ -20,24 +24,20 @@ from leakmagic.analysis.verdict import (
     may_go_on,
     uncollected_growth,
 )
-from leakmagic.blame.lines import MOST_TRACED, most_telling
-from leakmagic.blame.steps import StepLines
-from leakmagic.counters import headroom, malloc
-from leakmagic.counters.sources import Counters
-from leakmagic.engine.children import ChildWatch
 from leakmagic.engine.follow.gauges import Gauges
 from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.findings import Explained, Explainer, restated
 from leakmagic.explain.unnamed import describe_unnamed
-from leakmagic.heap.frames import own_stack, variables_along
+from leakmagic.features.workers.watch import ChildWatch
 from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.rebound import LoopVariables
 from leakmagic.heap.region import regions, tier_region
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap, Snapshot
+from leakmagic.runtime.frames import own_stack, variables_along
 
 
 class Survey:
@@ -47,9 +47,9 @@ class Survey:
         """What `owner` holds is ours, and not the user's."""
         self._outcome, self._owner = outcome, owner
         self._variables = LoopVariables()
-        self._heap = Heap(Reader(adapters.loaded, outcome.faults), self._variables.ranked)
+        self._heap = Heap(Reader(libraries.loaded, outcome.faults), self._variables.ranked)
         self.counters, self.gauges, self._holders = Counters(), Gauges(self._heap.reader), Holders(outcome)
-        self.lines = StepLines(outcome.target, self.counters, outcome.faults)
+        self.lines = StepLines(outcome.target, self.counters, outcome.faults, outcome.clock)
         self.children = ChildWatch(outcome, self.counters.children)
         self._growths: list[Growth] = []
         self._returned: list[Growth] = []
@@ -130,7 +130,7 @@ class Survey:
         history = self._outcome.history
         assert history
         changes = Changes(history)
-        is_distributed = any(adapter.is_distributed() for adapter in adapters.loaded())
+        is_distributed = any(adapter.is_distributed() for adapter in libraries.loaded())
         ledger = Ledger(self.counters.readings(), {}, malloc.quality(), is_distributed)
         garbage = tier_region(names.snapshot, Tier.UNCOLLECTED).bytes_by_device()
         self._garbage = {one: self._garbage[one] for one in history.runs if one in self._garbage}

@@ -1,0 +1,91 @@
+"""The parts of what is kept that have a lighter form: a number, a detached tensor, a copy, a text."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from leakmagic.explain.tree import Branch
+from leakmagic.features.fixes.whatif import Replacement
+from leakmagic.heap.kinds import Family, Trait
+from leakmagic.heap.links import Step
+from leakmagic.heap.names import Names
+from leakmagic.heap.region import Region
+
+_DEEPEST, _MOST_PARTS, _MOST_EXAMPLES = 3, 16, 200
+_FLOAT_BYTES, _TEXT_BYTES, _STORAGE_BYTES = 32, 112, 176
+# A view pins a storage that is this many times its own size.
+PINNING = 2
+ITEM, TEXT = "{}.item()", "str({})"
+_PLAIN = (Family.LIST, Family.TUPLE, Family.DICT, Family.OTHER)
+
+
+class Form(NamedTuple):
+    """A lighter form of an object."""
+
+    template: str
+    """The source that makes it, such as `{}.detach()`."""
+    replacement: Replacement
+
+    @property
+    def keeps_type(self) -> bool:
+        return self.template not in (ITEM, TEXT)
+
+
+class Part(NamedTuple):
+    """An object in an entry."""
+
+    steps: tuple[Step, ...]
+    """From the entry."""
+    forms: tuple[Form, ...]
+    """The lightest first."""
+
+
+def lighter_parts(names: Names, region: Region, entry: Branch) -> list[Part]:
+    """One for each signature."""
+    found: dict[int, Part] = {}
+    for branch, steps in _parts(names, entry, ()):
+        signature = int(names.snapshot.nodes["signature"][branch.node])
+        if signature not in found and (forms := tuple(_forms(names, region, branch, signature))):
+            found[signature] = Part(steps, forms)
+        if len(found) == _MOST_PARTS:
+            break
+    return list(found.values())
+
+
+def _is_error(names: Names, branch: Branch) -> bool:
+    return "builtins.BaseException" in names.classes([branch.node])
+
+
+def _parts(names: Names, branch: Branch, steps: tuple[Step, ...]) -> Iterator[tuple[Branch, tuple[Step, ...]]]:
+    if branch.family in (Family.TENSOR, Family.ARRAY) or _is_error(names, branch):
+        yield branch, steps
+    elif branch.family in _PLAIN and len(steps) < _DEEPEST:
+        for child in branch.children[:_MOST_PARTS]:
+            yield from _parts(names, child, (*steps, child.step)) if child.step else ()
+
+
+def _forms(names: Names, region: Region, branch: Branch, signature: int) -> Iterator[Form]:
+    if _is_error(names, branch):
+        yield Form(TEXT, Replacement(signature, _TEXT_BYTES))
+        return
+    is_alike = region.rows["signature"] == signature
+    alike = region.nodes[is_alike]
+    examples: Sequence[int] = alike[
+        np.linspace(0, len(alike) - 1, min(len(alike), _MOST_EXAMPLES)).astype(int)
+    ].tolist()
+    traits, own = list(map(names.traits, examples)), int(names.snapshot.nodes["size"][branch.node])
+    elements = float(np.mean(list(map(names.element_bytes, examples))))
+    if branch.family is Family.ARRAY:
+        if 0 < elements * PINNING < region.weights[is_alike].mean() - own:
+            yield Form("{}.copy()", Replacement(signature, own + elements))
+        return
+    if all(Trait.SCALAR in one for one in traits):
+        yield Form(ITEM, Replacement(signature, _FLOAT_BYTES))
+    detached = "{}.detach()" if any(Trait.NEEDS_GRAD in one for one in traits) else "{}"
+    # Many views may share one storage, and then pin little each.
+    data = region.weights[region.are(Family.STORAGE) & np.append(is_alike, False)[region.parents]].sum() / len(alike)
+    if 0 < elements * PINNING < data - _STORAGE_BYTES:
+        yield Form(f"{detached}.clone()", Replacement(signature, own + _STORAGE_BYTES + elements))
+    elif detached != "{}":
+        yield Form(detached, Replacement(signature, own, keeps_data=True))

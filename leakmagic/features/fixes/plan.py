@@ -1,0 +1,250 @@
+"""Weighs the fixes of one finding, and edits the cell where that is mechanical."""
+
+import ast
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leakmagic.blame.source import Site, Spot, deeper_spot, source_line
+from leakmagic.detect import thresholds as limits
+from leakmagic.explain.advice import Advice
+from leakmagic.explain.causes import Cause, are_siblings
+from leakmagic.explain.facts import Facts
+from leakmagic.features.fixes.fix import Fix
+from leakmagic.features.fixes.flow import Flow
+from leakmagic.features.fixes.parts import ITEM, Form, Part
+from leakmagic.features.fixes.releases import Releaser
+from leakmagic.features.fixes.stores import (
+    DETACH_EACH,
+    Store,
+    StoreEditor,
+    quoted,
+    store_among,
+    store_in_line,
+    written_as,
+)
+from leakmagic.features.fixes.syntax import Edit, Place, Source, edited
+from leakmagic.features.fixes.whatif import Replacement, WhatIf
+from leakmagic.heap.links import Step, Via
+from leakmagic.heap.names import Names
+from leakmagic.heap.paths import spell_step
+from leakmagic.heap.region import Region
+from leakmagic.heap.variables import Variables
+from leakmagic.report import Finding
+from leakmagic.steps.target import Target
+
+
+class Plan(NamedTuple):
+    """What to do about one finding."""
+
+    fixes: Sequence[Fix]
+    """The best first."""
+    edits: Sequence[Edit] = ()
+    edited: Fix | None = None
+    """What the edits are worth."""
+
+
+class Planner:
+    """For the findings of one snapshot."""
+
+    def __init__(self, names: Names, target: Target, gains: Any) -> None:
+        """`gains` are by signature, as `History.gains` gives them."""
+        self.names, self.target, self.gains, self.variables = names, target, gains, Variables(names)
+
+    @cached_property
+    def source(self) -> Source | None:
+        with suppress(SyntaxError):  # only the shell's own transformers may have made it valid
+            return Source(self.target.python, self.target.lines) if self.target.python else None
+        return None
+
+    @cached_property
+    def flow(self) -> Flow:
+        assert self.source
+        functions = self.variables.functions(self.target.namespaces[0])
+        return Flow(self.source, [one for one in functions if one.code.co_filename != self.target.filename])
+
+    def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> Plan:
+        """`size` is the finding's growth per run."""
+        return _Planning(self, cause, facts, advice, site, size).plan()
+
+
+class _Planning:
+    """Of one finding."""
+
+    def __init__(
+        self, planner: Planner, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int
+    ) -> None:
+        self._planner, self._cause, self._facts, self._advice, self._site = planner, cause, facts, advice, site
+        self._named = [one for one in (cause, *cause.joined) if one.holder and one.region] * bool(cause.holder)
+        seen = sum(one.growth.bytes_per_run for one in self._named or [cause])
+        self._seen = min(1.0, seen / size) if size else 1.0
+        """The share of the finding that is in those regions."""
+        self._deeper = deeper_spot(site)
+
+    @cached_property
+    def _what_if(self) -> WhatIf:
+        names, regions = self._planner.names, {one: one.region for one in self._named if one.region}
+        region, *others = regions.values()
+        if others:
+            anchors = [anchor for one in regions for anchor in one.growth.anchors]
+            region = Region(names.snapshot, np.unique(np.concatenate([one.nodes for one in regions.values()])), anchors)
+        own = [it.members for one, it in regions.items() if one is self._cause or are_siblings(self._cause, one)]
+        # What is closed or removed leaves the libraries' tables by itself, and a thread that ends drops its locals.
+        closes = self._advice.rule.kind in ("resource", "notebook") or self._advice.rule.release is not None
+
+        holder = self._facts.holder
+
+        def is_excused(node: int) -> bool:
+            route = names.route(node)
+            is_local = names.snapshot.roots[names.snapshot.lineage(node)[0]].code is not None
+            is_beside = bool(self._facts.below) and route.path.spell().startswith((f"{holder}[", f"{holder}."))
+            return is_beside or (closes and (is_local or not route.is_users))
+
+        return WhatIf(names, region, np.concatenate(own), self._planner.gains, is_excused)
+
+    def _whole(self) -> Fix:
+        """The rule's own fix, by which the holder lets go of all."""
+        text, frees, share = self._advice.text, self._advice.rule.frees, self._facts.share
+        if frees != "what is cut":
+            return Fix(text, 1.0 if frees == "all" else None)
+        keepers = self._what_if.keepers if self._named else ()
+        share = self._what_if.emptied() if self._named else share
+        return Fix(text) if share is None else Fix(text, share * self._seen, share * (1 - self._seen), keepers)
+
+    def _partial(self, text: str, replacements: Sequence[Replacement]) -> Fix:
+        share, nodes = self._what_if.replaced(replacements)
+        return Fix(text, share * self._seen, (1 - self._seen) * nodes, self._what_if.keepers)
+
+    def plan(self) -> Plan:
+        whole, advice, facts = self._whole(), self._advice, self._facts
+        if advice.alternative and facts.captured_signature is not None and self._named:
+            other = self._partial(advice.alternative, [Replacement(facts.captured_signature, 0)])
+            return Plan([whole, other])
+        parts = facts.parts if advice.rule.lightens and self._named and not facts.is_in_library else []
+        if not parts:
+            edits = self._released()
+            return Plan([whole], edits, whole if whole.share is not None else whole._replace(share=1.0))
+
+        edits, forms = self._stored(parts)
+        lightest = [part.forms[0] for part in parts]
+        choices = [forms if len(forms) == len(parts) else lightest]
+        choices += [[part.forms[-1] for part in parts]] * self._facts.has_entry
+        lighter = [
+            self._partial(self._spell(parts, choice), [form.replacement for form in choice])
+            for choice in dict.fromkeys(map(tuple, choices))
+        ]
+        done = self._partial("", [form.replacement for form in forms]) if 0 < len(forms) < len(parts) else lighter[0]
+        if lighter[0].worth >= (1 - limits.FIX_LEAVES) * whole.worth:
+            return Plan(lighter, edits, done)
+        return Plan([whole, lighter[0]], edits * (done.worth >= limits.FIX_FREES), done)
+
+    # In words:
+
+    @cached_property
+    def _place(self) -> Place:
+        """The holder's."""
+        keys = (
+            str(step.key) if step.via is Via.ATTRIBUTE else repr(step.key) if type(step.key) is str else None
+            for step in self._facts.name.steps
+        )
+        return (self._facts.name.root, *keys)
+
+    def _is_in_cell(self, spot: Spot | None) -> bool:
+        return spot is not None and spot.code.co_filename == self._planner.target.filename
+
+    @cached_property
+    def _store(self) -> Store | None:
+        spot, source = self._deeper or (self._site.top if self._site else None), self._planner.source
+        if spot and source and self._is_in_cell(spot):
+            return store_among(source.on_line(spot.line), self._place)
+        line = source_line(self._planner.target, spot)
+        return store_in_line(line.code, self._place) if line else None
+
+    def _spell(self, parts: Sequence[Part], forms: Sequence[Form]) -> str:
+        store, name, pairs = self._store, self._facts.name.spell(), list(zip(parts, forms, strict=True))
+        if not self._facts.has_entry:
+            return _spell_chain(self._facts, store, forms[0])
+        values = [written_as(store.value, part.steps) if store and store.is_entry else None for part in parts]
+        quotes = [quoted(value, form.template) for value, form in zip(values, forms, strict=True)]
+        if all(quotes):
+            return f"store {' and '.join(quotes)}"
+        ways = (
+            f"{form.template.replace('{}', '')} to what goes into {name}"
+            + "".join(map(spell_step, (Step(Via.MEMBER), *part.steps) if part.steps else ()))
+            for part, form in pairs
+        )
+        return f"apply {', and '.join(ways)}"
+
+    # As edits:
+
+    def _stored(self, parts: Sequence[Part]) -> tuple[list[Edit], list[Form]]:
+        """The edits of the store, and the forms that they give the parts."""
+        planner, store, site = self._planner, self._store, self._site
+        if not (planner.source and store and site and self._cause.blamed.is_sole and self._is_in_cell(site.top)):
+            return [], []
+        editor = StoreEditor(planner.source, planner.flow, self._place)
+        with suppress(LookupError):
+            if self._deeper is None or self._is_in_cell(self._deeper):
+                if self._facts.below:
+                    found = editor.state(store, parts[0]) if self._facts.is_in_tuple else []
+                else:
+                    found = editor.entries(store, parts) if self._facts.has_entry else editor.chain(store, parts[0])
+                return [edit for edit, _ in found], [form for _, form in found]
+            assert site.top
+            calls, forms = planner.source.on_line(site.top.line), [part.forms[-1] for part in parts]
+            is_direct = len(calls) == 1 and site.calls[0] == self._deeper and not self._facts.below
+            if is_direct and all(one.replacement.keeps_data for one in forms):
+                edits = editor.arguments(calls[0], store, self._deeper.code, planner.names, planner.variables)
+                return edits, forms * bool(edits)
+        return [], []
+
+    def _released(self) -> list[Edit]:
+        planner, release, top = self._planner, self._advice.rule.release, self._site.top if self._site else None
+        if not (release and planner.source and top and self._is_in_cell(top) and self._cause.blamed.is_sole):
+            return []
+        statements, names = planner.source.on_line(top.line), planner.names
+        regions = [one.region for one in self._named if one.region]
+        examples = (it.nodes[np.unique(it.rows["kind"], return_index=True)[1]].tolist() for it in regions)
+        classes = names.classes([node for nodes in examples for node in nodes])
+        found: list[list[Edit]] = []
+        for statement in statements:
+            with suppress(LookupError):
+                releaser = Releaser(planner.source, statement, planner.target.loop_line, names, planner.variables)
+                found += filter(None, [releaser.edits(release, classes, self._facts.first_on_ring)])
+        return found[0] if len(found) == 1 else []
+
+
+def _spell_chain(facts: Facts, store: Store | None, form: Form) -> str:
+    name = facts.name.spell()
+    if facts.below:
+        how = f", with {name} = {DETACH_EACH.format(name)}" if facts.is_in_tuple else ""
+        return f"detach the tensors in {name} after each update{how}"
+    if store and (store.is_entry or isinstance(store.statement, ast.AugAssign)):
+        value = quoted(store.value, form.template) or f"the value's {form.template.removeprefix('{}')}"
+        return f"update {name} with {value}, and drop the graph that it already has"
+    if form.template == ITEM:
+        return f"make {name} a plain number after each update, with {name} = {name}.item()"
+    return f"detach {name} after each update, with {name} = {name}.detach()"
+
+
+def fixed_cell(planned: Sequence[tuple[Finding, Plan]], size: int, target: Target) -> str | None:
+    """The cell with the edits of all findings, if they leave next to nothing of the growth, which is `size`."""
+    holders = {finding._holder for finding, plan in planned if plan.edits}
+    done = [
+        (finding, plan.edits, plan.edited.worth)
+        for finding, plan in planned
+        if plan.edits and plan.edited and all(keeper.path in holders for keeper in plan.edited.keepers)
+    ]
+    left = size - sum(finding.bytes_per_run * worth for finding, _, worth in done)
+    is_open = any(finding._resources and not plan.edits for finding, plan in planned)
+    if (
+        not done
+        or len(done) < sum(bool(plan.edits) for _, plan in planned)
+        or is_open
+        or left > limits.FIX_LEAVES * size
+    ):
+        return None
+    return edited(target.lines, (edit for _, edits, _ in done for edit in edits))

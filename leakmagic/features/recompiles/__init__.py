@@ -1,0 +1,1 @@
+"""Functions that a library compiles again and again."""

@@ -1,0 +1,1 @@
+"""`%leakwhy`: what holds the memory now, and the statements that free it."""

@@ -1,0 +1,1 @@
+"""Growth in child processes."""

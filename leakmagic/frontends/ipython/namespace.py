@@ -1,0 +1,134 @@
+"""The places where a kernel keeps things, by the names that its user knows, and the statements that empty them."""
+
+import gc
+import keyword
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from types import ModuleType, TracebackType
+from typing import Any, NamedTuple
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from leakmagic.features.why.shares import Releases
+from leakmagic.heap.roots import RESULT_NAME, Root, Tier
+from leakmagic.runtime.classes import attributes, is_a, members
+
+_DUNDER = re.compile(r"__\w+__")
+_LAST_ERROR = ("last_type", "last_value", "last_traceback", "last_exc")
+# Where IPython keeps the error that it showed, and the debugger that has looked at it.
+_SHOWN_ERROR = (("InteractiveTB", "tb"), ("InteractiveTB", "pdb"), ("SyntaxTB", "last_syntax_error"))
+
+
+class Namespace(NamedTuple):
+    """What a snapshot of a kernel starts from."""
+
+    roots: list[Root]
+    barriers: list[Any]
+    """Objects that only lead to what the roots have better names for."""
+    releases: Releases
+
+
+def read(shell: InteractiveShell) -> Namespace:
+    named, of_error = list(_variables(shell)), list(_error_roots(shell))
+    roots = [Root(name, Tier.USER, value) for name, value, _ in named] + of_error
+    statements = {name: statement for name, _, statement in named}
+    statements |= dict.fromkeys((root.name for root in of_error), _forgetting_the_error(shell))
+    imports, collector = _importing(shell, gc)
+    owners = [sys, *(getattr(shell, owner) for owner, _ in _SHOWN_ERROR)]
+    # Without its last semicolon, the collection's count would go into Out, and push the results in `_` along.
+    releases = Releases(statements, f"{imports}{collector}.collect();", list(map(id, _with_dicts(owners))))
+    tables = [*shell.all_ns_refs, shell.user_ns.get("_oh"), sys.modules]
+    results = _with_dicts([shell.last_execution_result])  # the next cell replaces it
+    return Namespace([Root("get_ipython()", Tier.SHELL, shell, is_barrier=True), *roots], tables + results, releases)
+
+
+def _with_dicts(objects: list[Any]) -> list[Any]:
+    return [*objects, *map(attributes, objects)]
+
+
+def _variables(shell: InteractiveShell) -> Iterator[tuple[str, Any, str]]:
+    """Names, their values, and the statements that let go of those."""
+    hidden, copies = shell.user_ns_hidden, dict[int, list[tuple[str, Any]]]()
+    for source, value in _copies(shell):
+        copies.setdefault(id(value), []).append((source, value))
+    variables = [
+        (name, value)
+        for name, value in list(shell.user_ns.items())
+        if type(name) is str and not is_a(value, ModuleType) and not _DUNDER.fullmatch(name)
+    ]
+    own = {name: value for name, value in variables if name not in hidden or hidden[name] is not value}
+    # `%xdel` drops every name for a value, and IPython's copies. `_` comes last, since the next result takes it.
+    spellable = sorted(filter(lambda one: _is_plain(one[0]), variables), key=lambda one: not one[0].strip("_"))
+    handles = {id(value): name for name, value in sorted(spellable, key=lambda one: one[0] not in own)[::-1]}
+
+    def everywhere(address: int) -> str:
+        return f"%xdel {handles[address]}" if address in handles else f"_held = {copies[address][0][0]}\n%xdel _held"
+
+    for name, value in own.items():
+        source = name if _is_plain(name) else f"globals()[{name!r}]"
+        yield source, value, everywhere(id(value)) if id(value) in copies else f"del {source}"
+    users = set(map(id, own.values()))
+    for address, ((source, value), *_) in copies.items():
+        if source.startswith("_oh["):
+            yield source.replace("_oh", "Out", 1), value, everywhere(address)
+        elif address not in users:
+            yield handles.get(address, source), value, everywhere(address)
+
+
+def _copies(shell: InteractiveShell) -> Iterator[tuple[str, Any]]:
+    """The results that IPython keeps, and the variables of the scripts that `%run` ran, as source."""
+    yield from ((f"_oh[{number}]", value) for number, value in list(shell.user_ns.get("_oh", {}).items()))
+    for name, value in list(shell.user_ns_hidden.items()):
+        if RESULT_NAME.fullmatch(name):
+            yield f"get_ipython().user_ns_hidden[{name!r}]", value
+    yield from ((f"get_ipython().displayhook.{name}", getattr(shell.displayhook, name)) for name in ("_", "__", "___"))
+    for at, table in enumerate(shell.all_ns_refs):
+        for name, value in [] if table is shell.user_ns or table is shell.user_ns_hidden else list(table.items()):
+            if type(name) is str and not _DUNDER.fullmatch(name) and not is_a(value, ModuleType):
+                yield f"get_ipython().all_ns_refs[{at}][{name!r}]", value
+
+
+def _is_plain(name: str) -> bool:
+    return name.isidentifier() and not keyword.iskeyword(name)
+
+
+def _importing(shell: InteractiveShell, module: ModuleType) -> tuple[str, str]:
+    """The start of a line, and the module's source on it. No variable of the user's is overwritten."""
+    name = module.__name__
+    return (f"import {name}; ", name) if shell.user_ns.get(name, module) is module else ("", f"__import__({name!r})")
+
+
+def _forgetting_the_error(shell: InteractiveShell) -> str:
+    """Clearing its frames would not do: that leaves their functions' closures, and the error's own attributes."""
+    imports, module = _importing(shell, sys)
+    last = ", ".join(f"{module}.{name}" for name in _LAST_ERROR if name in vars(sys))
+    shown = "".join(f"get_ipython().{source} = " for source, _ in _shown_errors(shell))
+    return "\n".join([f"{imports}del {last}"] * bool(last) + [f"{shown}None"] * bool(shown))
+
+
+def _shown_errors(shell: InteractiveShell) -> Iterator[tuple[str, Any]]:
+    for owner, name in _SHOWN_ERROR:
+        if (value := getattr(getattr(shell, owner), name, None)) is not None:
+            yield f"{owner}.{name}", value
+
+
+def _error_roots(shell: InteractiveShell) -> Iterator[Root]:
+    """The last error, and its frames with those of the errors that led to it. No library's path may claim them."""
+    places = [(f"sys.{name}", vars(sys).get(name)) for name in _LAST_ERROR[1:]]
+    places += ((f"get_ipython().{source}", value) for source, value in _shown_errors(shell))
+    found = {id(value): (name, value) for name, value in places[::-1] if value is not None}
+    chain = [value for _, value in found.values()]
+    seen = set(found)
+    for link in chain:
+        if type(link) is TracebackType:
+            frames = (frame for frame, _ in traceback.walk_tb(link))
+            found |= {id(frame): (f"last traceback → {frame.f_code.co_name}()", frame) for frame in frames}
+        elif is_a(link, BaseException):
+            earlier = [
+                members(BaseException)[name].__get__(link) for name in ("__traceback__", "__cause__", "__context__")
+            ]
+            chain += (one for one in earlier if id(one) not in seen)
+            seen.update(map(id, earlier))
+    return (Root(name, Tier.USER, value, is_barrier=True) for name, value in found.values())

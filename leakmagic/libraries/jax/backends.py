@@ -1,0 +1,41 @@
+"""The backends that JAX has initialised. Its public calls would initialise the others."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+from leakmagic.runtime.classes import attributes
+
+# How JAX refuses: a feature that this release or backend lacks, or an array that has no such part.
+REFUSALS = (AttributeError, RuntimeError, TypeError, ValueError)
+
+
+def names_in(module: str) -> dict[str, Any]:
+    return attributes(sys.modules.get(module))
+
+
+def _clients() -> list[Any]:
+    return list(names_in("jax._src.xla_bridge").get("_backends", {}).values())
+
+
+def device_name(device: Any) -> str:
+    """Such as `gpu:0`, which keeps it apart from torch's allocator. All CPU devices draw on the host's memory."""
+    return "cpu" if device.platform == "cpu" else f"{device.platform}:{device.id}"
+
+
+def memory() -> dict[str, tuple[int, int, int]]:
+    """Used, peak and free bytes of each accelerator whose allocator tells them."""
+    found = {}
+    for device in (device for client in _clients() if client.platform != "cpu" for device in client.local_devices()):
+        try:
+            stats = device.memory_stats()
+            used = stats["bytes_in_use"]
+            found[device_name(device)] = used, stats["peak_bytes_in_use"], stats["bytes_limit"] - used
+        except (*REFUSALS, KeyError):
+            continue
+    return found
+
+
+def programs(most: int | None = None) -> list[Hashable]:
+    """Keys for the executables that are alive, of each backend the newest first. An address alone may be reused."""
+    return [hash((id(one), one.fingerprint)) for client in _clients() for one in client.live_executables()[:most]]

@@ -1,0 +1,158 @@
+"""Our dealings with the cyclic collector: cheap collections, and a look at what they would free."""
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from leakmagic.runtime.interpreter import OLDEST, unfreeze_each
+
+# CPython 3.12 keeps a few hundred objects of its own frozen. A program that freezes has thousands.
+_FROZEN_BY_CPYTHON = 1000
+# Garbage is set aside, to be weighed, only while the process has grown by less than this in the run.
+_HOLD_LIMIT = 256 << 20
+
+
+@contextmanager
+def collector_paused() -> Iterator[list[object]]:
+    """Our own allocations must not set off the user's finalizers. Gives a list that is older than all of them."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield []
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Collector:
+    """Freezes the old heap, so that a collection costs only what the cell made.
+
+    Automatic collection stays on. During a run we only ask it to set its garbage aside.
+    """
+
+    def __init__(self) -> None:
+        self.interrupted = False
+        self._process = psutil.Process()
+        self._canary: list[object] | None = None
+        self._holding_from: int | None = None
+        self._hold_until_rss = 0
+        self._is_crowded: Callable[[], bool] | None = None
+        self._is_ours = False
+        self._callback: Any = None
+
+    def start(self, callback: Callable[..., None]) -> None:
+        """`callback` leads to `on_collection`. Whatever happens, call `close` afterwards."""
+        self._collect_once()
+        self._callback = callback
+        gc.callbacks.append(callback)
+
+    def freeze(self, except_for: Sequence[object]) -> None:
+        """What is frozen is in none of the collector's lists, so the walk needs what no name reaches left out."""
+        if gc.get_freeze_count() < _FROZEN_BY_CPYTHON:
+            self._canary = []  # so that an interrupt just after the freeze still undoes it
+            gc.freeze()
+            self._canary = [object()]
+            unfreeze_each(except_for)
+
+    def close(self) -> None:
+        with suppress(ValueError):
+            gc.callbacks.remove(self._callback)
+        self._callback = None
+        self._release()
+        self.thaw()
+
+    def thaw(self) -> bool:
+        """Let old garbage be collected again. True if it could not be until now."""
+        canary, self._canary = self._canary, None
+        if canary is None:
+            return False
+        # If the canary is frozen too, the cell called gc.freeze(), and undoing ours would undo its own.
+        if not canary or gc.get_referrers(canary[0]):
+            gc.unfreeze()
+        return True
+
+    def hold_garbage(self, is_crowded: Callable[[], bool] | None = None) -> None:
+        """Call before a run. It ends early once `is_crowded`. A program that debugs the collector is left to it."""
+        if not gc.get_debug():
+            self._is_crowded = is_crowded
+            self._hold_until_rss = self._process.memory_info().rss + _HOLD_LIMIT
+            self._holding_from = len(gc.garbage)
+            gc.set_debug(gc.DEBUG_SAVEALL)
+
+    def take_garbage(self) -> list[Any]:
+        """What the run left for the collector. It is freed by the next `collect` after the list is dropped."""
+        if self._holding_from is None:
+            self.hold_garbage()
+        self._collect_once()
+        return self._release()
+
+    def collect(self) -> int:
+        """Returns the number of objects freed."""
+        freed = 0
+        # Freeing a cycle can drop a reference that C code held, and so expose another.
+        for _ in range(3):
+            if not (found := self._collect_once()):
+                break
+            freed += found
+        return freed
+
+    def _collect_once(self) -> int:
+        """A Stop that comes during a collection is raised in a callback or a finalizer, which would swallow it."""
+        usual_hook = sys.unraisablehook
+
+        def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+            if unraisable.exc_type is KeyboardInterrupt:
+                self.interrupted = True
+            else:
+                usual_hook(unraisable)
+
+        try:
+            self._is_ours, sys.unraisablehook = True, hook
+            found = gc.collect()
+        finally:
+            self._is_ours, sys.unraisablehook = False, usual_hook
+        if self.interrupted:
+            raise KeyboardInterrupt
+        return found
+
+    def _release(self) -> list[Any]:
+        start, self._holding_from = self._holding_from, None
+        if start is None:
+            return []
+        gc.set_debug(gc.get_debug() & ~gc.DEBUG_SAVEALL)
+        garbage = gc.garbage[start:]
+        del gc.garbage[start:]
+        return garbage
+
+    def on_collection(self, phase: str, info: dict[str, int]) -> None:
+        try:
+            if os.getpid() != self._process.pid:  # a forked worker takes no part in the check
+                self._release()
+                self.thaw()
+            elif phase == "start":
+                self._before_collection(info["generation"])
+            elif not self._is_ours and self._holds_too_much():
+                self._release()
+        except KeyboardInterrupt:  # the collector would swallow it
+            self.interrupted = True
+
+    def _holds_too_much(self) -> bool:
+        start = self._holding_from  # read once: the check may end the hold while another thread collects
+        holds = start is not None and len(gc.garbage) > start
+        return holds and self._process.memory_info().rss > self._hold_until_rss
+
+    def _before_collection(self, generation: int) -> None:
+        if self._is_ours:
+            return
+        is_automatic = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
+        if not is_automatic:
+            self._release()  # the cell wants its memory back now
+        elif self._holding_from is not None and self._is_crowded and self._is_crowded():
+            self._release()  # not afterwards: what a collection sets aside is older then, and waits for a rarer one
+        if generation == OLDEST:
+            self.thaw()

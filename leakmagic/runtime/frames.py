@@ -1,0 +1,92 @@
+"""Running functions, and their variables."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from leakmagic.runtime.interpreter import local_variables
+from leakmagic.runtime.origin import is_our_code
+
+
+class Running(NamedTuple):
+    """A frame that is not ours."""
+
+    frame: FrameType
+    is_in_our_callback: bool
+    """Python may have called us for it, as a trace or profile function."""
+
+    @property
+    def is_function(self) -> bool:
+        return bool(self.frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def _stack(frame: FrameType | None) -> list[Running]:
+    """Innermost first. Our own frames are left out: one that held itself would never be freed."""
+    stack: list[Running] = []
+    ours: CodeType | None = None
+    while frame is not None:
+        if is_our_code(frame.f_code):
+            ours = frame.f_code
+        else:
+            stack.append(Running(frame, ours is not None and _may_be_a_callback(ours)))
+            ours = None
+        frame = frame.f_back
+    return stack
+
+
+def _may_be_a_callback(code: CodeType) -> bool:
+    return code.co_argcount >= 3 or bool(code.co_flags & inspect.CO_VARARGS)
+
+
+def own_stack() -> list[Running]:
+    return _stack(sys._getframe(1))
+
+
+def running_offsets() -> dict[CodeType, int]:
+    """The instruction that each function on this thread is at, in its outermost call."""
+    return {one.frame.f_code: one.frame.f_lasti for one in own_stack()}
+
+
+def running_stacks() -> Iterator[tuple[int, list[Running]]]:
+    """With each thread's identifier."""
+    tops = sys._current_frames()
+    while tops:
+        yield next(reversed(tops)), _stack(tops.popitem()[1])
+
+
+def variables_along(stack: Sequence[Running]) -> list[list[tuple[str, Any]]]:
+    """Of each frame; none for a module's. Before 3.13 this also drops the copies of them that tracing has left."""
+    found: list[list[tuple[str, Any]]] = [[]]
+    for one in stack:
+        is_observed = one.is_in_our_callback or one.frame.f_trace is not None
+        is_observed = is_observed or any(value is one.frame for _, value in found[-1])
+        found.append(local_variables(one.frame, is_observed) if one.is_function else [])
+    return found[1:]
+
+
+class Locals:
+    """The variables of a function while the thread that asks is running it. It holds none of them."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+
+    def get(self, name: str) -> Any:
+        """In its outermost call; None if there is none."""
+        frame, found = sys._getframe(1), None
+        while (caller := frame.f_back) is not None:
+            if caller.f_code is self._code:
+                found = caller, frame.f_code
+            frame = caller
+        if found is None:
+            return None
+        frame, callee = found
+        is_hooked = is_our_code(callee) or sys.gettrace() is not None or sys.getprofile() is not None
+        is_observed = frame.f_trace is not None or (is_hooked and _may_be_a_callback(callee))
+        return dict(local_variables(frame, is_observed)).get(name)
+
+
+def module_name(frame: FrameType) -> str:
+    name = dict.get(frame.f_globals, "__name__")
+    return name if type(name) is str else ""

@@ -1,0 +1,304 @@
+"""Other mallocs, preloaded; and the counters of macOS and Windows, against stand-ins."""
+
+import ctypes
+import ctypes.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from support import run_script
+
+import leakmagic
+from leakmagic.counters import allocators, headroom, malloc, private
+from leakmagic.counters.allocators.darwin import Darwin
+from leakmagic.counters.allocators.glibc import Counts, Glibc, OldGlibc, unwrapped
+from leakmagic.counters.resident import Resident
+from leakmagic.detect.ledger import Quality
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="preloads, and stands in for other systems")
+MB, GIB = 10**6, 1 << 30
+
+STEPS = """
+import ctypes, itertools, json, mmap, tempfile, numpy, leakmagic
+libc = ctypes.CDLL(None)
+libc.malloc.restype = libc.mmap.restype = ctypes.c_void_p
+libc.free.argtypes = [ctypes.c_void_p]
+def take(size):
+    block = libc.malloc(size)
+    ctypes.memset(block, 1, size)
+    return block
+def map_pages(size):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    ctypes.memset(libc.mmap(None, ctypes.c_size_t(size), 3, flags, -1, ctypes.c_long(0)), 1, size)
+def filler(rows):
+    numbers = itertools.count()
+    return lambda: rows[next(numbers)].fill(1)
+def memmap():
+    file = tempfile.TemporaryFile(dir="/var/tmp")  # /tmp may be a tmpfs, whose files are memory
+    return numpy.memmap(file, numpy.uint8, "w+", shape=(14, 4_000_000))
+kept = []
+def show(**steps):
+    def describe(step, runs):
+        report = leakmagic.check(step, runs=runs)
+        return report.verdict, {one.path: one.bytes_per_run for one in report.findings}, str(report)
+    print(json.dumps({name: describe(*step) for name, step in steps.items()}))
+"""
+
+OLD_GLIBC = """
+from leakmagic.counters import allocators
+allocators._KINDS = (allocators.OldGlibc,)
+allocators.current.cache_clear()
+"""
+
+MACOS = """
+#include <stddef.h>
+#include <stdint.h>
+static size_t used = (size_t)5 << 32;
+void *malloc(size_t size) { used += size; return (void *)size; }
+void free(void *block) { used -= (size_t)block; }
+typedef struct { unsigned blocks_in_use; size_t size_in_use, max_size_in_use, size_allocated; } statistics;
+void malloc_zone_statistics(void *zone, statistics *out) { if (!zone) *out = (statistics){~0u, used, 1, 2 * used}; }
+typedef struct {
+    uint8_t uuid[16];
+    uint64_t user, system, idle_wakeups, interrupt_wakeups, pageins, wired, resident, phys_footprint, start, exit;
+} usage;
+int proc_pid_rusage(int pid, int flavor, usage *out) {
+    *out = (usage){.resident = 3 * used, .phys_footprint = used + pid};
+    return flavor ? -1 : 0;
+}
+"""
+
+
+def needed(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found
+
+
+def preloading(name):
+    return {"LD_PRELOAD": needed(ctypes.util.find_library(name), f"lib{name}")}
+
+
+def checked(folder, source, **environment):
+    """The verdicts, the findings' bytes and the texts, each by the step's name."""
+    results = json.loads(run_script(folder, STEPS + source, **environment))
+    return ({name: result[part] for name, result in results.items()} for part in range(3))
+
+
+@pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal", "old glibc"])
+def test_mallocs_own_count_finds_a_small_leak_and_no_other(tmp_path, name):
+    source = """show(
+        lost=(lambda: take(300_000), 12),
+        lost_in_pieces=(lambda: [take(1000) for _ in range(300)], 12),
+        mapped=(lambda: map_pages(5_000_000), 12),
+        kept=(lambda: kept.append(numpy.ones(263_000, numpy.uint8)), 12),  # just above a size class
+        freed=(lambda: [libc.free(block) for block in [take(size) for size in range(100, 30_000, 100)]], 12),
+        memmap=(filler(memmap()), 12),
+        old_array=(filler(numpy.zeros((14, 4_000_000), numpy.uint8)), 12),
+    )"""
+    prelude, environment = (OLD_GLIBC, {}) if name == "old glibc" else ("", preloading(name))
+
+    verdicts, findings, texts = checked(tmp_path, prelude + source, **environment)
+
+    assert list(verdicts.values()) == 4 * ["leak"] + 3 * ["clean"], texts
+    assert findings["lost"] == {"": pytest.approx(300_000, rel=0.1)}
+    assert findings["lost_in_pieces"] == {"": pytest.approx(300_000, rel=0.1)}
+    assert findings["mapped"] == {"": pytest.approx(5 * MB, rel=0.1)}
+    assert findings["kept"] == {"kept[-1]": pytest.approx(263_000, rel=0.01)}
+    assert "made by line" in texts["lost"]
+    assert "coarse" not in texts["freed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        (None, "measure()"),
+        (None, "pool.submit(measure).result()"),
+        (None, "libc.malloc(ctypes.c_size_t(1 << 50)) or measure()"),
+        ("jemalloc", "measure()"),
+        ("tcmalloc_minimal", "measure()"),
+    ],
+)
+def test_peak_in_pages_that_malloc_held_free_is_seen(tmp_path, name, call):
+    source = f"""
+import sys
+from concurrent.futures import ThreadPoolExecutor
+sys.modules["memray"] = None
+libc.prctl(41, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # no huge pages
+from leakmagic.features.peak import marks
+marks._SAMPLE_SECONDS = 1000  # too brief for a sample
+def measure():
+    libc.free(take(30_000_000))  # glibc now keeps twice that
+    holes = [take(3_000_000) for _ in range(6)]
+    for block in holes[::2]: libc.free(block)
+    for size in (2_000_000, 7_000_000):
+        print(leakmagic.check(lambda: len(b"x" * size), runs=3, peak=True).peak.bytes)
+pool = ThreadPoolExecutor(1)
+pool.submit(int).result()
+{call}
+"""
+
+    heights = run_script(tmp_path, STEPS + source, **(preloading(name) if name else {}))
+
+    assert list(map(int, heights.split())) == pytest.approx([2 * MB, 7 * MB], abs=MB)
+
+
+@pytest.mark.skipif(not isinstance(allocators.current(), Glibc), reason="needs glibc's malloc")
+def test_trim_in_a_thread_leaves_its_blocks_and_the_threshold_for_mmap(tmp_path):
+    source = """
+import random
+from concurrent.futures import ThreadPoolExecutor
+from leakmagic.counters import allocators
+glibc = allocators.current()
+def is_mapped(size):
+    before = glibc._info().hblks
+    libc.malloc(size)
+    return glibc._info().hblks > before
+def trim():
+    random.seed(0)
+    blocks = [b"x" * random.randrange(1000, 120_000) for _ in range(2000)]
+    blocks = [block for at, block in enumerate(blocks) if at % 100 < 10]
+    used, footprint = glibc.in_use(), glibc.footprint()
+    for _ in range(200): glibc.trim()
+    are_whole = all(block.count(b"x") == len(block) for block in blocks)
+    return are_whole, glibc.in_use() - used, glibc.footprint() - footprint, is_mapped(15_000_000)
+print(json.dumps(ThreadPoolExecutor(1).submit(trim).result()))
+"""
+
+    are_whole, used, footprint, is_mapped = json.loads(run_script(tmp_path, STEPS + source))
+
+    assert (are_whole, is_mapped) == (True, True)
+    assert abs(used) < 20_000
+    assert footprint < 10 * MB
+
+
+def test_jemallocs_count_is_fresh_and_leaves_out_every_threads_cache(tmp_path):
+    source = """
+from concurrent.futures import ThreadPoolExecutor
+from leakmagic.counters import malloc
+pool = ThreadPoolExecutor(1)
+def churn():
+    for block in [take(size) for size in range(1000, 30_000, 50)]: libc.free(block)
+pool.submit(churn).result()  # the thread takes what it needs for itself
+levels = []
+for action in (int, lambda: pool.submit(churn).result(), lambda: take(8192)):
+    action()
+    levels.append(malloc.rough_bytes())
+print(*numpy.diff(levels))
+"""
+
+    cached, taken = map(int, run_script(tmp_path, STEPS + source, **preloading("jemalloc")).split())
+
+    assert abs(cached) < 20_000
+    assert taken == pytest.approx(8192, abs=2000)
+
+
+def test_resident_set_alone_claims_only_what_it_shows(tmp_path):
+    source = """show(
+        brief=(lambda: take(2_000_000), 12),
+        lost=(lambda: take(2_000_000), 50),
+        few_pages=(lambda: take(20_000), 24),
+        freed=(lambda: libc.free(take(2_000_000)), 24),
+        memmap=(filler(memmap()), 12),
+        old_array=(filler(numpy.zeros((14, 4_000_000), numpy.uint8)), 12),
+        kept=(lambda: kept.append(numpy.ones(250_000)), 12),
+    )"""
+
+    verdicts, findings, texts = checked(tmp_path, source, **preloading("mimalloc"))
+
+    assert list(verdicts.values()) == ["inconclusive", "leak", *4 * ["clean"], "leak"], texts
+    assert "too little to tell a leak from its allocator; try more runs, with runs=48" in texts["brief"]
+    assert findings["lost"] == {"": pytest.approx(2 * MB, rel=0.25)}
+    assert findings["kept"] == {"kept[-1]": pytest.approx(2 * MB, rel=0.01)}
+    assert "native growth from 1.5 MB per run" in texts["few_pages"]
+    assert "resident set, which is coarse" in texts["few_pages"]
+
+
+def test_old_mallinfo_is_right_past_its_wraps():
+    library = ctypes.PyDLL(None)
+    if not isinstance(allocators.find(library), Glibc) or not hasattr(library, "mallinfo2"):
+        pytest.skip("needs glibc's malloc, from 2.33")
+    old, new = OldGlibc(library), Glibc(library)
+    start, blocks, errors = old.in_use() - new.in_use(), [], []
+
+    for count in (1, 1, 1, 1, 1, 3, 4, 9):
+        blocks += [library.malloc(GIB) for _ in range(count)]  # never touched
+        errors.append(old.in_use() - new.in_use() - start)
+    for block in blocks:
+        library.free(block)
+    errors.append(old.in_use() - new.in_use() - start)
+
+    assert all(blocks)
+    assert max(map(abs, errors)) < 10 * MB
+
+
+@pytest.mark.parametrize(
+    ("taken", "mapped"),
+    [(MB, MB), (-MB, 0), (3 * GIB, 3 * GIB + MB), (-9 * GIB, -9 * GIB), (MB, 7 * GIB), (0, 8 * GIB)],
+)
+def test_mappings_tell_how_often_a_count_has_wrapped(taken, mapped):
+    last = Counts(12 * GIB - 100, 50, 20 * GIB)
+
+    now = unwrapped(last, Counts((last.footprint + taken) % (4 * GIB), 70 - 4 * GIB, last.mapped + mapped))
+
+    assert now == (last.footprint + taken, 70, last.mapped + mapped)
+
+
+@pytest.fixture
+def macos(tmp_path):
+    command = [needed(shutil.which("cc"), "a compiler"), "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "system.so"]
+    subprocess.run(command, input=MACOS, text=True, check=True)
+    return ctypes.PyDLL(str(tmp_path / "system.so"))
+
+
+def test_macos_counts_are_read_from_their_structures(macos):
+    allocator = allocators.find(macos)
+    macos.malloc(300_000)
+    used = (5 << 32) + 300_000
+
+    assert isinstance(allocator, Darwin)
+    assert (allocator.in_use(), allocator.footprint()) == (used, 2 * used)
+    assert private.physical_footprint(macos) == used + os.getpid()
+
+
+def system(monkeypatch, platform, **memory):
+    """One whose malloc keeps no count, and of which psutil tells these figures."""
+    monkeypatch.setattr(allocators, "current", lambda: None)
+    monkeypatch.setattr(private, "sizes", dict)
+    for module in (private, headroom):
+        monkeypatch.setattr(module, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(**memory))
+
+
+@pytest.mark.parametrize("peak", ["peak_wset", "peak_rss"])
+def test_windows_counts_private_bytes_whether_or_not_they_are_filled(monkeypatch, peak):
+    system(monkeypatch, "win32", rss=900 * MB, vms=200 * MB, **{peak: 950 * MB})
+    resident, filled = Resident(), ctypes.create_string_buffer(b"x" * MB)
+    resident.old_buffers = {(ctypes.addressof(filled), MB)}
+
+    assert (malloc.quality(), malloc.rough_bytes(), resident.read()) == (Quality.COMMITTED, 200 * MB, 200 * MB)
+    assert headroom._host_pool(1) == (200 * MB, 950 * MB, 1, 700 * MB)
+
+
+@pytest.mark.parametrize(
+    ("shared", "quality", "size"), [(700 * MB, Quality.RESIDENT, 200 * MB), (0, Quality.NONE, None)]
+)
+def test_resident_set_is_used_only_if_files_can_be_left_out(monkeypatch, shared, quality, size):
+    system(monkeypatch, "linux", rss=900 * MB, shared=shared)
+
+    assert (malloc.quality(), private.private_bytes()) == (quality, size)
+
+
+def test_report_says_when_native_memory_was_not_measured(monkeypatch):
+    monkeypatch.setattr(private, "private_bytes", lambda: None)
+    with_count = str(leakmagic.check(lambda: None, runs=6))
+    monkeypatch.setattr(allocators, "current", lambda: None)
+    without = str(leakmagic.check(lambda: None, runs=6))
+
+    assert "but memory outside malloc was not measured" in with_count
+    assert "but native growth was not measured" in without

@@ -1,0 +1,215 @@
+"""Counters and explained bytes as plain numbers."""
+
+import numpy as np
+import pytest
+
+from leakmagic.counters.sources import Counters
+from leakmagic.detect.growth import Growth, Limit, Place, Source
+from leakmagic.detect.ledger import BLOCKS, GROSS, MALLOC, RESIDENT, Ledger, Quality, balance
+from leakmagic.detect.signatures import Explained
+from leakmagic.detect.thresholds import SENSITIVITY_MARGIN
+from leakmagic.detect.trend import Shape, Trend
+from leakmagic.detect.verdict import Assessment, garbage_growth, limited
+
+pytestmark = pytest.mark.fast
+DEVICE = Source("device", "cuda:0 allocator", "cuda:0")
+MB = 10**6
+
+
+def nothing(run):
+    return 0
+
+
+def balanced(counters, runs=40, data=nothing, objects=nothing, tensors=nothing, **facts):
+    snapshots = sorted({0, 2, 5, runs // 2, runs})
+    data, objects, tensors, zeros = (np.array(list(map(one, snapshots))) for one in (data, objects, tensors, nothing))
+    explained = Explained(snapshots, data, zeros, objects, {"cuda:0": (tensors, zeros)})
+    readings = {source: [(run, 9 * MB + read(run)) for run in range(runs + 1)] for source, read in counters.items()}
+    return balance(Ledger(readings, **facts), explained)
+
+
+def rates(result):
+    return [(one.shape, round(one.bytes_per_run)) for one in result.growths if one.shape]
+
+
+def remainder(source, counted, **facts):
+    return rates(balanced({source: counted}, **facts))
+
+
+def coarse(counted, ours=nothing, quality=Quality.RESIDENT, **facts):
+    return balanced({MALLOC: lambda run: counted(run) - ours(run), GROSS: counted}, quality=quality, **facts)
+
+
+@pytest.mark.parametrize(
+    ("source", "counted", "explained", "expected"),
+    [
+        (MALLOC, lambda run: 50_000 * run, {}, [(Shape.GROWING, 50_000)]),
+        (MALLOC, lambda run: 50_000 * run, {"data": lambda run: 48_000 * run}, []),
+        (MALLOC, lambda run: 150_000 * run, {"data": lambda run: 100_000 * run}, [(Shape.GROWING, 50_000)]),
+        (MALLOC, nothing, {"data": lambda run: -50_000 * run}, []),
+        (MALLOC, lambda run: 1000 * run, {}, []),
+        (MALLOC, lambda run: 300_000 * (run > 9), {}, []),
+        (MALLOC, lambda run: 200_000 * min(run, 20), {}, [(Shape.PLATEAU, 200_000)]),
+        (BLOCKS, lambda run: 2000 * run, {}, [(Shape.GROWING, 64_000)]),
+        (BLOCKS, lambda run: 2000 * run, {"objects": lambda run: 900 * run}, []),
+        (DEVICE, lambda run: 2**20 * run, {}, [(Shape.GROWING, 2**20)]),
+        (DEVICE, lambda run: 2**20 * run, {"tensors": lambda run: (2**20 - 100) * run}, []),
+        (RESIDENT, lambda run: 2 * MB * run, {}, [(Shape.GROWING, 2 * MB)]),
+        (RESIDENT, lambda run: 8 * MB * (run > 9), {}, []),
+    ],
+)
+def test_remainder_is_what_the_snapshots_do_not_explain(source, counted, explained, expected):
+    assert remainder(source, counted, **explained) == expected
+
+
+def test_resident_memory_that_grew_and_stopped_is_a_plateau():
+    assert remainder(RESIDENT, lambda run: 4 * MB * min(run, 100), runs=300) == [(Shape.PLATEAU, 4 * MB)]
+
+
+def test_creeping_after_a_plateau_does_not_lower_the_pace_of_its_climb():
+    found = remainder(RESIDENT, lambda run: 4 * MB * min(run, 100) + 4096 * (run // 50), runs=300)
+
+    assert found == [(Shape.PLATEAU, pytest.approx(4 * MB, rel=0.01))]
+
+
+@pytest.mark.parametrize(
+    ("quality", "counted", "expected"),
+    [
+        (Quality.ROUNDED, 125_000, []),
+        (Quality.EXACT, 125_000, [(Shape.GROWING, 25_000)]),
+        (Quality.ROUNDED, 200_000, [(Shape.GROWING, 100_000)]),
+    ],
+)
+def test_size_classes_are_allowed_for(quality, counted, expected):
+    assert remainder(MALLOC, lambda run: counted * run, data=lambda run: 100_000 * run, quality=quality) == expected
+
+
+@pytest.mark.parametrize("quality", [Quality.RESIDENT, Quality.COMMITTED])
+@pytest.mark.parametrize(
+    ("counted", "facts", "expected"),
+    [
+        (lambda run: 2 * MB * run, {}, [(Shape.GROWING, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"runs": 12}, [(Shape.DOUBTFUL, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"runs": 5}, [(Shape.DOUBTFUL, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"ours": lambda run: 10 * MB * (run // 5)}, [(Shape.GROWING, 2 * MB)]),
+        (lambda run: 2 * MB * run, {"data": lambda run: 1_500_000 * run}, []),
+        (lambda run: 40_960 * run, {}, []),
+        (lambda run: 8 * MB * (run > 5), {"runs": 12}, []),
+        (lambda run: 90 * MB * (run > 2), {"ours": lambda run: 90 * MB * (run > 2)}, []),
+    ],
+)
+def test_pages_support_only_a_large_leak_and_no_clean_verdict_while_they_rise(quality, counted, facts, expected):
+    assert rates(coarse(counted, quality=quality, **facts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("quality", "runs", "is_settled"),
+    [(Quality.RESIDENT, 5, False), (Quality.RESIDENT, 16, True), (Quality.COMMITTED, 5, True)],
+)
+def test_quiet_resident_set_settles_a_check_only_after_many_runs(quality, runs, is_settled):
+    assert Assessment(coarse(nothing, quality=quality, runs=runs).growths).is_settled is is_settled
+
+
+@pytest.mark.parametrize("runs", [5, 8, 12, 20, 58])
+def test_pages_that_rise_as_fast_as_a_quiet_check_claims_are_not_clean(runs):
+    claim = round(SENSITIVITY_MARGIN * coarse(nothing, runs=runs).floors[MALLOC])
+
+    assert claim < 2 * MB
+    assert Assessment(coarse(lambda run: claim * run, runs=runs).growths).judge()[0] in ("leak", "inconclusive")
+
+
+def test_count_that_includes_mapped_files_supports_nothing():
+    result = coarse(lambda run: 8 * MB * run, quality=Quality.NONE)
+
+    assert (result.growths, result.floors) == ([], {})
+
+
+def test_device_memory_that_is_charged_to_the_process_counts_once():
+    def rising(run):
+        return 4 * MB * run
+
+    committed = balanced({MALLOC: rising, GROSS: rising, DEVICE: rising}, quality=Quality.COMMITTED)
+    unified = balanced({MALLOC: nothing, RESIDENT: rising, DEVICE: rising})
+
+    assert [one.source for result in (committed, unified) for one in result.growths if one.shape] == [DEVICE, DEVICE]
+
+
+@pytest.mark.parametrize("phase", [0, 20, 45])
+def test_native_growth_at_a_period_is_found(phase):
+    assert remainder(MALLOC, lambda run: 500_000 * ((run + phase) // 50), runs=200) == [(Shape.GROWING, 10_000)]
+
+
+@pytest.mark.parametrize(("step_at", "shape"), [(10, Shape.PLATEAU), (38, Shape.DOUBTFUL)])
+def test_large_step_is_bounded_only_once_a_plateau_has_followed(step_at, shape):
+    assert [found for found, _ in remainder(MALLOC, lambda run: 50 * MB * (run >= step_at))] == [shape]
+
+
+@pytest.mark.parametrize(("released", "expected"), [(2 * MB, []), (100_000, [(Shape.GROWING, 50_000)])])
+def test_growth_that_goes_with_the_frozen_garbage_is_none(released, expected):
+    assert remainder(MALLOC, lambda run: 50_000 * run, released={MALLOC: released}) == expected
+
+
+@pytest.mark.parametrize(("falls", "shape"), [(1_500_000, Shape.DOUBTFUL), (100_000, Shape.GROWING)])
+def test_growth_is_in_doubt_if_most_of_it_went_during_our_own_work(falls, shape):
+    assert remainder(MALLOC, lambda run: 50_000 * run, unseen_falls={MALLOC: falls}) == [(shape, 50_000)]
+
+
+def test_pages_are_judged_with_our_own_work_so_no_fall_is_unseen():
+    assert rates(coarse(lambda run: 2 * MB * run, unseen_falls={MALLOC: 70 * MB})) == [(Shape.GROWING, 2 * MB)]
+
+
+@pytest.mark.parametrize(("is_drained", "shape"), [(True, Shape.DOUBTFUL), (False, Shape.GROWING)])
+def test_backlog_that_another_thread_drains_during_each_snapshot_is_not_called_a_leak(is_drained, shape):
+    counters, backlog = Counters(), []
+    for run in range(15):
+        backlog += map(float, range(20_000))
+        counters.record_memory(run, with_children=False)
+        counters.exclude_since_last_reading(symmetric=False)
+        if is_drained:
+            backlog.clear()
+        counters.exclude_since_last_reading(symmetric=True)
+    ledger = Ledger({BLOCKS: counters.readings()[BLOCKS]}, unseen_falls=counters.unseen_falls)
+
+    (growth,) = balance(ledger, Explained([0, 14], *np.zeros((3, 2)), {})).growths
+
+    assert (growth.shape, growth.count) == (shape, pytest.approx(20_000, rel=0.05))
+
+
+def test_flight_recorder_is_allowed_for():
+    assert remainder(MALLOC, lambda run: 2000 * run, runs=200, is_distributed=True) == []
+    assert remainder(MALLOC, lambda run: 2000 * run, runs=200) == [(Shape.GROWING, 2000)]
+
+
+def growth(shape, place=Place.NAMED):
+    return Growth(place, Trend(shape), [(0, 0), (5, 4_500_000)], {"cpu": 900_000}, count=1)
+
+
+@pytest.mark.parametrize(
+    ("growths", "verdict"),
+    [
+        ([], "clean"),
+        ([growth(Shape.FLAT)], "clean"),
+        ([growth(Shape.SAWTOOTH)], "bounded"),
+        ([growth(Shape.PLATEAU), growth(Shape.PLATEAU, Place.GARBAGE)], "cycle"),
+        ([growth(Shape.DOUBTFUL), growth(Shape.PLATEAU, Place.GARBAGE)], "inconclusive"),
+        ([growth(Shape.DOUBTFUL), growth(Shape.GROWING, Place.NATIVE)], "leak"),
+    ],
+)
+def test_verdict(growths, verdict):
+    assert Assessment(growths).judge()[0] == verdict
+
+
+@pytest.mark.parametrize(("entries", "shape"), [(1000, Shape.PLATEAU), (10**9, Shape.GROWING)])
+def test_limit_counts_only_if_the_memory_lasts_for_it(entries, shape):
+    found = limited(growth(Shape.GROWING), Limit("entries", entries), free=16 * 10**9)
+
+    assert (found.shape, found.limit.size) == (shape, 900_000 * entries)
+
+
+@pytest.mark.parametrize(
+    ("freed", "expected"), [([0, 1, 1, 1, 1], [90_000]), ([1, 0, 0, 1, 0], [45_000]), ([0, 1, 0, 0, 0], [])]
+)
+def test_garbage_counts_by_its_average_and_not_if_it_came_once(freed, expected):
+    found = garbage_growth([(run, 95_000 * much) for run, much in enumerate(freed, 1)], {"cpu": 90_000}, 3)
+
+    assert [one.bytes_per_run for one in found] == expected
