@@ -33,6 +33,8 @@ _MOST_PATHS, _LONGEST_PATH, _MOST_CONTAINERS = 8, 40, 100_000
 IN_PYTHON = (Place.NAMED, Place.UNNAMED, Place.GARBAGE)
 _MUTABLE = (Family.LIST, Family.DEQUE, Family.DICT, Family.SET, Family.C_CONTAINER)
 _DWARFS = 100
+# A line is the only one that stores if it adds this share of a container's new entries.
+_SOLE_SHARE = 0.91
 _NOISY_RUNS, _COLLECTIONS = 5, 4
 
 
@@ -63,9 +65,7 @@ class Blamed:
         depths = [one.replaced for one in self.probes if isinstance(one, BindingProbe) and one.replaced is not None]
         self.replaced = min(depths, default=None)
         self.other_lines = probe.other_lines() if isinstance(probe, CounterProbe) else ()
-        is_shared = (
-            self.site and isinstance(probe, ContainerProbe) and probe.share_of(self.site) < 1 - limits.FIX_LEAVES
-        )
+        is_shared = self.site and isinstance(probe, ContainerProbe) and probe.share_of(self.site) < _SOLE_SHARE
         self.is_sole = not (is_shared or self.other_lines)
 
 

@@ -185,12 +185,7 @@ WORKER_SHARE, SPARE_WORKER_SECONDS = 0.004, 0.6
 SAMPLE_ERROR = 4
 """So many objects of a sample may be found copied, or be missed, by chance."""
 
-# Fixes
-
-FIX_FREES = 0.5
-"""An action that frees less of its finding is not the fix."""
-FIX_LEAVES = 0.09
-"""One that leaves no more than this ends the leak. It is under a tenth, since small sizes are estimates."""
+# The peak
 
 PEAK_RUNS, MOST_PEAK_RUNS = 2, 4
 """One run shows where the peak is, and the next is stopped there. It takes more if the peak moves."""

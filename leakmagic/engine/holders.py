@@ -11,8 +11,8 @@ from leakmagic.detect.ignore import matches
 from leakmagic.detect.trend import Shape
 from leakmagic.detect.verdict import limited
 from leakmagic.engine.outcome import Outcome
+from leakmagic.explain.axis import Sizes, shapes_in
 from leakmagic.explain.named import locate
-from leakmagic.features.fixes.axis import Sizes, shapes_in
 from leakmagic.features.recompiles.findings import Recompilation
 from leakmagic.heap.graph import Integers
 from leakmagic.heap.limits import limit_by_type

@@ -15,12 +15,12 @@ from leakmagic.detect.growth import Growth, Place
 from leakmagic.detect.signatures import merged
 from leakmagic.detect.trend import Shape
 from leakmagic.explain.advice import FUTURES, Case, advise
+from leakmagic.explain.axis import Sizes
 from leakmagic.explain.causes import Cause, are_siblings, join, takes_threads
 from leakmagic.explain.facts import NAMED, Facts
 from leakmagic.explain.named import describe_holder, locate
 from leakmagic.explain.native import describe_counter, line_graph, note_traced, trace_remarks, traced_with
 from leakmagic.explain.unnamed import describe_unnamed
-from leakmagic.features.fixes.axis import Sizes
 from leakmagic.features.fixes.fix import Fix, spell_fixes
 from leakmagic.features.fixes.plan import Plan, Planner
 from leakmagic.heap.graph import Integers

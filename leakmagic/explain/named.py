@@ -8,10 +8,10 @@ import numpy as np
 
 from leakmagic.blame.lines import Blamed
 from leakmagic.detect.growth import Growth
+from leakmagic.explain.axis import Sizes, grown_axis
 from leakmagic.explain.drawing import Drawing, Stop
 from leakmagic.explain.facts import Facts, Manner
 from leakmagic.explain.tree import Branch, Tree, spine
-from leakmagic.features.fixes.axis import Sizes, grown_axis
 from leakmagic.features.fixes.parts import lighter_parts
 from leakmagic.heap.graph import Integers
 from leakmagic.heap.kinds import Family

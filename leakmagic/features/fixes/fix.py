@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from leakmagic.detect import thresholds as limits
+from leakmagic.features.fixes.thresholds import FIX_FREES, FIX_LEAVES
 from leakmagic.units import spell_bytes
 
 
@@ -36,14 +36,14 @@ def spell_fixes(fixes: Sequence[Fix], size: int) -> str:
     if first.share is None or not size:
         return first.text
     amount = f"{spell_bytes(first.share * size)} of the {spell_bytes(size)}"
-    if first.likely >= limits.FIX_LEAVES:
+    if first.likely >= FIX_LEAVES:
         amount += f", and likely the {spell_bytes(first.likely * size)} that C or C++ holds"
     text = f"{first.text}; {_spell_keepers(first.keepers)}: together that" if first.keepers else f"{first.text}, which"
-    if first.worth < limits.FIX_FREES:
+    if first.worth < FIX_FREES:
         return f"{text} frees only {amount}; other references or cycles hold the rest"
     lesser = (
         f"; or {one.text}, which frees {spell_bytes(one.worth * size)}"
-        if one.worth >= limits.FIX_FREES
+        if one.worth >= FIX_FREES
         else f"; it is not enough to {one.text}, which frees only {spell_bytes(one.worth * size)}"
         for one in others
     )

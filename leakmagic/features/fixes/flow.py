@@ -6,31 +6,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
 
+from leakmagic.explain.mentions import CALLED_UNNAMED, GRADIENT, mentions, nested_codes
 from leakmagic.features.fixes.syntax import Place, Source, callee, overlap, own_nodes, place_of
 from leakmagic.heap.variables import Function
 
-GRADIENT = re.compile(r"(.*_)?backward|grad|autograd|vjp|jacobian|hessian|minimize|fit")
 _WORD = re.compile(r"\w+")
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-CALLED_UNNAMED = ("__call__", "forward")
 # What these give has no graph.
 _ENDS = ("len", "float", "int", "print", "item", "tolist", "detach", "numpy")
 _ARITHMETIC = ("sum", "min", "max", "abs")
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _codes_in(constant)
-
-
-def mentions(code: CodeType) -> set[str]:
-    return {name for one in _codes_in(code) for name in (*one.co_names, *one.co_freevars)}
-
-
 def _loads(code: CodeType, name: str, is_attribute: bool) -> bool:
-    instructions = (instruction for one in _codes_in(code) for instruction in dis.get_instructions(one))
+    instructions = (instruction for one in nested_codes(code) for instruction in dis.get_instructions(one))
     loads = (one.opname for one in instructions if one.opname.startswith("LOAD_") and one.argval == name)
     return any(load in (("LOAD_ATTR", "LOAD_METHOD") if is_attribute else _VARIABLE_LOADS) for load in loads)
 

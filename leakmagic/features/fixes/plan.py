@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leakmagic.blame.source import Site, Spot, deeper_spot, source_line
-from leakmagic.detect import thresholds as limits
 from leakmagic.explain.advice import Advice
 from leakmagic.explain.causes import Cause, are_siblings
 from leakmagic.explain.facts import Facts
@@ -27,6 +26,7 @@ from leakmagic.features.fixes.stores import (
     written_as,
 )
 from leakmagic.features.fixes.syntax import Edit, Place, Source, edited
+from leakmagic.features.fixes.thresholds import FIX_FREES, FIX_LEAVES
 from leakmagic.features.fixes.whatif import Replacement, WhatIf
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names
@@ -137,9 +137,9 @@ class _Planning:
             for choice in dict.fromkeys(map(tuple, choices))
         ]
         done = self._partial("", [form.replacement for form in forms]) if 0 < len(forms) < len(parts) else lighter[0]
-        if lighter[0].worth >= (1 - limits.FIX_LEAVES) * whole.worth:
+        if lighter[0].worth >= (1 - FIX_LEAVES) * whole.worth:
             return Plan(lighter, edits, done)
-        return Plan([whole, lighter[0]], edits * (done.worth >= limits.FIX_FREES), done)
+        return Plan([whole, lighter[0]], edits * (done.worth >= FIX_FREES), done)
 
     # In words:
 
@@ -240,11 +240,6 @@ def fixed_cell(planned: Sequence[tuple[Finding, Plan]], size: int, target: Targe
     ]
     left = size - sum(finding.bytes_per_run * worth for finding, _, worth in done)
     is_open = any(finding._resources and not plan.edits for finding, plan in planned)
-    if (
-        not done
-        or len(done) < sum(bool(plan.edits) for _, plan in planned)
-        or is_open
-        or left > limits.FIX_LEAVES * size
-    ):
+    if not done or len(done) < sum(bool(plan.edits) for _, plan in planned) or is_open or left > FIX_LEAVES * size:
         return None
     return edited(target.lines, (edit for _, edits, _ in done for edit in edits))

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from leakmagic.features.fixes.flow import mentions
+from leakmagic.explain.mentions import mentions
 from leakmagic.features.fixes.stores import as_store
 from leakmagic.features.fixes.syntax import Edit, Source, callee, own_nodes, place_of
 from leakmagic.heap.kinds import Family

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leakmagic.detect import thresholds as limits
 from leakmagic.detect.history import BYTES, COUNT
 from leakmagic.features.fixes.fix import Keeper
+from leakmagic.features.fixes.thresholds import FIX_LEAVES
 from leakmagic.heap.graph import Integers, owners, positions
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
@@ -80,7 +80,7 @@ class WhatIf:
         for _ in range(4 * _MOST_KEEPERS):
             found = self._reach()
             freed = self._by_signature(found < 0)
-            is_enough = 1 - self._share(freed, freed) < limits.FIX_LEAVES or len(keepers) == _MOST_KEEPERS
+            is_enough = 1 - self._share(freed, freed) < FIX_LEAVES or len(keepers) == _MOST_KEEPERS
             if is_enough or not (found >= 0).any():
                 break
             missing = np.maximum(self._gained - freed, 0) / np.maximum(self._by_signature(found >= 0), 1)

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from leakmagic.blame.source import Site, Spot
-from leakmagic.features.fixes.flow import CALLED_UNNAMED, GRADIENT, mentions
+from leakmagic.explain.mentions import CALLED_UNNAMED, GRADIENT, mentions
 from leakmagic.features.peak.liveness import Liveness, is_word_in
 from leakmagic.features.peak.parts import Alive
 from leakmagic.features.peak.variables import Variable

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from types import CodeType
 
-from leakmagic.features.fixes.flow import mentions
+from leakmagic.explain.mentions import mentions
 
 _PLACES = ("FAST", "NAME", "GLOBAL", "DEREF")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
