@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from leakmagic.blame.steps import Displaced
 from leakmagic.blame.trace import Tracer
-from leakmagic.detect import thresholds as limits
 from leakmagic.engine.feature import Feature
 from leakmagic.engine.session import Session
+from leakmagic.features.peak import thresholds as limits
 from leakmagic.features.peak.heights import HeightMeter
 from leakmagic.features.peak.intervals import PeakTracer, StepPeakTracer
 from leakmagic.features.peak.study import PeakStudy

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from leakmagic import libraries
 from leakmagic.counters import malloc
-from leakmagic.detect.thresholds import PEAK_NOISE
 from leakmagic.features.peak.levels import Heights
 from leakmagic.features.peak.marks import Mark, MemrayMark, SampledMark, host_level
 from leakmagic.features.peak.pymalloc import fill_free_lists
+from leakmagic.features.peak.thresholds import PEAK_NOISE
 from leakmagic.heap.kinds import DeviceMark
 from leakmagic.units import spell_bytes
 

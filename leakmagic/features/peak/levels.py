@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leakmagic.detect import thresholds as limits
+from leakmagic.features.peak import thresholds as limits
 
 
 class Heights(NamedTuple):

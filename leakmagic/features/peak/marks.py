@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from leakmagic.counters import allocators, malloc, private
 from leakmagic.counters.sampler import Sampler
-from leakmagic.detect.thresholds import PEAK_NOISE
 from leakmagic.features.peak import pymalloc
 from leakmagic.features.peak.levels import Ascent, Reading
+from leakmagic.features.peak.thresholds import PEAK_NOISE
 
 _SAMPLE_SECONDS = 0.001
 _CLEAR_REFS, _RESET_PEAK = "/proc/self/clear_refs", b"5"

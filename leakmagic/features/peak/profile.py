@@ -6,9 +6,9 @@ from itertools import groupby
 from statistics import median
 
 from leakmagic.blame.source import Site
-from leakmagic.detect.thresholds import PEAK_NOISE
 from leakmagic.features.peak.intervals import START, Event, Interval, place_of
 from leakmagic.features.peak.levels import Heights, highest_by_device, leading_device, summit, telling
+from leakmagic.features.peak.thresholds import PEAK_NOISE
 
 MOST_STAGES = 24
 _DENSE_ROUNDS = 4

@@ -11,8 +11,8 @@ from leakmagic.blame.allocations import is_profiled
 from leakmagic.blame.lines import next_node_number
 from leakmagic.blame.source import source_line, users_spot
 from leakmagic.counters import headroom
-from leakmagic.detect import thresholds as limits
 from leakmagic.engine.session import Session
+from leakmagic.features.peak import thresholds as limits
 from leakmagic.features.peak.advice import explained, unseen
 from leakmagic.features.peak.heights import HeightMeter
 from leakmagic.features.peak.intervals import START, Event, PeakTracer, Route
