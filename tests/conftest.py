@@ -1,12 +1,29 @@
 import contextlib
 import gc
+import os
 import sys
+import tempfile
 import textwrap
 
+import instruments
 import pytest
+import report_invariants
+import simulated_clock
 from IPython.core.interactiveshell import InteractiveShell
-from support import Kernel, has_torch, without_faults
+from support import ROOT, Kernel, has_torch, without_faults
 from traitlets.config import Config
+
+
+def pytest_configure(config):
+    """Instruments this process, and every Python that it starts."""
+    descriptor, log = tempfile.mkstemp(prefix="leakmagic-violations-")
+    os.close(descriptor)
+    config.add_cleanup(lambda: os.remove(log))
+    os.environ[report_invariants.LOG_VARIABLE] = log
+    folders = [str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    os.environ["PYTEST_PLUGINS"] = "instruments"
+    instruments.install()
 
 
 def pytest_collection_modifyitems(items):
@@ -14,10 +31,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: bool(item.get_closest_marker("torch")))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    simulated_clock.reset(real=bool(item.get_closest_marker("real_clock")))
     for marker in item.iter_markers("torch"):
         if not has_torch(*marker.args):
             pytest.skip(" ".join(["needs torch", *marker.args]))
+
+
+@pytest.fixture(autouse=True)
+def _reports_keep_their_invariants():
+    yield
+    if violations := report_invariants.take_logged():
+        pytest.fail("\n".join(["A report broke an invariant:", *violations]), pytrace=False)
 
 
 @pytest.fixture

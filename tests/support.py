@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import simulated_clock
 from jupyter_client import BlockingKernelClient
 from packaging.version import Version
 
@@ -96,7 +97,7 @@ class Kernel:
             connection_file=str(folder / "kernel.json"), transport="ipc", ip=f"{self._sockets.name}/kernel"
         )
         self.client.write_connection_file()
-        print(folder, file=launcher(*imported).stdin, flush=True)
+        print("real" if simulated_clock.is_real() else "simulated", folder, file=launcher(*imported).stdin, flush=True)
         self._pid = int(launcher(*imported).stdout.readline())
         self.client.start_channels(hb=False)
         self.client.wait_for_ready(TIMEOUT)
