@@ -18,7 +18,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from leakmagic.blame.source import Site, Stack, site_of
-from leakmagic.blame.trace import Tracer
+from leakmagic.blame.trace import TOP_FRAME, Tracer
+from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 
 RUNS = 2
@@ -46,15 +47,16 @@ class Allocations:
 
     detail = "the line that allocates"
 
-    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults) -> None:
-        self._is_top, self._faults = is_top, faults
+    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults, clock: Clock) -> None:
+        self._is_top, self._faults, self._clock = is_top, faults, clock
         self._tops: list[CodeType] = []
         self._open = ExitStack()
         self.has_run = False
         self.survivors: list[Survivors] = []
 
     def tracers(self, first: Tracer | None = None) -> Iterator[Tracer]:
-        first, is_on, self.has_run = first or Tracer(self._is_top, self._faults, top_only=True), False, True
+        """Yield the two runs' tracers. The first run can serve another purpose too, under the tracer `first`."""
+        first, is_on, self.has_run = first or self._tracer(), False, True
         with self._faults.losing(self.detail):
             self._start()
             is_on = True
@@ -63,7 +65,7 @@ class Allocations:
             self._tops = list(first.top_codes.values())
             with self._faults.losing(self.detail):
                 self._end_first_run()
-            yield Tracer(self._is_top, self._faults, top_only=True)
+            yield self._tracer()
             with self._faults.losing(self.detail):
                 self._finish()
         self.close()
@@ -73,6 +75,9 @@ class Allocations:
 
     def close(self) -> None:
         self._open.close()
+
+    def _tracer(self) -> Tracer:
+        return Tracer(self._is_top, self._faults, self._clock, level=TOP_FRAME)
 
     def _start(self) -> None:
         raise NotImplementedError

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from types import CodeType
 
-from leakmagic.blame.source import Site, Spot
-from leakmagic.blame.trace import Visit
+from leakmagic.blame.source import Site, Spot, Visit
 from leakmagic.runtime.origin import is_library
 
 _STORING_CALL = re.compile("append|add|extend|insert|insort|push|put|update|set|write|register|backward")

@@ -8,11 +8,12 @@ import numpy as np
 
 from leakmagic import libraries
 from leakmagic.blame import bytecode
+from leakmagic.blame.listeners import ProbeListener, VisitListener, can_store
 from leakmagic.blame.probes import BindingProbe, ContainerProbe, CounterProbe, InstanceProbe, NodeProbe
 from leakmagic.blame.remainders import Remainders, Traced
-from leakmagic.blame.source import Site, Spot
-from leakmagic.blame.threads import ThreadsTracer
-from leakmagic.blame.trace import Tracer, Visit
+from leakmagic.blame.source import Site, Spot, Visit
+from leakmagic.blame.threads import OtherThreads
+from leakmagic.blame.trace import TOP_FRAME, Listener, Tracer
 from leakmagic.counters.sources import Counters
 from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place
@@ -87,123 +88,162 @@ def _runs(growth: Growth) -> int:
     return growth.trend.wait
 
 
+def _most_runs(growth: Growth) -> int:
+    """Return how many runs to trace at most. Irregular growth may keep us waiting longer than it has so far."""
+    is_irregular = growth.trend.wait > 1 and growth.shape > Shape.PLATEAU
+    return 2 * _runs(growth) if is_irregular else _runs(growth)
+
+
+def _counter_probe(growth: Growth, read: Callable[[], int]) -> CounterProbe:
+    """Return the probe for a counter's growth in a check that repeats."""
+    collections = _COLLECTIONS if growth.place is Place.NATIVE and _runs(growth) == 1 else 0
+    if growth.trend.wait == 1:
+        return CounterProbe(read, max(1, growth.count), _runs(growth), collections)
+    return CounterProbe(read, max(1, growth.count * growth.trend.period), 1, collections)
+
+
 class Lines:
-    """Finds the lines of one check's growths."""
+    """Finds and keeps the lines of one check's growths. `StepLines` does the tracing for a job that is followed."""
 
     def __init__(self, target: Target, counters: Counters, faults: Faults, clock: Clock) -> None:
-        self._target, self._counters, self._faults, self._clock = target, counters, faults, clock
-        self._blamed: list[Blamed] = []
+        self.target, self.faults, self.clock = target, faults, clock
+        self.blamed: list[Blamed] = []
+        self.visits: list[Visit] = []
+        self.nodes: NodeProbe | None = None
+        """Knows which line made each autograd node."""
+        self.remainders = Remainders(target.is_top, faults, clock)
+        self._counters = counters
         self._probes: list[object] = []
-        self._run_starts: list[int] = []
-        self._nodes: NodeProbe | None = None
-        self.remainders = Remainders(target.is_top, faults)
-        self._visits: list[Visit] = []
+        self._run_starts: list[int] = []  # the number of each recent run's first autograd node
         self._may_own_native = False
 
+    # What was found
+
+    def of(self, growth: Growth) -> Blamed:
+        """Return what tracing showed of a growth. It is empty if the growth was not traced."""
+        return next((blamed for blamed in self.blamed if blamed.growth.is_like(growth)), Blamed(growth))
+
+    def has_missed(self, growths: Sequence[Growth]) -> bool:
+        """Return whether one of these growths showed only after the probes were set."""
+        return any(_runs(growth) and self.of(growth) not in self.blamed for growth in most_telling(growths))
+
+    def maker_of(self, node_number: int | None) -> Site | None:
+        """Return the line that made an autograd node."""
+        return self.nodes.maker_of(node_number) if self.nodes else None
+
+    def last_match(self, patterns: Sequence[bytecode.Pattern]) -> Site | None:
+        """Return the last traced line whose bytecode matches one of the patterns."""
+        return bytecode.last_match(patterns, self.visits)
+
+    def rename(self, renamed: Callable[[Growth], Growth]) -> None:
+        """Keep the lines of growths whose signatures have changed."""
+        for blamed in self.blamed:
+            blamed.growth = renamed(blamed.growth)
+
+    # Before tracing
+
     def runs_needed(self, growths: Sequence[Growth]) -> int:
+        """Return how many traced runs it takes to find these growths' lines."""
         in_python = [_runs(growth) for growth in growths if growth.place in IN_PYTHON]
         in_counters = [_runs(growth) for growth in growths if growth.place not in IN_PYTHON]
         return max(in_python, default=0) + max(in_counters, default=0) + self.remainders.runs_needed(growths)
 
     def note_run_start(self) -> None:
+        """Call before each run, on its thread: autograd numbers each thread's nodes apart."""
         if (number := next_node_number()) is not None:
             self._run_starts.append(number)
             del self._run_starts[: -limits.ALWAYS_READ]  # or the list would grow, as a leak does
 
-    def of(self, growth: Growth) -> Blamed:
-        return next((one for one in self._blamed if one.growth.is_like(growth)), Blamed(growth))
+    def new_node_probe(self) -> NodeProbe | None:
+        """Return a probe for the autograd nodes that a traced run makes, if autograd is in use."""
+        return NodeProbe(next_node_number, self._run_starts) if self._run_starts else None
 
-    def has_missed(self, growths: Sequence[Growth]) -> bool:
-        """Whether one of them showed only after the probes were set."""
-        return any(_runs(growth) and self.of(growth) not in self._blamed for growth in most_telling(growths))
-
-    def maker_of(self, node_number: int | None) -> Site | None:
-        return self._nodes.maker_of(node_number) if self._nodes else None
-
-    def last_match(self, patterns: Sequence[bytecode.Pattern]) -> Site | None:
-        return bytecode.last_match(patterns, self._visits)
-
-    def prepare(self, names: Names, growths: Sequence[Growth]) -> list[object]:
-        """Gives the probes. They hold containers, so call `release` when the traced runs are over."""
-        self._blamed = [Blamed(growth) for growth in most_telling(growths)]
-        named = [one for one in self._blamed if one.growth.place is Place.NAMED and _runs(one.growth)]
-        for one, region in zip(named, regions(names.snapshot, [one.growth.anchors for one in named]), strict=True):
-            with self._faults.losing("the storing line"):
+    def prepare(
+        self,
+        names: Names,
+        growths: Sequence[Growth],
+        counter_probe: Callable[[Growth, Callable[[], int]], CounterProbe] = _counter_probe,
+    ) -> list[object]:
+        """Set probes on the growths, and return them. They hold containers, so call `release` after the traced runs."""
+        self.blamed = [Blamed(growth) for growth in most_telling(growths)]
+        named = [blamed for blamed in self.blamed if blamed.growth.place is Place.NAMED and _runs(blamed.growth)]
+        anchors = [blamed.growth.anchors for blamed in named]
+        for blamed, region in zip(named, regions(names.snapshot, anchors), strict=True):
+            with self.faults.losing("the storing line"):
                 self._may_own_native |= names.has_opaque(region.nodes[~region.is_member])
-                one.probes += _holder_probes(names, region, one.growth)
-        for one in self._blamed:
-            if source := one.growth.source:
-                one.probes.append(self._counter_probe(one.growth, self._counters.reader(source, _runs(one.growth) > 1)))
-        self._probes[:] = (probe for one in self._blamed for probe in one.probes)
+                blamed.probes += _holder_probes(names, region, blamed.growth)
+        for blamed in self.blamed:
+            if source := blamed.growth.source:
+                read = self._counters.reader(source, _runs(blamed.growth) > 1)
+                blamed.probes.append(counter_probe(blamed.growth, read))
+        self._probes[:] = (probe for blamed in self.blamed for probe in blamed.probes)
         return self._probes
 
-    def release(self) -> None:
-        self.remainders.close()
-        self._probes.clear()
-        for one in self._blamed:
-            one.probes = []
-
-    def _counter_probe(self, growth: Growth, read: Callable[[], int]) -> CounterProbe:
-        per_store = max(1, growth.count) if growth.trend.wait == 1 else max(1, growth.count * growth.trend.period)
-        collections = _COLLECTIONS if growth.place is Place.NATIVE and _runs(growth) == 1 else 0
-        return CounterProbe(read, per_store, _runs(growth) if growth.trend.wait == 1 else 1, collections)
+    # Tracing whole runs
 
     def tracers(self, runs_left: Callable[[], float], reader: Reader) -> Iterator[Tracer]:
-        """One for each run to trace. Counters are traced apart, since tracing in depth would move them."""
-        growths = [one.growth for one in self._blamed]
-        objects = self._trace_lines(in_python=True)
-        counters, stacks = self._trace_lines(in_python=False), self.remainders.native_tracers(growths, runs_left)
+        """Yield a tracer for each run to trace. Counters are traced apart, since tracing in depth would move them."""
+        growths = [blamed.growth for blamed in self.blamed]
+        objects = self._line_tracers(in_python=True)
+        counters = self._line_tracers(in_python=False)
+        stacks = self.remainders.native_tracers(growths, runs_left)
         native = sum(growth.bytes_per_run for growth in growths if growth.place is Place.NATIVE and _runs(growth) == 1)
-        is_nearly_all_native = native > _DWARFS * sum(one.bytes_per_run for one in growths if one.place in IN_PYTHON)
+        in_python = sum(growth.bytes_per_run for growth in growths if growth.place in IN_PYTHON)
         # The runs may not last for both.
-        order = [counters, objects] if is_nearly_all_native and not self._may_own_native else [objects, counters]
+        is_native_first = native > _DWARFS * in_python and not self._may_own_native
+        order = [counters, objects] if is_native_first else [objects, counters]
         # A counter is surer to give a line than a stack is, but a noisy one takes more runs.
-        is_out_of_reach = max((_runs(one) for one in growths if one.source), default=0) > runs_left()
+        is_out_of_reach = max((_runs(growth) for growth in growths if growth.source), default=0) > runs_left()
         order.insert(order.index(counters) if is_out_of_reach else len(order), stacks)
         return chain(*order, self.remainders.python_tracers(growths, runs_left, reader))
 
+    def _line_tracers(self, in_python: bool) -> Iterator[Tracer]:
+        group = [blamed for blamed in self.blamed if (blamed.growth.place in IN_PYTHON) is in_python]
+        for run in range(max((_most_runs(blamed.growth) for blamed in group), default=0)):
+            if sought := [blamed for blamed in group if blamed.site is None and run < _most_runs(blamed.growth)]:
+                yield from self._trace_objects(sought) if in_python else self._trace_counters(sought)
+
+    def _trace_objects(self, sought: list[Blamed]) -> Iterator[Tracer]:
+        probes, nodes = [probe for blamed in sought for probe in blamed.probes], self.new_node_probe()
+        threads, visits = OtherThreads(probes, self.faults, self.clock), VisitListener()
+        listeners: list[Listener] = [ProbeListener(probes, [nodes] if nodes else []), threads]
+        if any(blamed.growth.place is not Place.NAMED for blamed in sought):
+            listeners.append(visits)
+        yield Tracer(self.target.is_top, self.faults, self.clock, listeners)
+        self.nodes = nodes
+        self.visits += [*visits.visits, *threads.visits]
+        for blamed in sought:
+            with self.faults.losing("the storing line"):
+                blamed.conclude()
+                if (store := threads.store(blamed.probes)) and not can_store(blamed.site):
+                    blamed.site = Site(blamed.site.top if blamed.site else None, store.calls)
+
+    def _trace_counters(self, sought: list[Blamed]) -> Iterator[Tracer]:
+        listener = ProbeListener([probe for blamed in sought for probe in blamed.probes])
+        yield Tracer(self.target.is_top, self.faults, self.clock, [listener], level=TOP_FRAME)
+        for blamed in sought:
+            with self.faults.losing("the storing line"):
+                blamed.conclude()
+
+    # After tracing
+
+    def release(self) -> None:
+        """Let go of the user's containers, and stop tracing allocations."""
+        self.remainders.close()
+        self._probes.clear()
+        for blamed in self.blamed:
+            blamed.probes = []
+
     def trace_remainders(self, names: Names) -> None:
-        """Call with the snapshot that follows the traced runs."""
-        for one in self._blamed:
-            if one.growth.place in (Place.NATIVE, Place.UNNAMED):
-                with self._faults.losing("where the memory is allocated"):
-                    one.traced = self.remainders.traced(names.snapshot, one.growth, one.site)
-                allocated = one.traced.allocated if one.growth.source else None
+        """Work out where the memory that nothing holds comes from. Call with the snapshot after the traced runs."""
+        for blamed in self.blamed:
+            if blamed.growth.place in (Place.NATIVE, Place.UNNAMED):
+                with self.faults.losing("where the memory is allocated"):
+                    blamed.traced = self.remainders.traced(names.snapshot, blamed.growth, blamed.site)
+                allocated = blamed.traced.allocated if blamed.growth.source else None
                 # What a native thread allocates has no line, though the counter shows which one waited for it.
-                one.site = one.traced.taken or (allocated if allocated and allocated.top else one.site)
-                one.statement = one.site.top if one.site else None
-
-    def _trace_lines(self, in_python: bool) -> Iterator[Tracer]:
-        group = [one for one in self._blamed if (one.growth.place in IN_PYTHON) is in_python]
-        # What comes irregularly may keep us waiting longer than it has so far.
-        most = {
-            one: _runs(one.growth) * (1 + (one.growth.trend.wait > 1 and one.growth.shape > Shape.PLATEAU))
-            for one in group
-        }
-        for run in range(max(most.values(), default=0)):
-            if probed := [one for one in group if one.site is None and run < most[one]]:
-                yield from self._trace(probed, in_python)
-
-    def _trace(self, group: list[Blamed], in_python: bool) -> Iterator[Tracer]:
-        probes, is_top = [probe for one in group for probe in one.probes], self._target.is_top
-        if in_python:
-            nodes = [NodeProbe(next_node_number, self._run_starts)] if self._run_starts else []
-            lists_visits = any(one.growth.place is not Place.NAMED for one in group)
-            yield (tracer := ThreadsTracer(is_top, self._faults, probes, nodes, lists_visits=lists_visits))
-            self._nodes = nodes[0] if nodes else None
-            self._visits += [*tracer.visits.values(), *tracer.other_visits()]
-        else:
-            yield Tracer(is_top, self._faults, probes, top_only=True)
-        for one in group:
-            with self._faults.losing("the storing line"):
-                one.conclude()
-                if in_python and (store := tracer.store(one.probes)) and not _stores(one.site):
-                    one.site = Site(one.site.top if one.site else None, store.calls)
-
-
-def _stores(site: Site | None) -> bool:
-    spot = site and (site.calls[-1] if site.calls else site.top)
-    return bool(spot and bytecode.can_store(spot))
+                blamed.site = blamed.traced.taken or (allocated if allocated and allocated.top else blamed.site)
+                blamed.statement = blamed.site.top if blamed.site else None
 
 
 def next_node_number() -> int | None:

@@ -2,22 +2,21 @@
 
 import inspect
 import sys
-import time
 import tracemalloc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from leakmagic.blame import bytecode
 from leakmagic.blame.allocations import places
 from leakmagic.blame.source import Site, Spot, Stack, place
-from leakmagic.blame.trace import USERS_FRAMES, Probe, Tracer
+from leakmagic.blame.trace import Listener, Tracer
 from leakmagic.heap.kinds import Family, Mode
 from leakmagic.heap.packages import package_of, package_of_file
 from leakmagic.heap.reader import Reader
 from leakmagic.runtime.classes import class_name, is_a
-from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.interpreter import referents
 
 _MOST_OBJECTS, _DEEPEST, _LONGEST, _ENDS = 400, 3, 20_000, 8
@@ -27,7 +26,7 @@ _UNWATCHED = (Family.CLASS, Family.MODULE, Family.FRAME, Family.NODE, Family.STO
 _CALLED = (Family.CLASS, Family.MODULE, Family.FUNCTION)
 
 
-class Rise(NamedTuple):
+class UnseenReference(NamedTuple):
     """A reference to an object that we could not see, and that was still there when we last looked."""
 
     site: Site
@@ -40,23 +39,22 @@ class Rise(NamedTuple):
     """The line that made the object left it so."""
 
 
-class ReferenceTracer(Tracer):
+class ReferenceListener(Listener):
     """Watches what the variables of the user's code lead to within a few steps. Between lines it holds none of it."""
 
-    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults, reader: Reader) -> None:
-        super().__init__(is_top, faults)
-        self._level, self._reader = USERS_FRAMES, reader
+    def __init__(self, reader: Reader, clock: Clock) -> None:
+        self._reader, self._clock = reader, clock
         self._before: dict[int, tuple[int, dict[int, int]]] = {}  # by frame address, its line and the counts
-        self._seen, self._measuring = Counter[Spot](), 0.0
-        self._rises: dict[tuple[int, str], list[Rise]] = defaultdict(list)
-        self._result: list[object] = []
-        self._called: dict[Spot, set[str]] = defaultdict(set)
-        self._named: dict[Spot, set[str]] = defaultdict(set)
+        self._visits, self._seconds = Counter[Spot](), 0.0
+        self._unseen: dict[tuple[int, str], list[UnseenReference]] = defaultdict(list)  # by address and class name
+        self._result: list[object] = []  # what the frame is returning, if it is
+        self._called: dict[Spot, set[str]] = defaultdict(set)  # the packages that each line calls
+        self._named: dict[Spot, set[str]] = defaultdict(set)  # and those whose objects it uses
 
     @property
-    def rises(self) -> list[Rise]:
-        """Of each object, the earliest and so the innermost first."""
-        return [rise for rises in self._rises.values() for rise in rises]
+    def unseen(self) -> list[UnseenReference]:
+        """The references that nothing explains. An object's earliest, and so its innermost, comes first."""
+        return [reference for references in self._unseen.values() for reference in references]
 
     def packages(self, line: Spot) -> list[str]:
         """The libraries that a line calls or, if we saw none, whose objects it uses."""
@@ -66,59 +64,56 @@ class ReferenceTracer(Tracer):
                 return packages
         return []
 
-    def _start_frame(self, frame: FrameType) -> Any:
+    def on_call(self, tracer: Tracer, frame: FrameType) -> bool:
         if (caller := frame.f_back) is not None and id(caller) in self._before:
             self._called[Spot(caller.f_code, caller.f_lineno)].add(package_of_file(frame.f_code.co_filename))
-        return super()._start_frame(frame)
+        return True
 
-    def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._with_result(super()._on_top_event, frame, event, argument)
-
-    def _on_users_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._with_result(super()._on_users_event, frame, event, argument)
-
-    def _with_result(self, handle: Callable[..., None], frame: FrameType, event: str, argument: object) -> None:
-        self._result = [argument] * (event == "return")
-        try:
-            handle(frame, event, None)
-        finally:
-            self._result = []
-
-    def _on_line(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
-        if event != "exception":  # the operands of the call that raised are still on the stack
-            started, spot = time.perf_counter(), Spot(frame.f_code, frame.f_lineno or 0)
-            self._seen[spot] += event == "line"
-            is_measured = event == "line" and (self._seen[spot] <= _VISITS or self._measuring < _LOOP_SECONDS)
-            if is_measured or id(frame) in self._before:
+    def on_event(self, tracer: Tracer, frame: FrameType, event: str, argument: object, level: int) -> None:
+        if event == "exception":  # the operands of the call that raised are still on the stack
+            return
+        started, coming = self._clock.now(), None
+        if event == "line":
+            spot = Spot(frame.f_code, frame.f_lineno or 0)
+            self._visits[spot] += 1
+            if self._visits[spot] <= _VISITS or self._seconds < _LOOP_SECONDS:
+                coming = spot
+        if coming or id(frame) in self._before:
+            try:
+                self._result = [argument] if event == "return" else []
                 with self._reader.reading():
-                    self._measure(frame, spot if is_measured else None)
-            self._measuring += (seconds := time.perf_counter() - started)
-            self._spend(seconds)
-        super()._on_line(frame, event, level, probes)
+                    self._measure(tracer, frame, coming)
+            finally:
+                self._result = []
+        self._seconds += self._clock.now() - started
 
-    def _measure(self, frame: FrameType, coming: Spot | None) -> None:
+    def _measure(self, tracer: Tracer, frame: FrameType, coming: Spot | None) -> None:
+        """Compare the counts with those before the line that has ended, and keep them if `coming` is to be measured."""
         objects, counts = self._unexplained(frame)
         if id(frame) in self._before:
             line, before = self._before.pop(id(frame))
             for obj in objects:
                 if change := counts[id(obj)] - before.get(id(obj), 0):
-                    self._note(frame, line, obj, change, is_new=id(obj) not in before)
+                    self._note(tracer, frame, line, obj, change, is_new=id(obj) not in before)
         if coming:
             self._before[id(frame)] = coming.line, counts
-        if coming and self._seen[coming] == 1:
-            self._note_libraries(frame, coming)
+            if self._visits[coming] == 1:
+                self._note_libraries(frame, coming)
 
-    def _note(self, frame: FrameType, line: int, obj: object, change: int, is_new: bool) -> None:
-        """A fall undoes the latest rise, as when a call over several lines takes its arguments off the stack."""
+    def _note(self, tracer: Tracer, frame: FrameType, line: int, obj: object, change: int, is_new: bool) -> None:
+        """Record a change of an object's count.
+
+        A fall undoes the latest rise, as when a call over several lines takes its arguments off the stack.
+        """
         if any(obj is result for result in self._result):
             return
-        rises = self._rises[id(obj), name := class_name(type(obj))]
+        references = self._unseen[id(obj), name := class_name(type(obj))]
         if change < 0 and not is_new:
-            del rises[change:]
+            del references[change:]
         elif change > 0 and ((origin := places(tracemalloc.get_object_traceback(obj))) or not is_new):
             line = bytecode.line_of_call(frame.f_code, line)
-            site = Site(Spot(frame.f_code, line)) if self._is_top(frame) else self._site(frame, line)
-            rises += [Rise(site, id(obj), name, origin, is_new)] * min(change, _ENDS)
+            site = Site(Spot(frame.f_code, line)) if tracer.is_top(frame) else tracer.site(frame, line)
+            references += [UnseenReference(site, id(obj), name, origin, is_new)] * min(change, _ENDS)
 
     def _note_libraries(self, frame: FrameType, spot: Spot) -> None:
         names = bytecode.loaded_names(spot)

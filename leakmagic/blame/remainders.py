@@ -21,9 +21,9 @@ from leakmagic.blame.allocations import (
     has_memray,
     memrays_obstacle,
 )
-from leakmagic.blame.references import ReferenceTracer, Rise
+from leakmagic.blame.references import ReferenceListener, UnseenReference
 from leakmagic.blame.source import Site, Spot, Stack, users_spot
-from leakmagic.blame.trace import Tracer
+from leakmagic.blame.trace import USERS_FRAMES, Tracer
 from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place
 from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT
@@ -34,6 +34,7 @@ from leakmagic.heap.reader import Reader
 from leakmagic.heap.region import regions
 from leakmagic.heap.snapshot import Snapshot
 from leakmagic.report import NativeFrame
+from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.origin import is_our_file
 
@@ -82,10 +83,11 @@ def _may_be_objects(growth: Growth) -> bool:
 class Remainders:
     """Whatever happens, call `close` afterwards."""
 
-    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults) -> None:
-        self._is_top, self._faults = is_top, faults
-        self._native, self._python = NativeAllocations(is_top, faults), PythonAllocations(is_top, faults)
-        self._references: ReferenceTracer | None = None
+    def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults, clock: Clock) -> None:
+        self._is_top, self._faults, self._clock = is_top, faults, clock
+        self._native = NativeAllocations(is_top, faults, clock)
+        self._python = PythonAllocations(is_top, faults, clock)
+        self._references: ReferenceListener | None = None
         self.seconds_per_run = 0.0
 
     @property
@@ -125,8 +127,9 @@ class Remainders:
         self, growths: Sequence[Growth], runs_left: Callable[[], float], reader: Reader
     ) -> Iterator[Tracer]:
         if any(map(self._wants_objects, growths)) and runs_left() >= RUNS:
-            self._references = ReferenceTracer(self._is_top, self._faults, reader)
-            yield from self._python.tracers(self._references)
+            self._references = ReferenceListener(reader, self._clock)
+            first = Tracer(self._is_top, self._faults, self._clock, [self._references], level=USERS_FRAMES)
+            yield from self._python.tracers(first)
 
     def close(self) -> None:
         self._native.close()
@@ -179,18 +182,18 @@ class Remainders:
 
     def _add_objects(self, found: Traced, snapshot: Snapshot, growth: Growth, site: Site | None) -> None:
         survivors = {one.places: one for one in _users(self._python)}
-        if rises := self._lost(snapshot, growth, survivors, site):
-            found.taken, found.lost, found.stack = rises[0].site, rises[0].name, ()
-            lines = {*rises[0].site.calls, rises[0].site.top}
-            others = (users_spot(one.site) for one in rises if one.address == rises[0].address)
+        if references := self._lost(snapshot, growth, survivors, site):
+            found.taken, found.lost, found.stack = references[0].site, references[0].name, ()
+            lines = {*references[0].site.calls, references[0].site.top}
+            others = (users_spot(one.site) for one in references if one.address == references[0].address)
             found.others = [spot for spot in dict.fromkeys(others) if spot and spot not in lines]
-            found.allocated = self._python.site(rises[0].origin) if rises[0].origin else found.allocated
+            found.allocated = self._python.site(references[0].origin) if references[0].origin else found.allocated
         if growth.source == BLOCKS:
             small = {key: one.blocks for key, one in survivors.items() if one.size <= _SMALL_BLOCK * one.blocks}
             if (key := _accounting_for(growth.count, small)) is not None:
                 found.allocated = self._python.site(key)
                 found.block_bytes = _block_bytes(survivors[key])
-        elif found.allocated is None and not rises:
+        elif found.allocated is None and not references:
             key = _accounting_for(growth.bytes_per_run, {key: one.size for key, one in survivors.items()})
             # What a holder keeps survives too, so only the counter's own line will do.
             if key is not None and (growth.source is None or (site and _is_on(self._python.site(key), site))):
@@ -202,17 +205,17 @@ class Remainders:
         growth: Growth,
         survivors: dict[Stack, Survivors],
         site: Site | None,
-    ) -> list[Rise]:
-        """The rises of objects that are part of this growth."""
-        rises = sorted(self._references.rises if self._references else (), key=lambda one: one.is_new)
+    ) -> list[UnseenReference]:
+        """The references of objects that are part of this growth."""
+        references = sorted(self._references.unseen if self._references else (), key=lambda one: one.is_new)
         if growth.place is Place.UNNAMED:
             (region,) = regions(snapshot, [growth.anchors])
             addresses = set(snapshot.addresses[region.members].tolist())
-            return [one for one in rises if one.address in addresses and _is_still(snapshot, one)]
+            return [one for one in references if one.address in addresses and _is_still(snapshot, one)]
         # No walk finds one that the collector does not track. Such objects pile up where it was allocated.
         return [
             one
-            for one in rises
+            for one in references
             if (alike := survivors.get(one.origin)) and not _is_still(snapshot, one)
             if alike.size >= limits.ACCOUNTED * growth.bytes_per_run
             or (site and _is_on(self._python.site(one.origin), site))
@@ -238,9 +241,9 @@ def _is_on(first: Site, second: Site) -> bool:
     return first.top is not None and first.top == second.top
 
 
-def _is_still(snapshot: Snapshot, rise: Rise) -> bool:
-    node = snapshot.find(rise.address)
-    return node is not None and snapshot.reader.kind(snapshot.objects[node]).name == rise.name
+def _is_still(snapshot: Snapshot, reference: UnseenReference) -> bool:
+    node = snapshot.find(reference.address)
+    return node is not None and snapshot.reader.kind(snapshot.objects[node]).name == reference.name
 
 
 def _addresses(snapshot: Snapshot) -> np.ndarray:

@@ -3,6 +3,7 @@
 import linecache
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple
 
@@ -32,6 +33,16 @@ class Site(NamedTuple):
     """In the cell or the step."""
     calls: tuple[Spot, ...] = ()
     """The frames below it, the innermost last."""
+
+
+@dataclass
+class Visit:
+    """A line that ran."""
+
+    site: Site
+    count: int = 0
+    last: int = 0
+    """Higher for a line that ran later."""
 
 
 def place(spot: Spot | None) -> tuple[str, int] | None:

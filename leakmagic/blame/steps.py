@@ -1,169 +1,139 @@
 """Finds storing lines in a job that is being followed, by tracing a few of its steps."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, Protocol
+from typing import Protocol
 
-from leakmagic.blame import bytecode
-from leakmagic.blame.lines import IN_PYTHON, Blamed, Lines, next_node_number
-from leakmagic.blame.probes import ContainerProbe, CounterProbe, NodeProbe
-from leakmagic.blame.source import Site, users_spot
-from leakmagic.blame.trace import EVERY_FRAME, NO_FRAME, USERS_FRAMES, Probe, Tracer
+from leakmagic.blame.lines import IN_PYTHON, Blamed, Lines
+from leakmagic.blame.listeners import Probe, ProbeListener, VisitListener
+from leakmagic.blame.probes import ContainerProbe, CounterProbe
+from leakmagic.blame.source import users_spot
+from leakmagic.blame.trace import EVERY_FRAME, USERS_FRAMES, Listener, Tracer
 from leakmagic.detect.growth import Growth, Place
 from leakmagic.heap.names import Names
-from leakmagic.runtime.faults import Faults
-from leakmagic.runtime.frames import Running, own_stack
-from leakmagic.runtime.origin import is_library
 
 _SECONDS_PER_LEVEL = 0.6
-_SECONDS_PER_CALL = 2e-6  # about what it costs to be told of one
 _LEAST_SECONDS = 0.2
+"""Quick steps are traced for at least this long, unless every line is found before."""
 _STEPS, _COUNTER_STEPS = 2, 3
+"""The steps to trace for growth in Python, and those over which a counter's median is taken."""
 
 
 class Displaced(Protocol):
-    """A source of steps that may depend on the trace function, which we take over."""
+    """A source of steps that may depend on the trace function, which a tracer takes over."""
 
     def on_traced(self, frame: FrameType, event: str) -> None: ...
 
     def resume(self) -> None: ...
 
 
-class StepTracer(Tracer):
-    """Joins the thread in the middle of its work. It leaves by itself once it has cost too much, or is told to."""
+class DisplacedListener(Listener):
+    """Passes each event on to a source of steps whose trace function the tracer has replaced."""
 
-    def __init__(
-        self,
-        is_top: Callable[[FrameType], bool],
-        faults: Faults,
-        probes: Sequence[Probe],
-        displaced: Displaced | None,
-        *,
-        in_libraries: bool,
-        lists_visits: bool,
-    ) -> None:
-        quick = [probe for probe in probes if in_libraries and isinstance(probe, ContainerProbe)]
-        super().__init__(is_top, faults, quick, [one for one in probes if one not in quick], lists_visits=lists_visits)
-        self._level = EVERY_FRAME if quick or lists_visits else USERS_FRAMES
-        self._seconds_per_level, self._needs_top = _SECONDS_PER_LEVEL, False
-        self._displaced, self.thread = displaced, threading.get_ident()
-        self.is_on = False
-        self.has_rivals = False
-        """Other threads take steps too, so what changes need not be this one's doing."""
+    def __init__(self, displaced: Displaced) -> None:
+        self._displaced = displaced
 
-    def __enter__(self) -> None:
-        self._values, self.is_on = [self._read(probe) for probe in self._all_probes], True
-        super().__enter__()
+    def on_any_event(self, frame: FrameType, event: str) -> None:
+        self._displaced.on_traced(frame, event)
 
-    def _running(self) -> list[Running]:
-        """A step on another thread has no cell above it."""
-        stack = own_stack()
-        users = (at + 1 for at, one in enumerate(stack) if not is_library(one.frame.f_code.co_filename))
-        return super()._running() or stack[: max(users, default=0)]
-
-    @property
-    def has_given_up(self) -> bool:
-        return self._level > USERS_FRAMES
-
-    def stop(self) -> None:
-        """From any thread. Only the traced one can take its trace function off, which it does at its next event."""
-        self._level, self._probes, self._all_probes = NO_FRAME, [], []
-        if self.is_on and threading.get_ident() == self.thread:
-            self.is_on = False
-            self.__exit__()
-            if self._displaced:
-                self._displaced.resume()
-
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        self._spend(_SECONDS_PER_CALL)
-        callback = super()._on_call(frame, event, argument)
-        self._pass_on(frame, event)
-        return callback if self.is_on else None
-
-    def _on_event(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
-        super()._on_event(frame, event, level, probes)
-        self._pass_on(frame, event)
-
-    def _pass_on(self, frame: FrameType, event: str) -> None:
-        if self._displaced and self.is_on:
-            self._displaced.on_traced(frame, event)
-        if self.has_given_up:
-            self.stop()
-
-    def _note_change(self, probe: Probe, site: Site, before: Any, after: Any) -> None:
-        spot = site.calls[-1] if site.calls else site.top
-        if not self.has_rivals or (spot and bytecode.can_store(spot)):
-            probe.note(site, before, after)
+    def on_leave(self) -> None:
+        self._displaced.resume()
 
 
-class StepLines(Lines):
-    """It keeps what each spell of tracing has found. It never collects, and never traces allocations."""
+class StepLines:
+    """Traces a few steps at a time, and adds what it finds to `lines`. It neither collects nor traces allocations.
 
-    _tracer: StepTracer | None = None
-    _sought: Sequence[Blamed] = ()
-    lists_visits = False
-    """For what no probe can watch. That takes memory."""
+    For each spell of tracing call `aim`, `start`, `has_finished` after each step, and `stop`.
+    """
 
-    def _counter_probe(self, growth: Growth, read: Callable[[], int]) -> CounterProbe:
-        return CounterProbe(read, max(1, growth.count), _COUNTER_STEPS)
-
-    @property
-    def is_tracing(self) -> bool:
-        return self._tracer is not None
+    def __init__(self, lines: Lines) -> None:
+        self.is_tracing = False
+        """True from `aim` until `stop`."""
+        self.lists_visits = False
+        """This spell lists the lines that run, for growth that no probe can watch. That takes memory."""
+        self._lines = lines
+        self._sought: list[Blamed] = []
+        self._is_in_python = False
+        self._displaced: Displaced | None = None
+        self._tracer: Tracer | None = None
+        self._probes, self._visits = ProbeListener(()), VisitListener()
+        self._steps_left, self._started = 0, 0.0
 
     def aim(self, names: Names, growths: Sequence[Growth], displaced: Displaced | None, steps: int) -> None:
-        """Set probes on growths that are all in Python, or all in counters, for `steps` steps at least."""
-        known = [one for one in self._blamed if one.site and not any(map(one.growth.is_like, growths))]
-        probes: list[Any] = [*self.prepare(names, growths)]
-        self._sought, self._blamed = self._blamed, [*self._blamed, *known]
-        in_python = growths[0].place in IN_PYTHON
-        self.note_run_start()
-        if in_python and self._run_starts:
-            self._nodes = NodeProbe(next_node_number, self._run_starts)
-            probes.append(self._nodes)
-        self._steps_left = max(steps, _STEPS if in_python else 2 * _COUNTER_STEPS)
-        self.lists_visits = any(one.place in (Place.UNNAMED, Place.GARBAGE) for one in growths)
-        self._tracer = StepTracer(
-            self._target.is_top, self._faults, probes, displaced, in_libraries=in_python, lists_visits=self.lists_visits
-        )
+        """Set probes on growths that are all in Python, or all in counters, for `steps` steps at least.
+
+        It may be called on any thread.
+        """
+        lines = self._lines
+        known = [blamed for blamed in lines.blamed if blamed.site and not any(map(blamed.growth.is_like, growths))]
+        lines.prepare(names, growths, _counter_probe)
+        self._sought, lines.blamed = lines.blamed, [*lines.blamed, *known]
+        self._is_in_python, self._displaced = growths[0].place in IN_PYTHON, displaced
+        self._steps_left = max(steps, _STEPS if self._is_in_python else 2 * _COUNTER_STEPS)
+        self.lists_visits = any(growth.place in (Place.UNNAMED, Place.GARBAGE) for growth in growths)
+        self.is_tracing = True
 
     def start(self) -> None:
-        assert self._tracer
-        self._started = time.monotonic()
+        """Start tracing the calling thread."""
+        lines = self._lines
+        lines.note_run_start()
+        probes: list[Probe] = [probe for blamed in self._sought for probe in blamed.probes]
+        if self._is_in_python and (nodes := lines.new_node_probe()):
+            lines.nodes = nodes
+            probes.append(nodes)
+        quick: list[Probe] = [probe for probe in probes if isinstance(probe, ContainerProbe)]
+        self._probes = ProbeListener(quick, [probe for probe in probes if probe not in quick])
+        self._visits = VisitListener()
+        listeners: list[Listener] = [self._probes]
+        if self.lists_visits:
+            listeners.append(self._visits)
+        if self._displaced:
+            listeners.append(DisplacedListener(self._displaced))
+        self._tracer = Tracer(
+            lines.target.is_top,
+            lines.faults,
+            lines.clock,
+            listeners,
+            level=EVERY_FRAME if quick or self.lists_visits else USERS_FRAMES,
+            is_mid_run=True,
+            seconds_per_level=_SECONDS_PER_LEVEL,
+        )
+        self._started = lines.clock.now()
         self._tracer.__enter__()
 
     def has_finished(self) -> bool:
-        """Call after each step, on its thread. If so, call `stop`."""
-        assert self._tracer
-        is_patient = time.monotonic() - self._started < _LEAST_SECONDS
-        if threading.get_ident() != self._tracer.thread:
-            self._tracer.has_rivals = True
-            self._conclude()
-            return not is_patient
-        self._steps_left -= 1
+        """Return whether to call `stop`. Call this after each step, on the step's thread."""
+        if self._tracer is None:  # a failure came between `aim` and `start`
+            return True
+        is_early = self._lines.clock.now() - self._started < _LEAST_SECONDS
         self._conclude()
-        is_probed = any(one.probes and one.site is None for one in self._sought)
-        is_found = not is_probed and (self._steps_left <= 0 or all(one.site for one in self._sought))
-        return is_found or self._tracer.has_given_up or (self._steps_left <= 0 and not is_patient)
-
-    def _conclude(self) -> None:
-        for one in self._sought:
-            if one.site is None:
-                with self._faults.losing("the storing line"):
-                    one.conclude()
-                    one.statement = users_spot(one.site) if one.site else None
+        if threading.get_ident() != self._tracer.thread:
+            self._probes.only_stores = True
+            return not is_early
+        self._steps_left -= 1
+        unfound = [blamed for blamed in self._sought if blamed.site is None]
+        if not unfound or self._tracer.has_given_up:
+            return True
+        is_probed = any(blamed.probes for blamed in unfound)
+        return self._steps_left <= 0 and not (is_probed and is_early)
 
     def stop(self) -> bool:
-        """Whether it has learned anything."""
-        if tracer := self._tracer:
-            self._tracer = None
+        """End this spell, from any thread, and return whether it has learned anything."""
+        tracer, self._tracer, self.is_tracing = self._tracer, None, False
+        if tracer:
             tracer.stop()
-            self._visits = list(tracer.visits.values()) or self._visits
-        self.release()
-        return self.lists_visits or any(one.site for one in self._sought)
+            self._lines.visits = self._visits.visits or self._lines.visits
+        self._lines.release()
+        return self.lists_visits or any(blamed.site for blamed in self._sought)
 
-    def rename(self, renamed: Callable[[Growth], Growth]) -> None:
-        for one in self._blamed:
-            one.growth = renamed(one.growth)
+    def _conclude(self) -> None:
+        for blamed in self._sought:
+            if blamed.site is None:
+                with self._lines.faults.losing("the storing line"):
+                    blamed.conclude()
+                    blamed.statement = users_spot(blamed.site) if blamed.site else None
+
+
+def _counter_probe(growth: Growth, read: Callable[[], int]) -> CounterProbe:
+    return CounterProbe(read, max(1, growth.count), _COUNTER_STEPS)

@@ -2,97 +2,79 @@
 
 import sys
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-from leakmagic.blame import bytecode
+from leakmagic.blame.listeners import Probe, ProbeListener, VisitListener
 from leakmagic.blame.probes import BindingProbe, ContainerProbe
-from leakmagic.blame.source import Site
-from leakmagic.blame.trace import NO_FRAME, Probe, Tracer, Visit
+from leakmagic.blame.source import Site, Visit
+from leakmagic.blame.trace import Listener, Tracer
 from leakmagic.libraries import hidden_from_compilers
+from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.frames import Running, module_name, own_stack, running_stacks
 from leakmagic.runtime.interpreter import call_in_thread, trace_all_threads
-from leakmagic.runtime.origin import is_library, is_plumbing_module
+from leakmagic.runtime.origin import is_plumbing_module
 
 _DETAIL = "stores on other threads"
 
 
-def _is_plumbing(stack: Sequence[Running]) -> bool:
-    return not stack or any(is_plumbing_module(module_name(one.frame)) for one in stack)
+class _StoreCounter:
+    """Reads a holder's probe for other threads, and counts their stores by line. The probe itself is not told."""
+
+    def __init__(self, probe: ContainerProbe | BindingProbe, stores: Counter[Site]) -> None:
+        self._probe, self._stores = probe, stores
+
+    def read(self) -> Any:
+        return self._probe.read()
+
+    def note(self, site: Site, before: Any, after: Any) -> None:
+        gain = after - before if isinstance(self._probe, ContainerProbe) else 1
+        if gain > 0:
+            self._stores[site] += gain
 
 
-class _ThreadTracer(Tracer):
-    """Traces one thread, from wherever it is. It sees other threads' changes too, so only a line that stores counts."""
+class OtherThreads(Listener):
+    """Gives each other thread a tracer of its own during a run, unless a debugger or a coverage tool traces them."""
 
-    def __init__(self, faults: Faults, probes: Sequence[Probe], stores: dict[int, Counter[Site]]) -> None:
-        super().__init__(lambda frame: False, faults, probes, lists_visits=True)
-        self._needs_top, self._stores = False, stores
-
-    def __enter__(self) -> None:
-        self._values = [self._read(probe) for probe in self._all_probes]
-        super().__enter__()
-        self._previous = None
-
-    def _running(self) -> list[Running]:
-        return own_stack()
-
-    def stop(self) -> None:
-        """From another thread. This one takes its trace function off at its next event."""
-        self._level, self._probes, self._all_probes = NO_FRAME, [], []
-        for _, stack in running_stacks():  # it may wait for long, and a traced frame keeps a copy of its variables
-            for frame, _ in stack:
-                if any(frame.f_trace is callback for callback in self._on_events):
-                    frame.f_trace, frame.f_trace_lines = None, True
-
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        return super()._on_call(frame, event, argument) if self._level < NO_FRAME else self.__exit__()
-
-    def _on_event(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
-        if self._level < NO_FRAME:
-            super()._on_event(frame, event, level, probes)
-        else:
-            self.__exit__()
-
-    def _visit(self, frame: FrameType, line: int) -> None:
-        if not is_library(frame.f_code.co_filename):
-            super()._visit(frame, line)
-
-    def _note_change(self, probe: Probe, site: Site, before: Any, after: Any) -> None:
-        gain = after - before if isinstance(probe, ContainerProbe) else 1
-        if gain > 0 and site.calls and bytecode.can_store(site.calls[-1]):
-            self._stores[id(probe)][site] += gain
-
-
-class ThreadsTracer(Tracer):
-    """Traces the other threads too, unless a debugger or a coverage tool does."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._holders: list[Probe] = [one for one in self._probes if isinstance(one, ContainerProbe | BindingProbe)]
-        self._others: list[_ThreadTracer] = []
-        self._stores: dict[int, Counter[Site]] = defaultdict(Counter)
+    def __init__(self, probes: Sequence[Probe], faults: Faults, clock: Clock) -> None:
+        self._faults, self._clock = faults, clock
+        holders = [probe for probe in probes if isinstance(probe, ContainerProbe | BindingProbe)]
+        self._stores = {id(probe): Counter[Site]() for probe in holders}
+        self._counters = [_StoreCounter(probe, self._stores[id(probe)]) for probe in holders]
+        self._threads: list[tuple[Tracer, VisitListener]] = []
         self._undo = ExitStack()
 
-    def __enter__(self) -> None:
-        if self._holders and not (sys.gettrace() or threading.gettrace()):
+    @property
+    def visits(self) -> list[Visit]:
+        """The lines of the user's that other threads ran."""
+        return [visit for _, listener in self._threads for visit in listener.visits]
+
+    def store(self, probes: Sequence[object]) -> Site | None:
+        """Return where other threads stored most often, by the first of these probes that saw them store."""
+        for probe in probes:
+            if sites := self._stores.get(id(probe)):
+                return sites.copy().most_common(1)[0][0]
+        return None
+
+    def on_enter(self, tracer: Tracer) -> None:
+        if self._counters and not (sys.gettrace() or threading.gettrace()):
             with self._faults.losing(_DETAIL):
-                self._reach_others()
-        super().__enter__()
+                self._reach_threads()
 
-    def __exit__(self, *error: object) -> None:
-        try:
-            super().__exit__(*error)
-        finally:
-            self._holders = []
-            self._undo.close()
-            for other in self._others[:]:
-                other.stop()
+    def on_stop(self, tracer: Tracer) -> None:
+        self._counters = []
 
-    def _reach_others(self) -> None:
+    def on_leave(self) -> None:
+        self._undo.close()
+        for tracer, _ in self._threads[:]:
+            tracer.stop()
+            tracer.release_frames()
+
+    def _reach_threads(self) -> None:
         join = hidden_from_compilers(self._join)
         self._undo.callback(threading.settrace, None)
         threading.settrace(join)
@@ -102,20 +84,19 @@ class ThreadsTracer(Tracer):
             trace_all_threads(join)
 
     def _join(self, frame: FrameType, event: str, argument: object) -> Any:
-        """The first event on another thread."""
+        """Start tracing the calling thread. This is its trace function for one event."""
         sys.settrace(None)
         with self._faults.losing(_DETAIL):
-            if self._holders and not _is_plumbing(own_stack()):
-                self._others.append(tracer := _ThreadTracer(self._faults, self._holders, self._stores))
+            if self._counters and not _is_plumbing(own_stack()):
+                probes, visits = ProbeListener(self._counters), VisitListener(in_libraries=False)
+                probes.only_stores = True
+                tracer = Tracer(lambda frame: False, self._faults, self._clock, [probes, visits], is_mid_run=True)
+                self._threads.append((tracer, visits))
                 tracer.__enter__()
-                if not self._holders:  # the run has just ended
+                if not self._counters:  # the run has just ended
                     tracer.stop()
         return frame.f_trace
 
-    def other_visits(self) -> list[Visit]:
-        return [visit for other in self._others for visit in list(other.visits.values())]
 
-    def store(self, probes: Sequence[object]) -> Site | None:
-        """By the first probe that saw one on another thread."""
-        seen = (self._stores[id(probe)].copy() for probe in probes if id(probe) in self._stores)
-        return next((sites.most_common(1)[0][0] for sites in seen if sites), None)
+def _is_plumbing(stack: Sequence[Running]) -> bool:
+    return not stack or any(is_plumbing_module(module_name(running.frame)) for running in stack)

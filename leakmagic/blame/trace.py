@@ -1,46 +1,309 @@
-"""Runs the code once more, line by line, and notes the line on which each watched value changes."""
+"""The line tracer. It follows one thread line by line, and tells its listeners what happens."""
 
 import sys
-import time
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from leakmagic.blame.backward import BackwardThreads
 from leakmagic.blame.source import Site, Spot
 from leakmagic.libraries import hidden_from_compilers
+from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
-from leakmagic.runtime.frames import Running, own_stack, variables_along
+from leakmagic.runtime.frames import Running, own_stack, running_stacks, variables_along
 from leakmagic.runtime.origin import is_library, is_our_code
 
-# What we may spend at each level of detail, before we go to the next.
-_SECONDS_PER_LEVEL = 2.0
 EVERY_FRAME, USERS_FRAMES, TOP_FRAME, NO_FRAME = range(4)
+"""Levels of detail, the finest first. The top frame is that of the cell or the step.
+
+A frame's own level is the coarsest at which it is still traced, so a library's is `EVERY_FRAME`.
+"""
+_SECONDS_PER_LEVEL = 2.0
+_SECONDS_PER_CALL = 2e-6  # about what it costs to be told of one
 _TraceFunction = Callable[[FrameType, str, object], Any]
 
 
-class Probe(Protocol):
-    """Reads a value after each line, and is told where it changed."""
+class Listener:
+    """Is told what a tracer sees. Each method does nothing, so a listener overrides only those that it needs."""
 
-    def read(self) -> Any: ...
+    def on_enter(self, tracer: "Tracer") -> None:
+        """Prepare. The trace function is about to be set."""
 
-    def note(self, site: Site, before: Any, after: Any) -> None: ...
+    def on_begin(self, tracer: "Tracer") -> None:
+        """Take first readings. The traced code is about to run."""
+
+    def on_call(self, tracer: "Tracer", frame: FrameType) -> bool:
+        """Note a call of any code but ours, whether it is traced or not. Return False to leave it untraced."""
+        return True
+
+    def on_line_end(self, tracer: "Tracer", frame: FrameType, line: int, level: int) -> None:
+        """Note that a line has ended, or has got as far as calling a function. `level` is then that function's."""
+
+    def on_event(self, tracer: "Tracer", frame: FrameType, event: str, argument: object, level: int) -> None:
+        """Note a "line", "return" or "exception" event of a traced frame. It comes after `on_line_end`."""
+
+    def on_any_event(self, frame: FrameType, event: str) -> None:
+        """Act as the trace function that the tracer has replaced. An error here is not caught."""
+
+    def on_stop(self, tracer: "Tracer") -> None:
+        """Let go of the user's objects. This may be called twice, and on any thread."""
+
+    def on_leave(self) -> None:
+        """Finish, on the traced thread. Its earlier trace function is back."""
 
 
-@dataclass
-class Visit:
-    """A line that ran."""
+class Tracer:
+    """Traces the thread that enters it, in less detail as its time runs out. If it fails, the code goes on untraced.
 
-    site: Site
-    count: int = 0
-    last: int = 0
-    """Higher for a line that ran later."""
+    It either traces a whole run, as a context manager, or joins a thread in the middle of its work (`is_mid_run`).
+    Then it does not wait for a top frame, and leaves by itself once it cannot afford the user's frames.
+    """
+
+    def __init__(
+        self,
+        is_top: Callable[[FrameType], bool],
+        faults: Faults,
+        clock: Clock,
+        listeners: Sequence[Listener] = (),
+        *,
+        level: int = EVERY_FRAME,
+        is_mid_run: bool = False,
+        seconds_per_level: float = _SECONDS_PER_LEVEL,
+        detail: str = "the storing line",
+    ) -> None:
+        """Start at `level`, and spend `seconds_per_level` on each. `detail` is what the report loses if this fails."""
+        self.is_top, self.is_mid_run = is_top, is_mid_run
+        self.top: Spot | None = None
+        """The line that the top frame is on."""
+        self.top_codes: dict[int, CodeType] = {}
+        """The code of each top frame so far, by address."""
+        self.thread: int | None = None
+        self.is_on = False
+        self.has_given_up = False
+        """It ran out of time or failed, and so missed lines of the top frame."""
+        self.has_failed = False
+        self._faults, self._clock, self._detail = faults, clock, detail
+        self._listeners = list(listeners)
+        self._level, self._coarsest = level, USERS_FRAMES if is_mid_run else TOP_FRAME
+        self._spent, self._seconds_per_level = 0.0, seconds_per_level
+        self._lines: dict[int, int] = {}  # by frame address, the line that is running
+        self._joined: dict[int, tuple[Any, bool]] = {}  # by frame address, how it was traced before
+        self._callbacks: list[_TraceFunction] = []  # by level
+        self._previous: Any = None
+        self._backward: BackwardThreads | None = None
+
+    def __enter__(self) -> None:
+        on_call, *self._callbacks = (
+            hidden_from_compilers(_keeping_variables(function))
+            for function in (self._on_call, self._on_library_event, self._on_users_event, self._on_top_event)
+        )
+        self.thread, self._previous, self.is_on = threading.get_ident(), sys.gettrace(), True
+        for listener in self._listeners:
+            listener.on_enter(self)
+        if self.is_mid_run:
+            self._begin()
+        for frame, _ in reversed(self._running()):
+            if callback := self._callback_for(frame):
+                self._joined[id(frame)] = frame.f_trace, frame.f_trace_lines
+                frame.f_trace, frame.f_trace_lines = callback, True
+        if self._level < TOP_FRAME:
+            self._backward = BackwardThreads(on_call)
+        sys.settrace(on_call)
+
+    def __exit__(self, *error: object) -> None:
+        if not self.is_on:
+            return
+        sys.settrace(self._previous)
+        # After an interrupt, the frames of its traceback still have our callbacks, and so would keep the listeners.
+        listeners, self._listeners = self._listeners, []
+        self.is_on, self._level = False, NO_FRAME
+        try:
+            running = self._running()
+            self._release(running)
+            variables_along(running)
+            self._previous, self._joined, self._callbacks = None, {}, []
+            if self._backward:
+                self._backward.close()
+        finally:
+            for listener in listeners:
+                listener.on_stop(self)
+                listener.on_leave()
+
+    def stop(self) -> None:
+        """Stop tracing, from any thread. Only the traced thread can remove its trace function, at its next event."""
+        self._level = NO_FRAME
+        if threading.get_ident() == self.thread:
+            self.__exit__()
+        for listener in self._listeners:
+            listener.on_stop(self)
+
+    def release_frames(self) -> None:
+        """Take our callbacks off a stopped thread's frames. It may wait for long, with a copy of their variables."""
+        for _, stack in running_stacks():
+            self._release(stack)
+
+    def give_up(self) -> None:
+        """Trace no more lines."""
+        self._level, self.has_given_up = NO_FRAME, True
+
+    def refund(self, seconds: float) -> None:
+        """Take time off the tracer's budget, for a listener that has a budget of its own."""
+        self._spent -= seconds
+
+    @property
+    def has_joined_frames(self) -> bool:
+        """Whether it traces frames that were running before it was entered."""
+        return bool(self._joined)
+
+    def site(self, innermost: FrameType, line: int) -> Site:
+        """Return the call stack of a frame that is on `line`."""
+        calls: list[Spot] = []
+        frame: FrameType | None = innermost
+        while frame is not None and not self.is_top(frame):
+            if not is_our_code(frame.f_code):
+                calls.append(Spot(frame.f_code, (line if frame is innermost else frame.f_lineno) or 0))
+            frame = frame.f_back
+        if frame is None:  # a task that ran while the cell awaited: the event loop's frames are not its callers
+            while calls and is_library(calls[-1].code.co_filename):
+                calls.pop()
+        return Site(self.top, tuple(reversed(calls)))
+
+    def _running(self) -> list[Running]:
+        """Return the frames to join: those up to the top frame, which is running already if a run is an iteration."""
+        stack = own_stack()
+        depths = [depth for depth, running in enumerate(stack, 1) if self.is_top(running.frame)]
+        if depths:
+            return stack[: depths[-1]]
+        return stack if self.is_mid_run else []  # another thread has no cell above it
+
+    def _release(self, stack: Sequence[Running]) -> None:
+        for frame, _ in stack:
+            if any(frame.f_trace is callback for callback in self._callbacks):
+                frame.f_trace, frame.f_trace_lines = self._joined.get(id(frame), (None, True))
+
+    def _begin(self) -> None:
+        for listener in self._listeners:
+            listener.on_begin(self)
+
+    # Calls
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        if not self.is_mid_run:
+            return self._callback_for(frame)
+        self._spend(_SECONDS_PER_CALL)
+        callback = self._callback_for(frame)
+        self._pass_on(frame, event)
+        return callback if self.is_on else None
+
+    def _callback_for(self, frame: FrameType) -> _TraceFunction | None:
+        try:
+            if self._backward:
+                self._backward.see_call(frame)
+            return None if is_our_code(frame.f_code) else self._start_frame(frame)
+        except Exception as error:
+            self._fail(error)
+            return None
+
+    def _start_frame(self, frame: FrameType) -> _TraceFunction | None:
+        for listener in self._listeners:
+            if not listener.on_call(self, frame):
+                return None
+        level = self._level_of(frame)
+        if level < self._level:
+            return None
+        if self.top is None and not self.is_mid_run:
+            if level != TOP_FRAME:
+                return None
+            self._begin()
+        if level != TOP_FRAME and (caller := frame.f_back) is not None:
+            started = self._clock.now()
+            for listener in self._listeners:
+                listener.on_line_end(self, caller, caller.f_lineno, level)
+            self._spend(self._clock.now() - started)
+        # A module that has only been called is on no line. Python 3.10 says that it is on the first.
+        is_unbegun = frame.f_lasti < 0 and frame.f_code.co_name == "<module>"
+        line = self._lines[id(frame)] = 0 if is_unbegun else frame.f_lineno
+        if level == TOP_FRAME:
+            self.top = Spot(frame.f_code, line)
+            self.top_codes[id(frame.f_code)] = frame.f_code
+        return self._callbacks[level]
+
+    def _level_of(self, frame: FrameType) -> int:
+        if self.is_top(frame):
+            return TOP_FRAME
+        if self._level >= TOP_FRAME:  # it is not traced, whoever wrote it
+            return EVERY_FRAME
+        return EVERY_FRAME if is_library(frame.f_code.co_filename) else USERS_FRAMES
+
+    # Lines. Each level has its own callback, so that a frame's level is worked out only once.
+
+    def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._on_event(frame, event, argument, TOP_FRAME)
+
+    def _on_users_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._on_event(frame, event, argument, USERS_FRAMES)
+
+    def _on_library_event(self, frame: FrameType, event: str, argument: object) -> None:
+        self._on_event(frame, event, argument, EVERY_FRAME)
+
+    def _on_event(self, frame: FrameType, event: str, argument: object, level: int) -> None:
+        if event == "return":  # a generator's frame outlives it, and so does one in a traceback
+            frame.f_trace, frame.f_trace_lines = None, True
+            self._joined.pop(id(frame), None)
+        elif level < self._level:
+            frame.f_trace_lines = False
+        if level >= self._level:
+            try:
+                self._on_line(frame, event, argument, level)
+            except Exception as error:
+                self._fail(error)
+        if self.is_mid_run:
+            self._pass_on(frame, event)
+
+    def _on_line(self, frame: FrameType, event: str, argument: object, level: int) -> None:
+        started, address, line = self._clock.now(), id(frame), frame.f_lineno or 0
+        ended = self._lines.get(address, line)
+        for listener in self._listeners:
+            listener.on_line_end(self, frame, ended, level)
+        if event == "return":
+            self._lines.pop(address, None)
+        elif event == "line":
+            self._lines[address] = line
+            if level == TOP_FRAME:
+                self.top = Spot(frame.f_code, line)
+        for listener in self._listeners:
+            listener.on_event(self, frame, event, argument, level)
+        self._spend(self._clock.now() - started)
+
+    def _pass_on(self, frame: FrameType, event: str) -> None:
+        for listener in self._listeners:
+            listener.on_any_event(frame, event)
+        if self._level == NO_FRAME:
+            self.stop()
+
+    def _spend(self, seconds: float) -> None:
+        self._spent += seconds
+        if self._spent > self._seconds_per_level:
+            self._spent = 0.0
+            if self._level < self._coarsest:
+                self._level += 1
+            elif self._level < NO_FRAME:
+                self.give_up()
+
+    def _fail(self, error: Exception) -> None:
+        """Give up after an error of ours. Near the recursion limit we fail before the cell does, and so may this."""
+        self._level, self.has_given_up, self.has_failed = NO_FRAME, True, True
+        with suppress(RecursionError):
+            self._faults.note(self._detail, error)
 
 
-def _callback(function: _TraceFunction) -> _TraceFunction:
-    """After each event Python 3.10 writes back a copy of the frame's variables, undoing other threads' writes."""
+def _keeping_variables(function: _TraceFunction) -> _TraceFunction:
+    """Wrap a trace function for Python 3.10, which writes a stale copy of the frame's variables back after each event.
+
+    That would undo other threads' writes.
+    """
     if sys.version_info >= (3, 11):
         return function
 
@@ -50,194 +313,3 @@ def _callback(function: _TraceFunction) -> _TraceFunction:
         return result
 
     return with_a_fresh_copy
-
-
-class Tracer:
-    """Traces one run. If it fails, the run goes on untraced."""
-
-    detail = "the storing line"
-
-    def __init__(
-        self,
-        is_top: Callable[[FrameType], bool],
-        faults: Faults,
-        probes: Sequence[Probe] = (),
-        users_probes: Sequence[Probe] = (),
-        *,
-        top_only: bool = False,
-        lists_visits: bool = False,
-    ) -> None:
-        """`users_probes` are not read inside libraries."""
-        self.visits: dict[tuple[int, int, int], Visit] = {}
-        """By code address, line, and line of the top frame."""
-        self.top_codes: dict[int, CodeType] = {}
-        self._is_top, self._faults = is_top, faults
-        self._probes = list(probes)
-        self._all_probes = [*probes, *users_probes]
-        self._values: list[Any] = []
-        self._level = TOP_FRAME if top_only else EVERY_FRAME
-        self._lists_visits = lists_visits
-        self._spent, self._seconds_per_level = 0.0, _SECONDS_PER_LEVEL
-        self._needs_top = True
-        self._clock = 0
-        self._lines: dict[int, int] = {}  # by frame address, the line that is running
-        self._top: Spot | None = None
-        self._on_events: list[_TraceFunction] = []  # by level
-        self._previous: Any = None
-        self._backward: BackwardThreads | None = None
-        self._joined: dict[int, tuple[Any, bool]] = {}  # by frame address, how it was traced before
-        self.saw_every_line = True
-        """Of the top frame."""
-
-    def __enter__(self) -> None:
-        on_call, *self._on_events = (
-            hidden_from_compilers(_callback(function))
-            for function in (self._on_call, self._on_library_event, self._on_users_event, self._on_top_event)
-        )
-        self._previous = sys.gettrace()
-        for frame, _ in reversed(self._running()):
-            if callback := Tracer._on_call(self, frame, "call", None):  # as no event of a subclass's
-                self._joined[id(frame)] = frame.f_trace, frame.f_trace_lines
-                frame.f_trace, frame.f_trace_lines = callback, True
-        self._backward = BackwardThreads(on_call) if self._level < TOP_FRAME else None
-        sys.settrace(on_call)
-
-    def _running(self) -> list[Running]:
-        """If a run is an iteration, the cell is running already: the frames up to its own."""
-        stack = own_stack()
-        return stack[: max((at + 1 for at, one in enumerate(stack) if self._is_top(one.frame)), default=0)]
-
-    def __exit__(self, *error: object) -> None:
-        sys.settrace(self._previous)
-        running = self._running()
-        for frame, _ in running:
-            if frame.f_trace in self._on_events:
-                frame.f_trace, frame.f_trace_lines = self._joined.get(id(frame), (None, True))
-        variables_along(running)
-        self.saw_every_line = self._level <= TOP_FRAME
-        self._level = NO_FRAME
-        self._previous, self._joined = None, {}
-        # After an interrupt, the frames of its traceback still have our callbacks. The probes hold the user's objects.
-        self._probes, self._all_probes, self._values, self._on_events = [], [], [], []
-        if self._backward:
-            self._backward.close()
-
-    def _level_of(self, frame: FrameType) -> int:
-        """The coarsest level at which this frame is traced."""
-        if self._is_top(frame):
-            return TOP_FRAME
-        if self._level >= TOP_FRAME:
-            return EVERY_FRAME
-        return EVERY_FRAME if is_library(frame.f_code.co_filename) else USERS_FRAMES
-
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        try:
-            if self._backward:
-                self._backward.see_call(frame)
-            return None if is_our_code(frame.f_code) else self._start_frame(frame)
-        except Exception as error:
-            self._give_up(error)
-            return None
-
-    def _give_up(self, error: Exception) -> None:
-        """Near the recursion limit we fail before the cell does, and so may this."""
-        self._level = NO_FRAME
-        with suppress(RecursionError):
-            self._faults.note(self.detail, error)
-
-    def _start_frame(self, frame: FrameType) -> Any:
-        level = self._level_of(frame)
-        if level == TOP_FRAME and not self._values:
-            self._values = [self._read(probe) for probe in self._all_probes]
-        if level < self._level or (self._needs_top and self._top is None and level != TOP_FRAME):
-            return None
-        caller = frame.f_back
-        if level != TOP_FRAME and caller is not None:
-            self._check(caller, caller.f_lineno, self._probes if level == EVERY_FRAME else self._all_probes)
-        # A module that has only been called is on no line. Python 3.10 says that it is on the first.
-        is_unbegun = frame.f_lasti < 0 and frame.f_code.co_name == "<module>"
-        line = self._lines[id(frame)] = 0 if is_unbegun else frame.f_lineno
-        if level == TOP_FRAME:
-            self._top = Spot(frame.f_code, line)
-            self.top_codes[id(frame.f_code)] = frame.f_code
-        return self._on_events[level]
-
-    def _on_top_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._on_event(frame, event, TOP_FRAME, self._all_probes)
-
-    def _on_users_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._on_event(frame, event, USERS_FRAMES, self._all_probes)
-
-    def _on_library_event(self, frame: FrameType, event: str, argument: object) -> None:
-        self._on_event(frame, event, EVERY_FRAME, self._probes)
-
-    def _on_event(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
-        if event == "return":  # a generator's frame outlives it, and so does one in a traceback
-            frame.f_trace, frame.f_trace_lines = None, True
-            self._joined.pop(id(frame), None)
-        elif level < self._level:
-            frame.f_trace_lines = False
-        if level < self._level:
-            return
-        try:
-            self._on_line(frame, event, level, probes)
-        except Exception as error:
-            self._give_up(error)
-
-    def _on_line(self, frame: FrameType, event: str, level: int, probes: list[Probe]) -> None:
-        started = time.perf_counter()
-        line = frame.f_lineno or 0
-        self._check(frame, self._lines.get(id(frame), line), probes)
-        if event == "return":
-            self._lines.pop(id(frame), None)
-        elif event == "line":
-            self._lines[id(frame)] = line
-            if level == TOP_FRAME:
-                self._top = Spot(frame.f_code, line)
-            if self._lists_visits:
-                self._visit(frame, line)
-        self._spend(time.perf_counter() - started)
-
-    def _spend(self, seconds: float) -> None:
-        self._spent += seconds
-        if self._spent > self._seconds_per_level:
-            self._level, self._spent = self._level + 1, 0.0
-
-    def _check(self, frame: FrameType, line: int, probes: list[Probe]) -> None:
-        for index, probe in enumerate(probes):
-            value = self._read(probe)
-            if value != self._values[index]:
-                before, self._values[index] = self._values[index], value
-                if before is not None and value is not None:
-                    self._note_change(probe, self._site(frame, line), before, value)
-
-    def _note_change(self, probe: Probe, site: Site, before: Any, after: Any) -> None:
-        probe.note(site, before, after)
-
-    @staticmethod
-    def _read(probe: Probe) -> Any:
-        try:
-            return probe.read()
-        except Exception:  # an object can be half built at any line, and our error would land in the cell
-            return None
-
-    def _visit(self, frame: FrameType, line: int) -> None:
-        key = (id(frame.f_code), line, self._top.line if self._top else 0)
-        visit = self.visits.get(key)
-        if visit is None:
-            visit = self.visits[key] = Visit(self._site(frame, line))
-        self._clock += 1
-        visit.count += 1
-        visit.last = self._clock
-
-    def _site(self, innermost: FrameType, line: int) -> Site:
-        calls: list[Spot] = []
-        frame: FrameType | None = innermost
-        while frame is not None and not self._is_top(frame):
-            if not is_our_code(frame.f_code):
-                calls.append(Spot(frame.f_code, (line if frame is innermost else frame.f_lineno) or 0))
-            frame = frame.f_back
-        if frame is None:  # a task that ran while the cell awaited: the event loop's frames are not its callers
-            while calls and is_library(calls[-1].code.co_filename):
-                calls.pop()
-        return Site(self._top, tuple(reversed(calls)))

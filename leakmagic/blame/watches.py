@@ -6,8 +6,9 @@ from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
 
+from leakmagic.blame.listeners import ProbeListener
 from leakmagic.blame.source import Site, cell_line, place
-from leakmagic.blame.trace import Tracer
+from leakmagic.blame.trace import TOP_FRAME, Tracer
 from leakmagic.heap.paths import excerpt
 from leakmagic.report import Watch, WatchLine
 from leakmagic.runtime.classes import class_name
@@ -70,7 +71,7 @@ class WatchProbe:
 
     def end_run(self, tracer: Tracer | None) -> None:
         """`tracer` has watched the run's lines, unless it was needed for something else."""
-        if tracer and tracer.saw_every_line:
+        if tracer and not tracer.has_given_up:
             self._last_watched = len(self._values) + 1
             for site, change in self._changes.items():
                 self._latest[place(site.top)] = self._last_watched, site, change
@@ -98,4 +99,4 @@ class WatchProbe:
 
 def watch_tracer(target: Target, faults: Faults, clock: Clock, watches: Sequence[WatchProbe]) -> Tracer:
     """Return a tracer that reads the watches after each line of the cell or the step."""
-    return Tracer(target.is_top, faults, watches, top_only=True)
+    return Tracer(target.is_top, faults, clock, [ProbeListener(watches)], level=TOP_FRAME)

@@ -51,7 +51,7 @@ class Observer:
         self.seconds_per_run = 0.0
 
     def close(self) -> None:
-        self._survey.lines.stop()
+        self._survey.step_lines.stop()
 
     def finish(self) -> None:
         """The last epoch's store comes after the last step. A job that tidies up at its end has leaked all the same."""
@@ -62,7 +62,7 @@ class Observer:
         self._survey.judge()
 
     def work(self, run: int) -> None:
-        now, lines = time.monotonic(), self._survey.lines
+        now, lines = time.monotonic(), self._survey.step_lines
         if self.outcome.history is None:
             self._started, self._own_seconds = now, 0.0
         elif run:
@@ -108,7 +108,7 @@ class Observer:
             self._counting.charge(time.thread_time() - started)
             started = time.thread_time()
         is_due = run >= survey.gauges.next_run and now >= self._gauging.opens_at
-        if survey.gauges and (is_due or survey.lines.is_tracing):
+        if survey.gauges and (is_due or survey.step_lines.is_tracing):
             has_changed = survey.gauges.read(run)
             self._gauging.charge(time.thread_time() - started)
             if has_changed:
@@ -161,7 +161,7 @@ class Observer:
             steps = (
                 _WINDOW if any(one.trend.period != 1 or self._survey.gauges.next_rise(one) for one in growths) else 0
             )
-            self._survey.lines.aim(names, growths, self.displaced, steps)
+            self._survey.step_lines.aim(names, growths, self.displaced, steps)
 
     def _gist(self) -> object:
         findings = (one.finding for one in self.outcome.explained)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from leakmagic import libraries
-from leakmagic.blame.lines import MOST_TRACED, most_telling
+from leakmagic.blame.lines import MOST_TRACED, Lines, most_telling
 from leakmagic.blame.steps import StepLines
 from leakmagic.counters import headroom, malloc
 from leakmagic.counters.sources import Counters
@@ -49,7 +49,8 @@ class Survey:
         self._variables = LoopVariables()
         self._heap = Heap(Reader(libraries.loaded, outcome.faults), self._variables.ranked)
         self.counters, self.gauges, self._holders = Counters(), Gauges(self._heap.reader), Holders(outcome)
-        self.lines = StepLines(outcome.target, self.counters, outcome.faults, outcome.clock)
+        self.lines = Lines(outcome.target, self.counters, outcome.faults, outcome.clock)
+        self.step_lines = StepLines(self.lines)
         self.children = ChildWatch(outcome, self.counters.children)
         self._growths: list[Growth] = []
         self._returned: list[Growth] = []

@@ -11,7 +11,6 @@ from leakmagic.engine.feature import Feature
 from leakmagic.engine.session import Session
 from leakmagic.features.peak import thresholds as limits
 from leakmagic.features.peak.heights import HeightMeter
-from leakmagic.features.peak.intervals import PeakTracer, StepPeakTracer
 from leakmagic.features.peak.study import PeakStudy
 from leakmagic.report import Report
 from leakmagic.runtime.collector import Collector
@@ -27,7 +26,7 @@ class PeakFeature(Feature):
     def start(self, session: Session) -> None:
         super().start(session)
         self._meter = HeightMeter()
-        self._tracer: StepPeakTracer | None = None
+        self._tracer: Tracer | None = None
         self._study = PeakStudy(session, self._meter)
         self._why_not = ""
 
@@ -48,9 +47,8 @@ class PeakFeature(Feature):
     @contextmanager
     def own_run(self) -> Iterator[Tracer | None]:
         Collector().collect()  # or earlier garbage could go in the middle of the run, and lower it
-        tracer = PeakTracer(self.session.target.is_top, self.session.faults)
         with closing(self._study):
-            yield tracer if self._study.begin(tracer) else None
+            yield self._study.begin()
             self._study.end()
 
     def at_warm_up_step(self, displaced: Displaced | None) -> None:
@@ -64,10 +62,7 @@ class PeakFeature(Feature):
             self.stop()
         if self.wants_run and session.executions >= max(1, session.warmups - 1 - study.runs):
             session.warmups = max(session.warmups, session.executions + 1)
-            tracer = StepPeakTracer(
-                session.target.is_top, session.faults, (), displaced, in_libraries=True, lists_visits=False
-            )
-            if study.begin(tracer):
+            if tracer := study.begin(is_mid_run=True, displaced=displaced):
                 self._tracer = tracer
                 tracer.__enter__()
 

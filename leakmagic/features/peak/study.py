@@ -10,12 +10,14 @@ from leakmagic import libraries
 from leakmagic.blame.allocations import is_profiled
 from leakmagic.blame.lines import next_node_number
 from leakmagic.blame.source import source_line, users_spot
+from leakmagic.blame.steps import Displaced, DisplacedListener
+from leakmagic.blame.trace import Listener, Tracer
 from leakmagic.counters import headroom
 from leakmagic.engine.session import Session
 from leakmagic.features.peak import thresholds as limits
 from leakmagic.features.peak.advice import explained, unseen
 from leakmagic.features.peak.heights import HeightMeter
-from leakmagic.features.peak.intervals import START, Event, PeakTracer, Route
+from leakmagic.features.peak.intervals import START, Event, IntervalListener, Itinerary
 from leakmagic.features.peak.parts import TIERS, Alive, alive
 from leakmagic.features.peak.profile import MOST_STAGES, Profile
 from leakmagic.heap.names import Names
@@ -26,6 +28,8 @@ from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.frames import own_stack, variables_along
 from leakmagic.units import run_noun, spell_bytes
 
+_DETAIL = "the peak"
+_SECONDS_PER_LEVEL = 4.0
 _FEWEST_STAGES, _STAGES_SECONDS = 3, 3.0
 
 
@@ -36,9 +40,9 @@ class PeakStudy:
         self._session, self._meter = session, meter
         self.peak: Peak | None = None
         self._heap = Heap(Reader(libraries.loaded, session.faults))
-        self._route = Route()
+        self._route = Itinerary()
         self._first_node: int | None = None
-        self._tracer: PeakTracer | None = None
+        self._traced: tuple[Tracer, IntervalListener] | None = None
         self._ranks: dict[Event, int] = {}
         """Of the stops. The lower, the more it is worth its snapshot."""
         self._stages: list[Event] = []
@@ -56,25 +60,38 @@ class PeakStudy:
     def wants_run(self) -> bool:
         return not self._is_settled and self.runs < limits.MOST_PEAK_RUNS
 
-    def begin(self, tracer: PeakTracer) -> bool:
-        """If True, enter the tracer next."""
+    def begin(self, *, is_mid_run: bool = False, displaced: Displaced | None = None) -> Tracer | None:
+        """Start measuring a run, and return the tracer to enter next. None if that failed."""
+        session = self._session
         self.runs, self._snapshots = self.runs + 1, {}
-        with self._session.faults.losing(tracer.detail):
+        with session.faults.losing(_DETAIL):
             if self.runs == 1:  # each thread has its own numbers, and this is the run's
                 self._first_node = next_node_number()
             self._meter.open(may_capture=not is_profiled())
-            tracer.begin(self._meter, self._route, self._stop)
-            self._tracer = tracer
-        return self._tracer is not None
+            cutter = IntervalListener(self._meter, self._route, self._stop, session.clock)
+            listeners: list[Listener] = [cutter, DisplacedListener(displaced)] if displaced else [cutter]
+            tracer = Tracer(
+                session.target.is_top,
+                session.faults,
+                session.clock,
+                listeners,
+                is_mid_run=is_mid_run,
+                seconds_per_level=_SECONDS_PER_LEVEL,
+                detail=_DETAIL,
+            )
+            self._traced = tracer, cutter
+            return tracer
+        return None
 
     def end(self) -> None:
         """Once the run is over, and the tracer has been left."""
-        if (tracer := self._tracer) and not tracer.has_failed:
-            with self._session.faults.losing(tracer.detail):
-                tracer.end()
-                profile = Profile(tracer.intervals, self._meter.heights(), self._stages[:1])
+        if self._traced and not self._traced[0].has_failed:
+            with self._session.faults.losing(_DETAIL):
+                cutter = self._traced[1]
+                cutter.end()
+                profile = Profile(cutter.intervals, self._meter.heights(), self._stages[:1])
                 unstopped = self._unstopped = self._unstopped if self._snapshots else profile
-                if tracer.is_overtaken and unstopped and not unstopped.is_like(profile):
+                if cutter.is_overtaken and unstopped and not unstopped.is_like(profile):
                     self.peak, self._is_settled = self._of_other_threads(unstopped), True
                 else:
                     self.peak = self._explained(profile)
@@ -82,7 +99,7 @@ class PeakStudy:
         self.close()
 
     def close(self) -> None:
-        self._tracer = None
+        self._traced = None
         self._meter.close()
 
     def _stop(self, event: Event, intervals: int) -> None:
@@ -117,7 +134,7 @@ class PeakStudy:
         for rank, at in enumerate(stages):
             self._ranks.setdefault(intervals[at].after if profile.is_like_its_end(at) else intervals[at].before, rank)
         self._ranks |= dict.fromkeys([START, *profile.around_peak], 0)
-        self._route = Route({*self._ranks, *self._stages}, profile.dense_from(), self._route.counts)
+        self._route = Itinerary({*self._ranks, *self._stages}, profile.dense_from(), self._route.counts)
 
     def _snapshot_of(self, profile: Profile, at: int) -> Alive | None:
         sides = (at + 1, at) if profile.is_like_its_end(at) else (at, at + 1)
