@@ -181,6 +181,15 @@ class Watch:
 
 
 @dataclass(frozen=True)
+class ResourceCount:
+    """The descriptors or the threads that a finding takes."""
+
+    name: str
+    """Either "descriptor" or "thread"."""
+    per_run: float
+
+
+@dataclass(frozen=True)
 class Finding:
     """One cause of growth."""
 
@@ -214,6 +223,13 @@ class Finding:
     """What its line does, where the kind does not say."""
     fixed_cell: str | None = field(default=None, repr=False)
     """The cell's body with the fix applied; None unless that is a mechanical edit."""
+    # An older pickle lacks these fields and reads the class's defaults, so none may use a `default_factory`.
+    _rule: str = field(default="", repr=False)
+    """The id of the rule that gave the summary and the advice, such as "kept-graph"."""
+    _subject: str = field(default="", repr=False)
+    """Where there is no holder, what grows: a class's name, a counter or a process."""
+    _resource_counts: tuple[ResourceCount, ...] = field(default=(), repr=False)
+    """The figures that `_resources` spells."""
 
     def export(self, path: StrPath) -> None:
         """Write this finding to a .svg, .png, .pdf, .dot, .html or .json file."""

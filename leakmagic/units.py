@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 
-_PER_RUN = re.compile(r"(?:(?<=each )|(?<=per )|(?<=\d ))run(?=s?\b)")
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -50,14 +49,10 @@ def run_noun(unit: str) -> str:
     return unit if unit in ("step", "second") else "run"
 
 
-def in_units(text: str, unit: str) -> str:
-    return _PER_RUN.sub(run_noun(unit), text)
-
-
-def spell_rate(per_run: float, noun: str, period: int = 1) -> str:
-    """Such as "2 more items each run" or "1 more item every 3 runs"."""
+def spell_rate(per_run: float, noun: str, run: str, period: int = 1) -> str:
+    """Return text such as "2 more items each run" or "1 more item every 3 runs". `run` is what a run is called."""
     if period > 1 and per_run * period >= 1.5:
-        return f"{plural(round(per_run * period), f'more {noun}')} every {period:,} runs"
+        return f"{plural(round(per_run * period), f'more {noun}')} every {period:,} {run}s"
     if 0 < per_run < 0.67:
-        return f"1 more {noun} every {1 / per_run:.0f} runs"
-    return plural(per_run, f"more {noun}") + " each run"
+        return f"1 more {noun} every {1 / per_run:.0f} {run}s"
+    return f"{plural(per_run, f'more {noun}')} each {run}"

@@ -1,5 +1,6 @@
 """One check, from the warm-up to the report. Whoever drives it executes the code once for each item of `runs`."""
 
+import weakref
 from asyncio import CancelledError
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, nullcontext
@@ -45,6 +46,7 @@ class Checker:
         self._stopped_for: str | None = None
         self._peak = next((feature for feature in plan.features if feature.most_runs), None)
         self._started: list[Feature] = []
+        self.outcome.features = list(map(weakref.proxy, plan.features))
         self.runs = self._all_runs()
 
     def __enter__(self) -> "Checker":

@@ -1,10 +1,15 @@
 """The points at which an optional feature takes part in a check. The frontends choose the features."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from leakmagic.blame.steps import Displaced
 from leakmagic.blame.trace import Tracer
 from leakmagic.engine.session import Session
+from leakmagic.explain.explanation import Explanation
+from leakmagic.explain.findings import RemedyPlanner
+from leakmagic.heap.names import Names
 from leakmagic.report import Report
 
 
@@ -44,6 +49,14 @@ class Feature:
 
     def on_error(self, error: BaseException, is_reported: bool) -> None:
         """Look at the error that ended the user's code. `is_reported` says whether a report will be shown after it."""
+
+    def remedy_planner(self, names: Names, gains: Any) -> RemedyPlanner | None:
+        """Return a planner that improves the advice for this snapshot's findings. `gains` are by signature."""
+        return None
+
+    def amend_findings(self, report: Report, explanations: Sequence[Explanation]) -> Report:
+        """Return the report with this feature's part added to its findings. `explanations` are theirs, in order."""
+        return report
 
     def amend(self, report: Report) -> Report:
         """Return the report with this feature's part added."""

@@ -74,7 +74,8 @@ class Holders:
                         self._limits.append((growth, limit))
 
     def recompilation(self, names: Names, lines: Lines) -> Recompilation:
-        return Recompilation(names, self._outcome.compilations, lines, self._outcome.target, self._outcome.warmups)
+        outcome = self._outcome
+        return Recompilation(names, outcome.compilations, lines, outcome.target, outcome.unit, outcome.warmups)
 
     def with_limit(self, growth: Growth) -> Growth:
         limit = next((limit for known, limit in self._limits if known.is_like(growth)), None)

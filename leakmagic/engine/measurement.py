@@ -173,7 +173,9 @@ class Measurement:
         outcome.untraced = self._lines.remainders.left_out(outcome.assessment.judge()[1])
         sized = [with_block_size(one, self._lines.of(one).traced.block_bytes) for one in outcome.assessment.growths]
         outcome.assessment = replace(outcome.assessment, growths=sized)
-        explainer = Explainer(self._outcome.target, outcome.warmups, self._lines, recorder.holders)
+        explainer = Explainer(
+            outcome.target, outcome.unit, outcome.warmups, self._lines, recorder.holders, outcome.features
+        )
         explainer.garbage = recorder.garbage_facts
         found = recorder.holders.recompilation(names, self._lines).explain(explainer, outcome.assessment.to_explain)
         outcome.explained = recorder.children.explain(names, found)

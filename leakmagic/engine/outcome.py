@@ -9,8 +9,9 @@ from leakmagic.detect.history import History
 from leakmagic.detect.ignore import matches
 from leakmagic.detect.ledger import Balance
 from leakmagic.detect.verdict import Assessment
+from leakmagic.engine.feature import Feature
 from leakmagic.engine.session import Session
-from leakmagic.explain.findings import Explained
+from leakmagic.explain.explanation import Explanation
 from leakmagic.features.recompiles.listener import Compilations
 
 
@@ -18,13 +19,15 @@ from leakmagic.features.recompiles.listener import Compilations
 class Outcome(Session):
     """All that a check has learned so far."""
 
+    features: Sequence[Feature] = ()
+    """Weak proxies: each feature holds its session, and a cycle would keep the code under test alive."""
     ignore: Sequence[str] = ()
     watches: Sequence[WatchProbe] = ()
     compilations: Compilations = field(default_factory=Compilations)
     history: History | None = None
     balance: Balance = field(default_factory=lambda: Balance([], {}, {}, {}))
     assessment: Assessment = field(default_factory=Assessment)
-    explained: list[Explained] = field(default_factory=list)
+    explained: list[Explanation] = field(default_factory=list)
     shortage: Shortage | None = None
     ran_out_of_runs: bool = False
     """While tracing."""
@@ -46,7 +49,7 @@ class Outcome(Session):
     def measured_runs(self) -> int:
         return self.history.runs[-1] if self.history else 0
 
-    def is_ignored(self, one: Explained) -> bool:
+    def is_ignored(self, one: Explanation) -> bool:
         is_known = any(one.growths[0].is_like(growth) for growth in self.assessment.ignored)
         return is_known or matches(self.ignore, one.finding.path)
 
@@ -55,7 +58,7 @@ class Outcome(Session):
         ignored = [growth for one in self.explained if self.is_ignored(one) for growth in one.growths]
         return self.assessment.ignoring(lambda growth: any(map(growth.is_like, ignored)))
 
-    def listed(self) -> list[Explained]:
+    def listed(self) -> list[Explanation]:
         return [one for one in self.explained if not self.is_ignored(one)]
 
     def unmatched(self) -> list[str]:

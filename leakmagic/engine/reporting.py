@@ -3,7 +3,6 @@
 import platform
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from importlib import metadata
 
 from leakmagic import libraries
@@ -13,13 +12,12 @@ from leakmagic.detect import thresholds as limits
 from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT, Quality
 from leakmagic.engine.outcome import Outcome
 from leakmagic.engine.unlisted import unlisted_findings
-from leakmagic.explain.findings import bytes_by_device
+from leakmagic.explain.explanation import bytes_by_device
 from leakmagic.explain.series import TypeTable, charted_series
-from leakmagic.features.fixes.plan import fixed_cell
 from leakmagic.heap import walk
-from leakmagic.report import Finding, Report, RunUnit, Verdict
+from leakmagic.report import Report, Verdict
 from leakmagic.steps.target import Target
-from leakmagic.units import in_units, plural, run_noun, spell_bytes
+from leakmagic.units import plural, run_noun, spell_bytes
 
 _NO_COUNT = "This process's malloc keeps no count that can be read, so native memory"
 _QUALITY_NOTES = {
@@ -51,14 +49,14 @@ def assemble(outcome: Outcome, reason: str) -> Report:
     verdict, growths = outcome.heeded().judge()
     table = TypeTable(outcome.history) if outcome.history and outcome.measured_runs else None
     by_device = bytes_by_device(growths) if growths or not reason else {}
-    is_found = verdict in ("leak", "cycle") and not reason
-    return Report(
+    listed = outcome.listed()
+    report = Report(
         verdict="inconclusive" if reason else verdict,
         executions=outcome.executions,
         bytes_per_run=sum(by_device.values()) if by_device else None,
         bytes_by_device=by_device,
-        findings=tuple(_in_units(one, outcome.unit) for one in _findings(outcome, sum(by_device.values()), is_found)),
-        _ignored=tuple(_in_units(one.finding, outcome.unit) for one in outcome.explained if outcome.is_ignored(one)),
+        findings=tuple(explanation.finding for explanation in listed),
+        _ignored=tuple(one.finding for one in outcome.explained if outcome.is_ignored(one)),
         _watches=tuple(watch.result(outcome.target) for watch in outcome.watches),
         _warmups=min(outcome.warmups, outcome.executions),
         _reason=reason,
@@ -70,33 +68,11 @@ def assemble(outcome: Outcome, reason: str) -> Report:
         _versions={**_VERSIONS, **libraries.versions()},
         _is_finished=not (outcome.cut_short or outcome.shortage),
         _run_unit=outcome.unit,
-        _unlisted=tuple(_in_units(one, outcome.unit) for one in unlisted_findings(outcome)),
+        _unlisted=tuple(unlisted_findings(outcome)),
     )
-
-
-def _findings(outcome: Outcome, size: int, is_found: bool) -> list[Finding]:
-    """Each that has a part in the fixed cell gets it."""
-    planned = [(one.finding, one.as_leak[1]) for one in outcome.listed()]
-    cell = fixed_cell(planned, size, outcome.target) if is_found else None
-    return [replace(finding, fixed_cell=cell) if plan.edits else finding for finding, plan in planned]
-
-
-def _in_units(finding: Finding, unit: RunUnit) -> Finding:
-    """To someone who trains a model, a run is the whole job."""
-    spelled, graph = partial(in_units, unit=unit), finding._graph
-    return replace(
-        finding,
-        summary=spelled(finding.summary),
-        advice=spelled(finding.advice),
-        _remarks=tuple(map(spelled, finding._remarks)),
-        _chain=tuple(replace(row, description=spelled(row.description)) for row in finding._chain),
-        _graph=replace(
-            graph,
-            boxes=tuple(replace(box, details=tuple(map(spelled, box.details))) for box in graph.boxes),
-            arrows=tuple(replace(arrow, label=spelled(arrow.label)) for arrow in graph.arrows),
-        ),
-        _run_unit=unit,
-    )
+    for feature in outcome.features:
+        report = feature.amend_findings(report, listed)
+    return report
 
 
 def _reason(outcome: Outcome, verdict: Verdict) -> str:

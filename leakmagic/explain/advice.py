@@ -1,7 +1,8 @@
 """The kind of a finding, its summary and its fix.
 
 The first rule that applies wins, so add a rule above any that is wider.
-`Facts` lists what a rule can test. Texts are templates over the fields of `_words`.
+`Facts` lists what a rule can test. Texts are templates over the fields of `_words`,
+and a summary may also use those of `Sentence`.
 """
 
 from collections.abc import Callable
@@ -9,10 +10,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from leakmagic.explain.facts import Facts
-from leakmagic.features.fixes.releases import Release
+from leakmagic.explain.sentence import Sentence
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step, Via
 from leakmagic.units import spell_bytes
+
+Release = Literal["hook", "handler", "figure", "widget", "descriptor", "thread", "grad"]
+"""What a statement takes, and a later one can give back."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Case:
 class Rule:
     """A kind of cause, and its fix."""
 
+    id: str
+    """Reports store it, so it must not change."""
     kind: str
     applies: Callable[[Case], bool]
     summary: str
@@ -78,20 +84,22 @@ class Advice(NamedTuple):
     """A rule's texts, in the user's names."""
 
     rule: Rule
-    summary: str
+    summary: Sentence
     text: str
     alternative: str
 
 
+PLAIN_NUMBERS = "plain-numbers"
+"""The id of the rule for a list of numbers, which is probably intended."""
 _NUMBERS = ("int", "float", "bool", "float32", "float64", "int64")
 FUTURES = ("_asyncio.Future", "asyncio.futures.Future")
 _THEIRS = "the bug is probably theirs: try its latest release, or send them this report"
 _GRAD = Step(Via.ATTRIBUTE, "grad")
-_RING_SUMMARY = "each run leaves {stored} in a reference cycle{fate}"
-_SMALL_OBJECTS = "each run leaves small Python objects, such as numbers or strings, that nothing refers to"
+_RING_SUMMARY = "{a_run} leaves {stored} in a reference cycle{fate}"
+_SMALL_OBJECTS = "{a_run} leaves small Python objects, such as numbers or strings, that nothing refers to"
 _NATIVE = "native memory grows{culprits}, and no Python object or tensor accounts for it"
-_LOST = "each run leaves {a_stored} that no Python object holds"
-_PINS = "{holder} keeps {a_stored} each run, which pins {native} of native memory"
+_LOST = "{a_run} leaves {a_stored} that no Python object holds"
+_PINS = "{holder} keeps {a_stored} {each_run}, which pins {native} of native memory"
 _COPY_OUT = "store a copy of the values that you need, as plain lists or strings (its own clone may share them)"
 _CREATE_GRAPH = (
     "backward(create_graph=True) ties .grad to a graph that holds its own tensor: "
@@ -100,6 +108,7 @@ _CREATE_GRAPH = (
 
 _WITHOUT_A_NAME = [
     Rule(
+        "child-process",
         "native",
         lambda case: case.is_by("native") and case.facts.source == "child",
         "{place} grows, and not this process",
@@ -107,6 +116,7 @@ _WITHOUT_A_NAME = [
         "so keep the dataset in a numpy array or a tensor",
     ),
     Rule(
+        "device-memory",
         "native",
         lambda case: case.is_by("native") and case.facts.source == "device",
         "the {place} grows, and no tensor that Python can reach accounts for it",
@@ -114,18 +124,21 @@ _WITHOUT_A_NAME = [
         "on CUDA, torch.cuda.memory._record_memory_history() shows where they are made",
     ),
     Rule(
+        "lost-blocks-in-library",
         "native",
         lambda case: case.is_by("native") and case.facts.source == "blocks" and bool(case.facts.library),
         _SMALL_OBJECTS,
         "C code in {library} made them and never released them, so " + _THEIRS,
     ),
     Rule(
+        "lost-blocks",
         "native",
         lambda case: case.is_by("native") and case.facts.source == "blocks",
         _SMALL_OBJECTS,
         "C code made them and never released them: look for a missing Py_DECREF, or try another release of the library",
     ),
     Rule(
+        "native-in-library",
         "native",
         lambda case: case.is_by("native") and bool(case.facts.library),
         _NATIVE,
@@ -135,54 +148,62 @@ _WITHOUT_A_NAME = [
     ),
     Rule(
         "native",
+        "native",
         lambda case: case.is_by("native"),
         _NATIVE,
         "C or C++ code keeps or loses this memory: look for a missing free or close call, or a cycle of "
         "shared_ptr; in a library, try another release or operation, or do this work in a subprocess",
     ),
     Rule(
+        "open-descriptor",
         "resource",
         lambda case: case.is_by("resource") and case.resources == ("descriptor",),
-        "each run leaves a file descriptor open",
+        "{a_run} leaves a file descriptor open",
         "close what the line opens: use a with block, or os.close for a bare descriptor",
         release="descriptor",
     ),
     Rule(
+        "running-thread",
         "resource",
         lambda case: case.is_by("resource"),
-        "each run leaves a thread running",
+        "{a_run} leaves a thread running",
         "stop and join the thread or shut down its pool, or start it once outside the cell",
         release="thread",
     ),
     Rule(
+        "hidden-cycle-in-library",
         "cycle",
         lambda case: case.is_by("lost") and bool(case.facts.hiding) and bool(case.facts.library),
-        "each run leaves {stored} in a cycle through {hiding}, which the collector cannot free",
+        "{a_run} leaves {stored} in a cycle through {hiding}, which the collector cannot free",
         "unlink the {hiding} from the {stored} when you are done: it hides its references from the collector, "
         "having no tp_traverse that shows them; it is from {library}, and " + _THEIRS,
     ),
     Rule(
+        "hidden-cycle",
         "cycle",
         lambda case: case.is_by("lost") and bool(case.facts.hiding),
-        "each run leaves {stored} in a cycle through {hiding}, which the collector cannot free",
+        "{a_run} leaves {stored} in a cycle through {hiding}, which the collector cannot free",
         "unlink the {hiding} from the {stored} when you are done, or give it a tp_traverse that shows that reference",
     ),
     Rule(
+        "lost-function",
         "closure",
         lambda case: case.is_by("lost") and case.keeps(Family.FUNCTION) and not case.facts.library,
-        "each run leaves a function {stored} that only an unexplained reference count keeps alive",
+        "{a_run} leaves a function {stored} that only an unexplained reference count keeps alive",
         "no Python object holds it, so C code took a reference and never released it: "
         "make the function only when it is needed, or add the missing Py_DECREF",
     ),
     Rule(
+        "lost-or-saved-tensor",
         "native",
         lambda case: case.is_by("lost") and case.facts.may_be_saved,
-        "each run leaves {a_stored} that no Python object holds, though an autograd node may",
+        "{a_run} leaves {a_stored} that no Python object holds, though an autograd node may",
         "free the graphs that other findings keep; if there are none, look for a graph that holds itself, through "
         "a pack hook, save_for_backward or create_graph=True, or for C code that never releases it",
         frees="unknown",
     ),
     Rule(
+        "lost-in-library",
         "native",
         lambda case: case.is_by("lost") and bool(case.facts.library),
         _LOST,
@@ -191,24 +212,28 @@ _WITHOUT_A_NAME = [
         + "; until then pass it the same object each time, or avoid that call",
     ),
     Rule(
+        "lost-object",
         "native",
         lambda case: case.is_by("lost"),
         _LOST,
         "C code or a running function has the reference: find where it is passed on, and add the release or Py_DECREF",
     ),
     Rule(
+        "scattered",
         "container",
         lambda case: case.is_by("scattered"),
-        "each run stores {a_stored} in another place, such as {holder}",
+        "{a_run} stores {a_stored} in another place, such as {holder}",
         "drop the parts of that structure which you are done with, or start a new one now and then",
     ),
     Rule(
+        "unknown-holder",
         "container",
         lambda case: case.is_by("unknown"),
         "objects accumulate, and their holder was not found",
         "check smaller parts of the cell to see which one grows",
     ),
     Rule(
+        "graph-hook",
         "hook",
         lambda case: case.is_by("hook"),
         "{holder} holds the graph that it is registered on",
@@ -217,25 +242,29 @@ _WITHOUT_A_NAME = [
         release="hook",
     ),
     Rule(
+        "exception-cycle",
         "exception",
         lambda case: case.is_by("ring") and case.stores("builtins.traceback"),
         "a kept exception and the frames of its traceback hold each other",
         "keep str(error) instead of the exception, or clear the variable in a finally block",
     ),
     Rule(
+        "pack-hook",
         "autograd-graph",
         lambda case: case.is_by("ring") and case.facts.has_pack_hook,
         "a pack hook returns a tensor that holds the node which saves it",
         "return tensor.detach() from the pack hook",
     ),
     Rule(
+        "grad-cycle",
         "autograd-graph",
         lambda case: case.is_by("ring") and _GRAD in case.facts.steps and case.goes_through(Family.NODE),
-        "each run leaves a tensor whose .grad holds it through a graph",
+        "{a_run} leaves a tensor whose .grad holds it through a graph",
         _CREATE_GRAPH,
         release="grad",
     ),
     Rule(
+        "hook-cycle",
         "hook",
         lambda case: case.is_by("ring") and any(str(step.key).endswith("_hooks") for step in case.facts.steps),
         "a hook holds the object that it is registered on{fate}",
@@ -243,36 +272,42 @@ _WITHOUT_A_NAME = [
         release="hook",
     ),
     Rule(
+        "node-closure-cycle",
         "closure",
         lambda case: case.is_by("ring") and case.goes_through(Family.NODE) and bool(case.facts.captured),
         "an autograd node holds {function}, which holds the node's own output through {captured}",
         "let {function} capture only the tensors that it needs, and not {captured}",
     ),
     Rule(
+        "saved-view-cycle",
         "autograd-graph",
         lambda case: case.is_by("ring") and any(step.via is Via.SAVED for step in case.facts.steps),
         "an autograd node saves a tensor that holds the node itself",
         "pass the output itself to save_for_backward, not a view of it, and take the view in backward",
     ),
     Rule(
+        "ctx-cycle",
         "cycle",
         lambda case: case.is_by("ring") and case.goes_through(Family.NODE),
         "an autograd node holds its own output{fate}",
         "keep tensors with ctx.save_for_backward, not as attributes of ctx",
     ),
     Rule(
+        "object-array-cycle",
         "cycle",
         lambda case: case.is_by("ring") and case.goes_through(Family.ARRAY),
         _RING_SUMMARY,
         "the collector cannot see into an object array: use a list, or make the reference back a weakref",
     ),
     Rule(
+        "recursive-closure",
         "cycle",
         lambda case: case.is_by("ring") and case.facts.function == case.facts.captured != "",
         "the nested function {function} calls itself, so it holds itself and all that it captures",
         "move {function} to the top level and pass it its data, or del {function} before returning",
     ),
     Rule(
+        "closure-cycle",
         "cycle",
         lambda case: case.is_by("ring") and bool(case.facts.captured),
         _RING_SUMMARY,
@@ -280,6 +315,7 @@ _WITHOUT_A_NAME = [
         "capture only the values that it needs or a weakref, or drop the function after use",
     ),
     Rule(
+        "library-cycle",
         "cycle",
         lambda case: case.is_by("ring") and case.facts.is_in_library,
         _RING_SUMMARY,
@@ -287,6 +323,7 @@ _WITHOUT_A_NAME = [
         frees="all",
     ),
     Rule(
+        "cycle",
         "cycle",
         lambda case: case.is_by("ring"),
         _RING_SUMMARY,
@@ -296,178 +333,205 @@ _WITHOUT_A_NAME = [
 
 _WITH_A_NAME = [
     Rule(
+        "notebook-history",
         "notebook",
         lambda case: case.facts.is_in_history or case.holder_is_in("user_ns_hidden", "output_hist"),
         "the notebook keeps each result in {holder}",
         "end the cell with ; or an assignment, and free a result such as Out[7] with %xdel _7",
     ),
     Rule(
+        "reraised-exception",
         "exception",
         lambda case: case.keeps(Family.OTHER) and case.facts.stored == "traceback" and not case.is_by("entries"),
         "{holder} gains frames each time that the same exception is raised",
         "raise a new exception each time, or raise error.with_traceback(None)",
     ),
     Rule(
+        "kept-exception",
         "exception",
         lambda case: case.stores("builtins.BaseException", "builtins.traceback"),
-        "{holder} keeps an exception each run, with every variable of the frames that it passed through",
+        "{holder} keeps an exception {each_run}, with every variable of the frames that it passed through",
         "keep the text of the error, and remove the exception from {name}",
         lightens=True,
     ),
     Rule(
+        "thread-owner",
         "resource",
         lambda case: case.facts.owns_threads and case.is_by("entries") and case.facts.stored != "Thread",
-        "{holder} keeps {a_stored} each run, with a thread that is still running",
+        "{holder} keeps {a_stored} {each_run}, with a thread that is still running",
         "remove and close each {stored} when you are done with it, so that its thread ends, or make it only once",
         release="thread",
     ),
     Rule(
+        "kept-thread",
         "resource",
         lambda case: case.stores("threading.Thread") or "thread" in case.resources,
-        "each run leaves a thread running, with all that it uses",
+        "{a_run} leaves a thread running, with all that it uses",
         "stop and join the thread or shut down its pool, or start it once outside the cell",
         release="thread",
     ),
     Rule(
+        "open-figure",
         "resource",
         lambda case: (
             case.stores("matplotlib.figure.Figure", "matplotlib.backend_bases.FigureManagerBase")
             and case.facts.is_in_library
         ),
-        "pyplot keeps each run's figure open",
+        "pyplot keeps each {run}'s figure open",
         "call plt.close(fig) when you are done with it, and leave the rest to the collector",
         release="figure",
     ),
     Rule(
+        "open-widget",
         "resource",
         lambda case: case.stores("ipywidgets.widgets.widget.Widget", "comm.base_comm.BaseComm"),
-        "each run leaves a widget open",
+        "{a_run} leaves a widget open",
         "make the widget once and update it, or close() it and also its .layout and .style",
         release="widget",
     ),
     Rule(
+        "kept-future",
         "resource",
         lambda case: case.stores(*FUTURES),
-        "{holder} keeps a task or a future each run",
+        "{holder} keeps a task or a future {each_run}",
         "cancel the tasks that you no longer wait for, and drop those that are done",
     ),
     Rule(
+        "kept-generator",
         "resource",
         lambda case: case.stores("builtins.generator", "builtins.coroutine"),
-        "{holder} keeps a suspended generator each run, with its local variables",
+        "{holder} keeps a suspended generator {each_run}, with its local variables",
         "close it when you have read enough, as a with block does, and do not keep it",
     ),
     Rule(
+        "logging-handler",
         "hook",
         lambda case: case.stores("logging.Handler"),
-        "{holder} gains a logging handler each run",
+        "{holder} gains a logging handler {each_run}",
         "add the handler once, or call removeHandler and close when you are done",
         release="handler",
     ),
     Rule(
+        "added-hook",
         "hook",
         lambda case: case.is_by("entries") and case.holder_is("_hooks"),
-        "{holder} gains a hook each run",
+        "{holder} gains a hook {each_run}",
         "register the hook once, or keep its handle and call remove() after the step",
         release="hook",
     ),
     Rule(
+        "shared-memory-tensor",
         "resource",
         lambda case: "descriptor" in case.resources and not case.has_nodes and case.facts.is_in_shared_memory,
-        "{holder} keeps a tensor in shared memory each run, which takes a file descriptor",
+        "{holder} keeps a tensor in shared memory {each_run}, which takes a file descriptor",
         "a DataLoader's workers send their batches that way: store the tensor's .clone()",
         frees="unknown",
     ),
     Rule(
+        "kept-descriptor",
         "resource",
         lambda case: "descriptor" in case.resources and not case.has_nodes,
-        "{holder} keeps something open each run",
+        "{holder} keeps something open {each_run}",
         "close it when you are done, with a with block, and do not keep it",
     ),
     Rule(
+        "lru-cache",
         "cache",
         lambda case: case.passes("functools._lru_cache_wrapper"),
-        "the cache of {holder} gains an entry each run",
+        "the cache of {holder} gains an entry {each_run}",
         "it keeps every argument, self included, and tensors never match by value: "
         "cache by plain values with a small maxsize, or use cached_property on a method",
     ),
     Rule(
+        "weak-key-dict",
         "cache",
         lambda case: case.passes("weakref.WeakKeyDictionary"),
         "{holder} is keyed weakly, but its keys stay alive",
         "if a value refers to its own key, make that reference a weakref",
     ),
     Rule(
+        "warning-registry",
         "cache",
         lambda case: case.holder_is("__warningregistry__"),
         "Python remembers each distinct warning text",
         "use one fixed text, or log the detail instead",
     ),
     Rule(
+        "itertools-cycle",
         "container",
         lambda case: case.passes("itertools.cycle"),
         "{holder} is an itertools.cycle, which keeps every item that it yields",
         "loop instead: while True: yield from source",
     ),
     Rule(
+        "default-argument",
         "container",
         lambda case: case.holder_is_in("__defaults__", "__kwdefaults__"),
         "a default argument, {holder}, is shared by all calls and keeps growing",
         "make the default None, and make a new container inside the function",
     ),
     Rule(
+        "kept-callback",
         "hook",
         lambda case: case.is_by("entries") and case.keeps(Family.METHOD),
-        "{holder} keeps the callback {stored} each run, with its object",
+        "{holder} keeps the callback {stored} {each_run}, with its object",
         "register it once, or unregister it when you are done",
     ),
     Rule(
+        "closure-chain",
         "closure",
         lambda case: case.is_by("chain") and case.keeps(Family.FUNCTION),
         "each new {holder} captures the one before it",
         "capture the value that it needs, not the previous function",
     ),
     Rule(
+        "kept-closure",
         "closure",
         lambda case: case.is_by("entries") and case.keeps(Family.FUNCTION) and bool(case.facts.captured),
-        "{holder} keeps a closure each run, which captures {captured}",
+        "{holder} keeps a closure {each_run}, which captures {captured}",
         "remove the closure from {name} after use",
         alternative="let {function} capture a small summary instead of {captured}",
     ),
     Rule(
+        "kept-function",
         "closure",
         lambda case: case.is_by("entries") and (case.keeps(Family.FUNCTION) or case.facts.stored == "partial"),
-        "{holder} keeps a function each run",
+        "{holder} keeps a function {each_run}",
         "remove it from {name} after use, or make it only when it is needed",
     ),
     Rule(
+        "grad-graph",
         "autograd-graph",
         lambda case: case.has_nodes and case.facts.holder_steps[-1:] == (_GRAD,),
-        "{holder} adds each run's graph to its own",
+        "{holder} adds each {run}'s graph to its own",
         _CREATE_GRAPH,
     ),
     Rule(
+        "kept-graph",
         "autograd-graph",
         lambda case: case.has_nodes and case.is_by("entries"),
-        "{holder} keeps an autograd graph each run",
+        "{holder} keeps an autograd graph {each_run}",
         "empty {name} when you have used it",
         lightens=True,
     ),
     Rule(
+        "graph-chain",
         "autograd-graph",
         lambda case: case.has_nodes,
-        "{holder} chains each run's autograd graph to the last",
+        "{holder} chains each {run}'s autograd graph to the last",
         "keep no graph in {name}: detach() what goes into it, and reset it when you have used it",
         lightens=True,
     ),
     Rule(
+        "kept-view",
         "tensor-view",
         lambda case: case.is_by("entries") and case.facts.pinned is not None,
-        "{holder} keeps a view of {view} each run, which pins {pinned}",
+        "{holder} keeps a view of {view} {each_run}, which pins {pinned}",
         "remove the views from {name} when you have used them",
         lightens=True,
     ),
     Rule(
+        "native-slice",
         "tensor-view",
         lambda case: case.pins_native() and case.facts.is_cut_out,
         _PINS,
@@ -475,70 +539,81 @@ _WITH_A_NAME = [
         "if not, remove entries from {name} when you are done with them",
     ),
     Rule(
+        "pinned-native",
         "container",
         lambda case: case.pins_native(),
         _PINS,
         "drop entries from {name} when you are done with them; if they are parts of something larger, " + _COPY_OUT,
     ),
     Rule(
+        "sparse-gradient",
         "tensor",
         lambda case: case.keeps(Family.TENSOR) and case.facts.holder_steps[-1:] == (_GRAD,),
-        "{holder} is larger each run",
+        "{holder} is larger {each_run}",
         "a sparse gradient grows until it is cleared: call zero_grad() on its module too",
     ),
     Rule(
+        "larger-tensor",
         "tensor",
         lambda case: case.keeps(Family.TENSOR) and case.is_by("larger"),
-        "{holder} is a larger tensor each run",
+        "{holder} is a larger tensor {each_run}",
         "reset it between uses, or keep only {latest}",
     ),
     Rule(
+        "kept-tensor",
         "tensor",
         lambda case: case.is_by("entries") and case.goes_through(Family.TENSOR) and not case.facts.is_in_library,
-        "{holder} keeps {a_stored} each run",
+        "{holder} keeps {a_stored} {each_run}",
         "empty or reset {name} when you have used it, or keep a running result instead",
         lightens=True,
     ),
     Rule(
+        PLAIN_NUMBERS,
         "container",
         lambda case: case.is_by("entries") and case.facts.stored in _NUMBERS and case.facts.is_appended,
         "{holder} keeps plain numbers, which is probably intended",
         "nothing, if you want them all; otherwise use collections.deque(maxlen=n)",
     ),
     Rule(
+        "chain",
         "container",
         lambda case: case.is_by("chain"),
         "each new {holder} holds the one before it",
         "carry over only the plain value that you need, not the object",
     ),
     Rule(
+        "larger",
         "container",
         lambda case: case.is_by("larger"),
-        "{holder} is larger each run",
+        "{holder} is larger {each_run}",
         "drop the part that you have used, or keep only {latest}",
     ),
     Rule(
+        "structure",
         "container",
         lambda case: case.is_by("structure"),
-        "{holder} is a structure that gains {stored} objects each run",
+        "{holder} is a structure that gains {stored} objects {each_run}",
         "unlink the parts that you are done with, or start a new one now and then",
     ),
     Rule(
+        "held-from-c",
         "container",
         lambda case: case.facts.is_held_from_c,
-        "{holder} keeps {a_stored} each run",
+        "{holder} keeps {a_stored} {each_run}",
         "C code or an iterator holds that container: empty it as you go, or ask for a way that does not keep them",
     ),
     Rule(
+        "library-cache",
         "cache",
         lambda case: case.facts.is_in_library,
-        "a library's {holder} keeps {a_stored} each run",
+        "a library's {holder} keeps {a_stored} {each_run}",
         "make that call once, outside the loop, or look for the library's own way to release or clear it",
     ),
     Rule(
+        "kept-entries",
         "container",
         lambda case: case.is_by("entries"),
-        "{holder} keeps {a_stored} each run",
+        "{holder} keeps {a_stored} {each_run}",
         "remove entries from {name} when you are done with them, or give it a limit",
         lightens=True,
     ),
@@ -548,8 +623,11 @@ RULES = _WITHOUT_A_NAME + _WITH_A_NAME
 
 
 def advise(case: Case) -> Advice:
+    """Return the first rule that applies, with the user's names filled in."""
     rule, words = next(rule for rule in RULES if rule.applies(case)), _words(case)
-    return Advice(rule, *(text.format_map(words) for text in (rule.summary, rule.advice, rule.alternative)))
+    return Advice(
+        rule, Sentence(rule.summary, words), rule.advice.format_map(words), rule.alternative.format_map(words)
+    )
 
 
 def _words(case: Case) -> dict[str, str]:
@@ -559,9 +637,7 @@ def _words(case: Case) -> dict[str, str]:
     return {
         "holder": facts.holder,
         "stored": stored,
-        "a_stored": f"{stored} objects"
-        if facts.source == "blocks"
-        else _some(case.count * case.is_by("entries"), stored),
+        "a_stored": _amount_stored(case, stored),
         "function": facts.function,
         "captured": facts.captured,
         "name": facts.name.spell(),
@@ -577,5 +653,10 @@ def _words(case: Case) -> dict[str, str]:
     }
 
 
-def _some(count: float, name: str) -> str:
-    return f"{count:,.0f} {name} objects" if count >= 1.5 else f"one {name}"
+def _amount_stored(case: Case, name: str) -> str:
+    """Return text such as "one Tensor" or "3 Tensor objects"."""
+    if case.facts.source == "blocks":
+        return f"{name} objects"
+    if case.is_by("entries") and case.count >= 1.5:
+        return f"{case.count:,.0f} {name} objects"
+    return f"one {name}"

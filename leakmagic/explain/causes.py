@@ -10,6 +10,7 @@ import numpy as np
 from leakmagic.blame.lines import Blamed
 from leakmagic.blame.source import deeper_spot
 from leakmagic.detect.growth import Growth, Place
+from leakmagic.explain.explanation import takes_threads
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.named import Holder
 from leakmagic.heap.kinds import Family, Trait
@@ -100,10 +101,6 @@ def join(names: Names, causes: Sequence[Cause]) -> list[Cause]:
         if top is not cause:
             top.joined.append(cause)
     return [cause for cause in ranked if leader[cause] is cause]
-
-
-def takes_threads(growth: Growth) -> bool:
-    return growth.source == ("resource", "thread", "cpu")
 
 
 def _is_per_thread(cause: Cause) -> bool:

@@ -6,7 +6,6 @@ from typing import Literal
 
 from leakmagic.blame.bytecode import Pattern
 from leakmagic.explain.tree import Branch
-from leakmagic.features.fixes.parts import PINNING, Part
 from leakmagic.heap.handle import Handle
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.labels import SHOWN_BYTES
@@ -20,6 +19,8 @@ Manner = Literal[
 ]
 """How it grows. A holder gains entries, is larger each run, keeps its old value, or grows at its tips."""
 NAMED = ("entries", "larger", "chain", "structure")
+PINNING = 2
+"""A view pins a storage that is more than this many times its own size."""
 _NO_PATH = Path("")
 
 
@@ -67,7 +68,8 @@ class Facts:
     """From a holder that each run replaces, to the object in it that grows."""
     is_in_tuple: bool = False
     """That holder is a plain tuple of tensors."""
-    parts: Sequence[Part] = ()
+    kept: Branch | None = None
+    """The tree of an entry, or of a holder that is a tensor with a graph. A fix may store a lighter form of it."""
     latest: str = ""
     """The source for the latest part of a tensor or an array that grows along one axis."""
     share: float | None = None

@@ -12,7 +12,6 @@ from leakmagic.explain.axis import Sizes, grown_axis
 from leakmagic.explain.drawing import Drawing, Stop
 from leakmagic.explain.facts import Facts, Manner
 from leakmagic.explain.tree import Branch, Tree, spine
-from leakmagic.features.fixes.parts import lighter_parts
 from leakmagic.heap.graph import Integers
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
@@ -90,7 +89,13 @@ def _example(names: Names, region: Region, container: int, growth: Growth) -> En
 
 
 def describe_holder(
-    names: Names, region: Region, holder: Holder, growth: Growth, blamed: Blamed, shapes: Collection[Sizes]
+    names: Names,
+    region: Region,
+    holder: Holder,
+    growth: Growth,
+    blamed: Blamed,
+    shapes: Collection[Sizes],
+    run_noun: str,
 ) -> Facts:
     """`shapes` are those that its tensors had some runs ago."""
     path, manner = _as_traced(names, holder, growth, blamed)
@@ -104,7 +109,7 @@ def describe_holder(
         tree.step = entry.step if entry else None
         facts.note_contents(names, line)
         if entry or (growth.nodes and tree.family is Family.TENSOR):
-            facts.parts, facts.has_entry = lighter_parts(names, region, tree), entry is not None
+            facts.kept, facts.has_entry = tree, entry is not None
         if manner == "larger":
             facts.latest = _latest_part(names, route, shapes)
     is_whole = len(path.steps) == len(route.path.steps)
@@ -121,7 +126,7 @@ def describe_holder(
     elif is_whole:
         steps = [entry.step] if entry and not tree else _telling_steps(line)
         facts.path = join_path([facts.path, *map(spell_step, steps)])
-    _draw(facts, names, region, holder._replace(path=path if is_whole else route.path), growth, entry, line)
+    _draw(facts, names, region, holder._replace(path=path if is_whole else route.path), growth, entry, line, run_noun)
     return facts
 
 
@@ -173,6 +178,7 @@ def _draw(
     growth: Growth,
     entry: Entry | None,
     line: Sequence[Branch],
+    run_noun: str,
 ) -> None:
     drawing, target = Drawing(names), holder.route.nodes[-1]
     drawing.is_a_chain = facts.manner in ("chain", "structure")
@@ -195,14 +201,15 @@ def _draw(
     source = drawing.add_line(stops, None)
     rows = drawing.rows(line if entry else line[1:])
     if entry:
-        rate = spell_rate(growth.count, names.entry_noun(target), growth.trend.period)
+        rate = spell_rate(growth.count, names.entry_noun(target), run_noun, growth.trend.period)
         description = f"{names.describe(target).title}, {rate}"
         text, kept, box = drawing.stops(line[:1])[0] if line else (label(entry.step), None, Box("object", entry.name))
         source = drawing.add_line([(f"{text}\n{rate}", kept, box)], source, grows=True)
         rows = rows or [ChainRow(text, entry.name)]
         facts.remarks += _mixture(names, region, target)
     else:
-        how = {"chain": "holds its last value", "larger": "larger each run"}.get(facts.manner, "reaches more each run")
+        ways = {"chain": "holds its last value", "larger": f"larger each {run_noun}"}
+        how = ways.get(facts.manner, f"reaches more each {run_noun}")
         description += f", {how}"
         drawing.mark_growing(how)
     if holder.number > 1:

@@ -15,7 +15,7 @@ from leakmagic.steps.target import Target
 from leakmagic.units import plural, spell_bytes
 
 
-def describe_counter(growth: Growth, blamed: Blamed) -> Facts:
+def describe_counter(growth: Growth, blamed: Blamed, run_noun: str) -> Facts:
     assert growth.source
     traced = blamed.traced
     facts = Facts("lost" if traced.lost else "native", stored=traced.lost, source=growth.source.kind)
@@ -25,7 +25,7 @@ def describe_counter(growth: Growth, blamed: Blamed) -> Facts:
     if growth.source.kind == "blocks":
         each = f" of {traced.block_bytes} B" if traced.block_bytes else ""
         guess = "" if each else ", charged as numbers: they may be larger"
-        facts.remarks.append(f"{plural(growth.count, 'block')}{each} per run{guess}")
+        facts.remarks.append(f"{plural(growth.count, 'block')}{each} per {run_noun}{guess}")
     return facts
 
 
@@ -65,14 +65,14 @@ def _spelled(target: Target, spot: Spot) -> str:
     return f"{'' if line.file == THIS_CELL else line.file + ', '}line {line.line}:  {line.code}"
 
 
-def line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None, traced: Traced, amount: str) -> Graph:
+def line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None, traced: Traced, rate: str) -> Graph:
     """With no objects to draw, show the calls that lead to the loss."""
     boxes = ([] if in_cell else [Box("line", "line not found")]) + line_boxes(in_cell, deeper)
     # The text has the frames between these.
     telling = [one for at, one in enumerate(traced.stack) if not at or one.function in traced.culprits]
     boxes += (Box("operator", frame.function, (frame.library,) * bool(frame.library)) for frame in reversed(telling))
     titles = {"native": "native memory", "resource": "the operating system", "lost": facts.stored}
-    boxes.append(Box("native", facts.place or titles.get(facts.manner, "holder not found"), (f"{amount} per run",)))
+    boxes.append(Box("native", facts.place or titles.get(facts.manner, "holder not found"), (rate,)))
     return call_graph(boxes, "never released" if traced.taken else "never freed")
 
 

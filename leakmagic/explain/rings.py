@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+import numpy as np
+
 from leakmagic.blame.bytecode import Pattern
 from leakmagic.explain.drawing import Drawing
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.tree import Tree, spine
-from leakmagic.features.fixes.whatif import unlinked
 from leakmagic.heap.graph import search, trail
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.labels import one_line
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import join_path, label, spell_step
+from leakmagic.heap.reach import origins, rings
 from leakmagic.heap.region import Region
 from leakmagic.report import ChainRow
 
@@ -95,7 +97,22 @@ def _worth(region: Region, nodes: Sequence[int], steps: Sequence[Step], is_garba
     at = max(range(len(steps)), key=urgency)
     start, end = (region.position(node) for node in (nodes[at], nodes[(at + 1) % len(nodes)]))
     last = next(one for one in search(region.edges, [start]) if end in region.edges[one])  # such as a dict or a cell
-    return unlinked(region, last, end, is_garbage)
+    return _share_unlinked(region, last, end, is_garbage)
+
+
+def _share_unlinked(region: Region, source: int, target: int, is_garbage: bool) -> float:
+    """The share of a region that no ring holds, without the edges on rings that are like that between two positions."""
+    count, kinds, sizes = len(region.nodes), region.rows["kind"], region.rows["size"]
+    sources, targets = region.inner_edges
+    numbers = rings(count, sources, targets)
+    is_on_ring = (numbers[sources] == numbers[targets]) & (numbers[sources] >= 0)
+    is_cut = is_on_ring & (kinds[sources] == kinds[source])
+    is_cut &= kinds[targets] == kinds[target]
+    numbers = rings(count, sources[is_on_ring & ~is_cut], targets[is_on_ring & ~is_cut])
+    # Of what the collector could not free, it will take the rings that it can see.
+    lasting = numbers if is_garbage else numbers[region.are(Family.NODE, Family.TENSOR, Family.ARRAY)]
+    left = np.flatnonzero((numbers >= 0) & np.isin(numbers, lasting))
+    return float(sizes[origins(count, sources[~is_cut], targets[~is_cut], left) < 0].sum() / max(1, sizes.sum()))
 
 
 def _spell_in_ring(names: Names, node: int, step: Step) -> str:

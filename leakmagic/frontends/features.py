@@ -1,10 +1,11 @@
 """The features that take part in a check, however it is started."""
 
 from leakmagic.engine.feature import Feature
+from leakmagic.features.fixes.feature import FixesFeature
 from leakmagic.features.peak.failure import Failure
 from leakmagic.features.peak.feature import PeakFeature, PeakHint
 
 
 def standard_features(peak: bool = False) -> list[Feature]:
     """Return new features for one session. They amend the report in this order."""
-    return [Failure(), PeakFeature() if peak else PeakHint()]
+    return [FixesFeature(), Failure(), PeakFeature() if peak else PeakHint()]

@@ -4,6 +4,7 @@ import enum
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import CodeType
@@ -71,6 +72,7 @@ class Follower:
         warmups = _MODULE_WARMUP if sort is Sort.MODULE_CALL else DEFAULT_WARMUP
         unit: RunUnit = "second" if sort is Sort.SECOND else "step"
         self.outcome = Outcome(self._target, clock.system, unit, warmups, faults=self._faults, ignore=self._ignore)
+        self.outcome.features = list(map(weakref.proxy, self._features))
         self.outcome.compilations = self._compilations
         self._compilations.forget()
         self._observer = Observer(self.outcome, self, self._publish_now, self._interval)

@@ -27,8 +27,9 @@ from leakmagic.detect.verdict import (
 from leakmagic.engine.follow.gauges import Gauges
 from leakmagic.engine.holders import Holders
 from leakmagic.engine.outcome import Outcome
+from leakmagic.explain.explanation import Explanation, restated
 from leakmagic.explain.facts import Facts
-from leakmagic.explain.findings import Explained, Explainer, restated
+from leakmagic.explain.findings import Explainer
 from leakmagic.explain.unnamed import describe_unnamed
 from leakmagic.features.workers.watch import ChildWatch
 from leakmagic.heap.names import Names
@@ -55,7 +56,7 @@ class Survey:
         self._growths: list[Growth] = []
         self._returned: list[Growth] = []
         """As they last were, those in the locals of functions that were not running at the last snapshot."""
-        self._explained: list[Explained] = []
+        self._explained: list[Explanation] = []
         self._garbage: dict[int, int] = {}
         self._before_naming: tuple[np.ndarray, np.ndarray] | None = None
         self._level, self.is_rising, self.is_in_doubt = 0, False, False
@@ -171,7 +172,9 @@ class Survey:
         self._holders.examine(names, self._suspects())
         self.judge()
         self._holders.find_enforced_limits(names, self.lines)
-        explainer = Explainer(outcome.target, outcome.warmups, self.lines, self._holders)
+        explainer = Explainer(
+            outcome.target, outcome.unit, outcome.warmups, self.lines, self._holders, outcome.features
+        )
         if outcome.assessment.cycle:
             explainer.garbage = Facts("unknown")
             with outcome.faults.losing("the cycle that holds the garbage"):
@@ -187,7 +190,7 @@ class Survey:
         self._explained = [*map(self._with_earlier_lines, found), *kept]
         self.judge()
 
-    def _with_earlier_lines(self, one: Explained) -> Explained:
+    def _with_earlier_lines(self, one: Explanation) -> Explanation:
         """Some lines are known only for the objects of the steps that were traced."""
         earlier = next((other.finding for other in self._explained if _among(one.growths[:1], other)), None)
         if earlier is None:
@@ -222,6 +225,6 @@ class Survey:
         return [one for one in most_telling(wanted) if self.lines.of(one).site is None and not one.is_out_of_step]
 
 
-def _among(growths: Sequence[Growth], one: Explained) -> list[Growth]:
+def _among(growths: Sequence[Growth], one: Explanation) -> list[Growth]:
     """Those that it explains, in its own order."""
     return list(dict.fromkeys(growth for known in one.growths for growth in growths if known.is_like(growth)))

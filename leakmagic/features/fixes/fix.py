@@ -1,8 +1,11 @@
-"""An action and its worth, as a plain value, and the sentence that they make."""
+"""Actions and what they free, as plain values, and the advice that they make."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from leakmagic.explain.explanation import Remedy
+from leakmagic.features.fixes.syntax import Edit
 from leakmagic.features.fixes.thresholds import FIX_FREES, FIX_LEAVES
 from leakmagic.units import spell_bytes
 
@@ -15,42 +18,55 @@ class Keeper(NamedTuple):
 
 
 class Fix(NamedTuple):
-    """One thing that the user can do."""
+    """One thing that the user can do, and the share of the finding's bytes that it frees."""
 
     text: str
     share: float | None = None
-    """Of the finding's bytes, those that it frees; None if the snapshot cannot tell."""
+    """The share that the snapshot shows it to free; None if the snapshot cannot tell."""
     likely: float = 0.0
-    """Those that C or C++ code holds, it seems, for the objects that it frees."""
+    """A further share, which C or C++ code seems to hold for the objects that it frees."""
     keepers: tuple[Keeper, ...] = ()
     """It frees so much only if these let go too."""
 
     @property
     def worth(self) -> float:
+        """The whole share that it is expected to free."""
         return (self.share or 0) + self.likely
 
 
-def spell_fixes(fixes: Sequence[Fix], size: int) -> str:
-    """The first is the fix. `size` is the finding's growth per run."""
-    first, *others = fixes
-    if first.share is None or not size:
-        return first.text
-    amount = f"{spell_bytes(first.share * size)} of the {spell_bytes(size)}"
-    if first.likely >= FIX_LEAVES:
-        amount += f", and likely the {spell_bytes(first.likely * size)} that C or C++ holds"
-    text = f"{first.text}; {_spell_keepers(first.keepers)}: together that" if first.keepers else f"{first.text}, which"
-    if first.worth < FIX_FREES:
-        return f"{text} frees only {amount}; other references or cycles hold the rest"
-    lesser = (
-        f"; or {one.text}, which frees {spell_bytes(one.worth * size)}"
-        if one.worth >= FIX_FREES
-        else f"; it is not enough to {one.text}, which frees only {spell_bytes(one.worth * size)}"
-        for one in others
-    )
-    return f"{text} frees {amount}{''.join(lesser)}"
+@dataclass(frozen=True)
+class WeighedRemedy(Remedy):
+    """Advice that says what it frees, with the edits of the cell that carry it out."""
+
+    best: Fix
+    others: Sequence[Fix] = ()
+    edits: Sequence[Edit] = ()
+    edited: Fix | None = None
+    """What the edits free."""
+
+    def spell(self, bytes_per_run: int) -> str:
+        best = self.best
+        if best.share is None or not bytes_per_run:
+            return best.text
+        amount = f"{spell_bytes(best.share * bytes_per_run)} of the {spell_bytes(bytes_per_run)}"
+        if best.likely >= FIX_LEAVES:
+            amount += f", and likely the {spell_bytes(best.likely * bytes_per_run)} that C or C++ holds"
+        action = (
+            f"{best.text}; {_spell_keepers(best.keepers)}: together that" if best.keepers else f"{best.text}, which"
+        )
+        if best.worth < FIX_FREES:
+            return f"{action} frees only {amount}; other references or cycles hold the rest"
+        return "; ".join([f"{action} frees {amount}", *(_spell_other(fix, bytes_per_run) for fix in self.others)])
+
+
+def _spell_other(fix: Fix, bytes_per_run: int) -> str:
+    freed = spell_bytes(fix.worth * bytes_per_run)
+    if fix.worth >= FIX_FREES:
+        return f"or {fix.text}, which frees {freed}"
+    return f"it is not enough to {fix.text}, which frees only {freed}"
 
 
 def _spell_keepers(keepers: Sequence[Keeper]) -> str:
     holds, them = ("holds", "it") if len(keepers) == 1 else ("hold", "them")
-    action = f"detach {them}" if all(one.is_tensor for one in keepers) else f"make {them} let go"
-    return f"{' and '.join(one.path for one in keepers)} {holds} the same memory, so {action} too"
+    action = f"detach {them}" if all(keeper.is_tensor for keeper in keepers) else f"make {them} let go"
+    return f"{' and '.join(keeper.path for keeper in keepers)} {holds} the same memory, so {action} too"

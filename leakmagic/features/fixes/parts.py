@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from leakmagic.explain.facts import PINNING
 from leakmagic.explain.tree import Branch
 from leakmagic.features.fixes.whatif import Replacement
 from leakmagic.heap.kinds import Family, Trait
@@ -14,8 +15,6 @@ from leakmagic.heap.region import Region
 
 _DEEPEST, _MOST_PARTS, _MOST_EXAMPLES = 3, 16, 200
 _FLOAT_BYTES, _TEXT_BYTES, _STORAGE_BYTES = 32, 112, 176
-# A view pins a storage that is this many times its own size.
-PINNING = 2
 ITEM, TEXT = "{}.item()", "str({})"
 _PLAIN = (Family.LIST, Family.TUPLE, Family.DICT, Family.OTHER)
 

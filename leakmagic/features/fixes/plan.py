@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from leakmagic.blame.source import Site, Spot, deeper_spot, source_line
 from leakmagic.explain.advice import Advice
 from leakmagic.explain.causes import Cause, are_siblings
 from leakmagic.explain.facts import Facts
-from leakmagic.features.fixes.fix import Fix
+from leakmagic.features.fixes.fix import Fix, WeighedRemedy
 from leakmagic.features.fixes.flow import Flow
-from leakmagic.features.fixes.parts import ITEM, Form, Part
+from leakmagic.features.fixes.parts import ITEM, Form, Part, lighter_parts
 from leakmagic.features.fixes.releases import Releaser
 from leakmagic.features.fixes.stores import (
     DETACH_EACH,
@@ -25,7 +25,7 @@ from leakmagic.features.fixes.stores import (
     store_in_line,
     written_as,
 )
-from leakmagic.features.fixes.syntax import Edit, Place, Source, edited
+from leakmagic.features.fixes.syntax import Edit, Place, Source
 from leakmagic.features.fixes.thresholds import FIX_FREES, FIX_LEAVES
 from leakmagic.features.fixes.whatif import Replacement, WhatIf
 from leakmagic.heap.links import Step, Via
@@ -33,21 +33,10 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.paths import spell_step
 from leakmagic.heap.region import Region
 from leakmagic.heap.variables import Variables
-from leakmagic.report import Finding
 from leakmagic.steps.target import Target
 
 
-class Plan(NamedTuple):
-    """What to do about one finding."""
-
-    fixes: Sequence[Fix]
-    """The best first."""
-    edits: Sequence[Edit] = ()
-    edited: Fix | None = None
-    """What the edits are worth."""
-
-
-class Planner:
+class FixPlanner:
     """For the findings of one snapshot."""
 
     def __init__(self, names: Names, target: Target, gains: Any) -> None:
@@ -66,7 +55,7 @@ class Planner:
         functions = self.variables.functions(self.target.namespaces[0])
         return Flow(self.source, [one for one in functions if one.code.co_filename != self.target.filename])
 
-    def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> Plan:
+    def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> WeighedRemedy:
         """`size` is the finding's growth per run."""
         return _Planning(self, cause, facts, advice, site, size).plan()
 
@@ -75,7 +64,7 @@ class _Planning:
     """Of one finding."""
 
     def __init__(
-        self, planner: Planner, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int
+        self, planner: FixPlanner, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int
     ) -> None:
         self._planner, self._cause, self._facts, self._advice, self._site = planner, cause, facts, advice, site
         self._named = [one for one in (cause, *cause.joined) if one.holder and one.region] * bool(cause.holder)
@@ -118,28 +107,37 @@ class _Planning:
         share, nodes = self._what_if.replaced(replacements)
         return Fix(text, share * self._seen, (1 - self._seen) * nodes, self._what_if.keepers)
 
-    def plan(self) -> Plan:
+    def plan(self) -> WeighedRemedy:
         whole, advice, facts = self._whole(), self._advice, self._facts
         if advice.alternative and facts.captured_signature is not None and self._named:
             other = self._partial(advice.alternative, [Replacement(facts.captured_signature, 0)])
-            return Plan([whole, other])
-        parts = facts.parts if advice.rule.lightens and self._named and not facts.is_in_library else []
+            return WeighedRemedy(advice.text, whole, [other])
+        parts = self._lighter_parts()
         if not parts:
-            edits = self._released()
-            return Plan([whole], edits, whole if whole.share is not None else whole._replace(share=1.0))
+            released = whole if whole.share is not None else whole._replace(share=1.0)
+            return WeighedRemedy(advice.text, whole, edits=self._released(), edited=released)
 
         edits, forms = self._stored(parts)
-        lightest = [part.forms[0] for part in parts]
-        choices = [forms if len(forms) == len(parts) else lightest]
-        choices += [[part.forms[-1] for part in parts]] * self._facts.has_entry
-        lighter = [
+        choices = [forms if len(forms) == len(parts) else [part.forms[0] for part in parts]]
+        if facts.has_entry:
+            choices.append([part.forms[-1] for part in parts])
+        lightest, *others = (
             self._partial(self._spell(parts, choice), [form.replacement for form in choice])
             for choice in dict.fromkeys(map(tuple, choices))
-        ]
-        done = self._partial("", [form.replacement for form in forms]) if 0 < len(forms) < len(parts) else lighter[0]
-        if lighter[0].worth >= (1 - FIX_LEAVES) * whole.worth:
-            return Plan(lighter, edits, done)
-        return Plan([whole, lighter[0]], edits * (done.worth >= FIX_FREES), done)
+        )
+        edited = lightest
+        if 0 < len(forms) < len(parts):
+            edited = self._partial("", [form.replacement for form in forms])
+        if lightest.worth >= (1 - FIX_LEAVES) * whole.worth:
+            return WeighedRemedy(advice.text, lightest, others, edits, edited)
+        return WeighedRemedy(advice.text, whole, [lightest], edits if edited.worth >= FIX_FREES else [], edited)
+
+    def _lighter_parts(self) -> list[Part]:
+        """Return the parts of what is kept that the user could store in a lighter form."""
+        facts, region = self._facts, self._cause.region
+        if self._advice.rule.lightens and facts.kept and region and not facts.is_in_library:
+            return lighter_parts(self._planner.names, region, facts.kept)
+        return []
 
     # In words:
 
@@ -228,18 +226,3 @@ def _spell_chain(facts: Facts, store: Store | None, form: Form) -> str:
     if form.template == ITEM:
         return f"make {name} a plain number after each update, with {name} = {name}.item()"
     return f"detach {name} after each update, with {name} = {name}.detach()"
-
-
-def fixed_cell(planned: Sequence[tuple[Finding, Plan]], size: int, target: Target) -> str | None:
-    """The cell with the edits of all findings, if they leave next to nothing of the growth, which is `size`."""
-    holders = {finding._holder for finding, plan in planned if plan.edits}
-    done = [
-        (finding, plan.edits, plan.edited.worth)
-        for finding, plan in planned
-        if plan.edits and plan.edited and all(keeper.path in holders for keeper in plan.edited.keepers)
-    ]
-    left = size - sum(finding.bytes_per_run * worth for finding, _, worth in done)
-    is_open = any(finding._resources and not plan.edits for finding, plan in planned)
-    if not done or len(done) < sum(bool(plan.edits) for _, plan in planned) or is_open or left > FIX_LEAVES * size:
-        return None
-    return edited(target.lines, (edit for _, edits, _ in done for edit in edits))

@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from typing import Literal
 
 import numpy as np
 
+from leakmagic.explain.advice import Release
 from leakmagic.explain.mentions import mentions
 from leakmagic.features.fixes.stores import as_store
 from leakmagic.features.fixes.syntax import Edit, Source, callee, own_nodes, place_of
@@ -14,8 +14,6 @@ from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names
 from leakmagic.heap.variables import Variables
-
-Release = Literal["hook", "handler", "figure", "widget", "descriptor", "thread", "grad"]
 
 _HANDLE = "torch.utils.hooks.RemovableHandle"
 _FIGURES = {"matplotlib.figure.Figure": "", "matplotlib.axes._base._AxesBase": ".figure"}

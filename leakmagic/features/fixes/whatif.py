@@ -12,7 +12,7 @@ from leakmagic.features.fixes.thresholds import FIX_LEAVES
 from leakmagic.heap.graph import Integers, owners, positions
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
-from leakmagic.heap.reach import origins, rings
+from leakmagic.heap.reach import origins
 from leakmagic.heap.region import Region
 from leakmagic.heap.roots import Tier
 
@@ -143,18 +143,3 @@ class WhatIf:
             freed[at] -= one.size * counts[at]
         nodes = is_freed[region.are(Family.NODE)]
         return self._share(freed, self._all), float(nodes.mean()) if len(nodes) else 0.0
-
-
-def unlinked(region: Region, source: int, target: int, is_garbage: bool) -> float:
-    """The share of a region that no ring holds, without the edges on rings that are like that between two positions."""
-    count, kinds, sizes = len(region.nodes), region.rows["kind"], region.rows["size"]
-    sources, targets = region.inner_edges
-    numbers = rings(count, sources, targets)
-    is_on_ring = (numbers[sources] == numbers[targets]) & (numbers[sources] >= 0)
-    is_cut = is_on_ring & (kinds[sources] == kinds[source])
-    is_cut &= kinds[targets] == kinds[target]
-    numbers = rings(count, sources[is_on_ring & ~is_cut], targets[is_on_ring & ~is_cut])
-    # Of what the collector could not free, it will take the rings that it can see.
-    lasting = numbers if is_garbage else numbers[region.are(Family.NODE, Family.TENSOR, Family.ARRAY)]
-    left = np.flatnonzero((numbers >= 0) & np.isin(numbers, lasting))
-    return float(sizes[origins(count, sources[~is_cut], targets[~is_cut], left) < 0].sum() / max(1, sizes.sum()))

@@ -11,10 +11,10 @@ from leakmagic.blame.source import Site, cell_line, deeper_spot, place, source_l
 from leakmagic.detect.growth import Growth, Limit, Place
 from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.detect.trend import Shape
-from leakmagic.explain.findings import Explained, Explainer, bytes_by_device
+from leakmagic.explain.explanation import BOUNDED, Diagnosis, Explanation, Remedy, bytes_by_device
+from leakmagic.explain.findings import Explainer
 from leakmagic.explain.native import call_graph, line_boxes
-from leakmagic.features.fixes.fix import Fix
-from leakmagic.features.fixes.plan import Plan
+from leakmagic.explain.sentence import Sentence
 from leakmagic.features.recompiles.listener import Compilations, CompilingLine
 from leakmagic.features.recompiles.tally import is_compiled_code, limit_of, may_explain, share_of
 from leakmagic.heap.graph import nearest
@@ -22,10 +22,10 @@ from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import excerpt
 from leakmagic.heap.region import Region, regions
-from leakmagic.report import Box, ChainRow, Finding, Series
+from leakmagic.report import Box, ChainRow, Finding, RunUnit, Series
 from leakmagic.runtime.origin import within_library
 from leakmagic.steps.target import Target
-from leakmagic.units import plural, spell_bytes, spell_rate
+from leakmagic.units import plural, run_noun, spell_bytes, spell_rate
 
 _DETAIL = "what grows because of compiling"
 _MOST_OTHERS = 3
@@ -34,7 +34,10 @@ _MOST_OTHERS = 3
 class Recompilation:
     """What one snapshot shows of the lines that keep compiling. With no such line it does nothing."""
 
-    def __init__(self, names: Names, compilations: Compilations, lines: Lines, target: Target, warmups: int) -> None:
+    def __init__(
+        self, names: Names, compilations: Compilations, lines: Lines, target: Target, unit: RunUnit, warmups: int
+    ) -> None:
+        self._unit = unit
         self._names, self._lines, self._target, self._warmups = names, lines, target, warmups
         self._compiling = sorted(compilations.recurring()[0], key=lambda one: (_function(one)[0], -one.tally.size))
         self._tallies = [one.tally for one in self._compiling]
@@ -49,7 +52,7 @@ class Recompilation:
         """Those that the compiler enforces."""
         return [(one, limit) for one in self._sorted(growths)[0] if (limit := limit_of(self._tallies, one))]
 
-    def explain(self, explainer: Explainer, growths: Sequence[Growth]) -> list[Explained]:
+    def explain(self, explainer: Explainer, growths: Sequence[Growth]) -> list[Explanation]:
         """As `explainer` would, which is left the growths that have other causes."""
         effects, others = self._sorted(growths)
         found = explainer.explain(self._names, others)
@@ -130,13 +133,14 @@ class Recompilation:
             or any(name.startswith(self._modules) for name in (module, *self._repeated_classes(region)))
         )
 
-    def _write(self, effects: Sequence[Growth]) -> Explained:
-        target, warmups = self._target, self._warmups
+    def _write(self, effects: Sequence[Growth]) -> Explanation:
+        target, warmups, noun = self._target, self._warmups, run_noun(self._unit)
         lead, *others = self._compiling
         tally, name, by_device = lead.tally, excerpt(_function(lead)[1]), bytes_by_device(effects)
         size, native = sum(by_device.values()), sum(one.bytes_per_run for one in effects if one.place is Place.NATIVE)
-        rhythm = "each run" if tally.gap < 1.5 else f"every {tally.gap:.0f} runs"
-        as_leak = f"{lead.compiler.name} compiles {name} again {rhythm}, and keeps the results", lead.compiler.advice
+        rhythm = "each {run}" if tally.gap < 1.5 else f"every {tally.gap:.0f} {{run}}s"
+        summary = _compiles_again(lead, name, f" {rhythm}, and keeps the results")
+        as_leak = Diagnosis("recompilation", summary, Remedy(lead.compiler.advice))
         as_bounded = self._as_bounded(lead, name, effects)
         is_bounded = effects[0].shape in (Shape.PLATEAU, Shape.SAWTOOTH)
 
@@ -145,27 +149,29 @@ class Recompilation:
         if (limit := effects[0].limit) and limit.is_beyond_memory:
             remarks.append(f"it would stop at {plural(limit.entries, 'version')}, but those take more than is free")
         parts = {"native memory": native, "Python objects": size - native}
-        rows = [ChainRow(part, f"{spell_bytes(amount)} per run") for part, amount in parts.items() if amount >= 1]
+        rows = [ChainRow(part, f"{spell_bytes(amount)} per {noun}") for part, amount in parts.items() if amount >= 1]
 
         in_cell, deeper = cell_line(target, lead.site), source_line(target, deeper_spot(lead.site))
-        rate = spell_rate(tally.functions[_function(lead)] / tally.runs / tally.gap, "compiled version")
+        rate = spell_rate(tally.functions[_function(lead)] / tally.runs / tally.gap, "compiled version", noun)
         boxes = [
             *line_boxes(in_cell, deeper),
             Box("closure", name),
-            Box("native", f"{lead.compiler.name}'s caches", (f"{spell_bytes(size)} per run",)),
+            Box("native", f"{lead.compiler.name}'s caches", (f"{spell_bytes(size)} per {noun}",)),
         ]
         runs = [run for run, _ in effects[0].points]
         values = sum(np.interp(runs, *np.array(one.points).T) for one in effects) + np.zeros(len(runs))
-        summary, advice = as_bounded if is_bounded else as_leak
+        diagnosis = as_bounded if is_bounded else as_leak
         finding = Finding(
             kind="cache",
-            summary=summary,
+            summary=diagnosis.summary.spell(noun),
             path=name,
             bytes_per_run=size,
             bytes_by_device=by_device,
-            advice=advice,
+            advice=diagnosis.remedy.spell(size),
             cell_line=in_cell,
             source_line=deeper,
+            _rule=diagnosis.rule,
+            _run_unit=self._unit,
             _holder=name,
             _remarks=tuple(remarks),
             _chain=(ChainRow(name, rate, grows=True), *rows),
@@ -173,22 +179,26 @@ class Recompilation:
             _series=(Series(name, "bytes", tuple(warmups + run for run in runs), tuple(map(round, values.tolist()))),),
             _period=None if is_bounded else round(tally.gap),
         )
-        return Explained(finding, effects, (), True, (as_leak[0], Plan([Fix(as_leak[1])])), name, as_bounded)
+        return Explanation(finding, effects, (), True, as_leak, name, as_bounded)
 
-    def _as_bounded(self, lead: CompilingLine, name: str, effects: Sequence[Growth]) -> tuple[str, str]:
-        compiles, advice = f"{lead.compiler.name} compiles {name} again", lead.compiler.advice
+    def _as_bounded(self, lead: CompilingLine, name: str, effects: Sequence[Growth]) -> Diagnosis:
         # Some of its caches have limits of their own, which it will not reach.
         if limits := [limit for one in effects if (limit := limit_of(self._tallies, one))]:
             size = sum(limit.size for limit in limits)
-            return (
-                f"{compiles}, up to its limit of {plural(lead.tally.limit, 'version')}, about {spell_bytes(size)}",
-                f"nothing for memory, but past the limit {name} is no longer compiled; {advice}",
-            )
-        height = spell_bytes(sum(one.height for one in effects))
-        return (
-            f"{compiles} in {plural(lead.tally.runs, 'run')}; its caches grew by {height}, then stopped",
-            f"nothing, unless that level is too high; {advice}",
-        )
+            ending = f", up to its limit of {plural(lead.tally.limit, 'version')}, about {spell_bytes(size)}"
+            advice = f"nothing for memory, but past the limit {name} is no longer compiled"
+        else:
+            height = spell_bytes(sum(one.height for one in effects))
+            ending = f" in {plural(lead.tally.runs, run_noun(self._unit))}; its caches grew by {height}, then stopped"
+            advice = "nothing, unless that level is too high"
+        return Diagnosis(BOUNDED, _compiles_again(lead, name, ending), Remedy(f"{advice}; {lead.compiler.advice}"))
+
+
+def _compiles_again(line: CompilingLine, function: str, ending: str) -> Sentence:
+    """Return the summary that names the compiler and the function. `ending` is a template."""
+    return Sentence(
+        "{compiler} compiles {function} again" + ending, {"compiler": line.compiler.name, "function": function}
+    )
 
 
 def _is_data(region: Region) -> bool:

@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from leakmagic.detect.trend import Shape
-from leakmagic.explain.findings import Explained, restated
-from leakmagic.features.fixes.fix import Fix
-from leakmagic.features.fixes.plan import Plan
+from leakmagic.explain.explanation import Diagnosis, Explanation, Remedy, restated
+from leakmagic.explain.sentence import Sentence
 from leakmagic.features.workers.owners import Loading, Owner
 from leakmagic.heap.links import Via
 from leakmagic.heap.names import Names
@@ -79,7 +78,7 @@ def naming(names: Names, owner: Owner, copied: int | None) -> Naming:
     )
 
 
-def rewritten(one: Explained, name: Naming, crew: Crew, noun: str) -> Explained:
+def rewritten(one: Explanation, name: Naming, crew: Crew, noun: str) -> Explanation:
     """`noun` is the target's."""
     growth, remarks = one.growths[0], []
     who = f"the workers of {name.title}" if name.is_pool else f"{one.name}, which is {name.title},"
@@ -87,14 +86,15 @@ def rewritten(one: Explained, name: Naming, crew: Crew, noun: str) -> Explained:
     if growth.limit:
         path = name.copied or path
         what = name.copied or "a long container"
-        summary = (
-            f"{who} {'copy' if name.is_pool else 'copies'} {what} on reading it, up to {spell_bytes(growth.limit.size)}"
-        )
+        words = {"who": who, "copy": "copy" if name.is_pool else "copies", "what": what}
+        words["size"] = spell_bytes(growth.limit.size)
+        rule, summary = "copied-pages", Sentence("{who} {copy} {what} on reading it, up to {size}", words)
         advice, does = _COPY_ADVICE.format(what), f"{spell_bytes(crew.height)} copied"
         if crew.size == 1:
             remarks.append("with one worker, our own reading of these objects makes the same copy")
     else:
-        summary = f"{who} {'keep more memory each run' if name.is_pool else 'grows, and not this process'}"
+        template = "{who} keep more memory {each_run}" if name.is_pool else "{who} grows, and not this process"
+        rule, summary = "growing-workers", Sentence(template, {"who": who})
         advice, does = _way_in(name, noun), f"{spell_bytes(crew.height)} gained"
         if growth.shape is Shape.GROWING and (crew.is_over or crew.was_restarted):
             remarks.append("it is freed when the workers end, so its peak grows with the length of an epoch")
@@ -106,13 +106,16 @@ def rewritten(one: Explained, name: Naming, crew: Crew, noun: str) -> Explained:
         one.finding,
         path=path,
         _holder=path,
+        _subject="" if path else name.title,
         _remarks=(*one.finding._remarks, *remarks),
         _chain=(ChainRow(name.title, kind), ChainRow(boxes[1].title, does, grows=True)),
         _graph=Graph(boxes, (Arrow(0, 1, "runs", grows=True),), len(boxes)),
     )
     warmups = finding._series[0].executions[0] - growth.points[0][0]
     return restated(
-        one._replace(finding=finding, as_leak=(summary, Plan([Fix(advice)])), name=subject), one.growths, warmups
+        one._replace(finding=finding, as_leak=Diagnosis(rule, summary, Remedy(advice)), name=subject),
+        one.growths,
+        warmups,
     )
 
 

@@ -12,7 +12,7 @@ from leakmagic.detect.ledger import Balance
 from leakmagic.detect.trend import Shape, Trend, rate_between
 from leakmagic.detect.verdict import is_worth_telling, limited
 from leakmagic.engine.outcome import Outcome
-from leakmagic.explain.findings import Explained
+from leakmagic.explain.explanation import Explanation
 from leakmagic.features.workers.findings import Crew, Naming, naming, rewritten
 from leakmagic.features.workers.growth import Standard, kept, rise
 from leakmagic.features.workers.lives import Children, Life, together
@@ -166,11 +166,11 @@ class ChildWatch:
                 nodes += group.owner.node, *(names.snapshot.find(one.container) for one in large)
         return sum(names.open_dicts(node) for node in nodes if node is not None) > 0
 
-    def explain(self, names: Names, found: Sequence[Explained]) -> list[Explained]:
+    def explain(self, names: Names, found: Sequence[Explanation]) -> list[Explanation]:
         """The same findings, with those of child processes written up by their owners."""
         return [self._explain(names, one) if one.growths[0].source in self._found else one for one in found]
 
-    def _explain(self, names: Names, one: Explained) -> Explained:
+    def _explain(self, names: Names, one: Explanation) -> Explanation:
         source = one.growths[0].source
         assert source
         with self._outcome.faults.losing(_DETAIL):

@@ -1,12 +1,13 @@
-"""What became of each finding between two checks, going by what still grows and by how much."""
+"""Says what became of each finding between two checks, going by what still grows and by how much."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from leakmagic.detect.ignore import matches
 from leakmagic.detect.thresholds import MINOR_BYTES
+from leakmagic.explain.advice import PLAIN_NUMBERS
 from leakmagic.render.wording import finding_amount, report_amount
 from leakmagic.report import Finding, Report
 from leakmagic.units import plural, run_noun
@@ -16,99 +17,120 @@ _SAME = 0.8
 """Two measurements of one leak are at least this share of each other."""
 _TRACE = 0.1
 """A smaller share of a leak is not that leak."""
-_RESOURCE = re.compile(r"([\d.,]*\d) (\w+?)s?\b")
-_INTENDED = "plain numbers"
 
 
 @dataclass
-class _Cause:
-    """All that grows under one name."""
+class _Tally:
+    """All that grows under one name in one report."""
 
     finding: Finding
-    """The largest."""
+    """The largest finding under that name."""
     state: str
-    """"growing", "limited", "doubtful" or "ignored"."""
+    """One of "growing", "limited", "doubtful" and "ignored"."""
     amounts: Counter[str] = field(default_factory=Counter)
-    """Per run: bytes, and thousandths of each resource."""
+    """The growth per run: bytes, and thousandths of each resource."""
 
     @property
     def units(self) -> list[str]:
-        """Descriptors and threads run out long before their bytes matter."""
+        """The amounts by which it is compared. Descriptors and threads run out long before their bytes matter."""
         return [unit for unit in self.amounts if unit != _BYTES] or [_BYTES]
 
-    def spell(self, was: str = "") -> str:
-        return f"{self.finding.summary} ({self.amount}{was and f', was {was}'})"
-
     @property
-    def amount(self) -> str:
+    def rate(self) -> str:
         return finding_amount(self.finding) + {"limited": " until then", "ignored": ", ignored"}.get(self.state, "")
 
+    def spell(self, before: "_Tally | None" = None) -> str:
+        was = f", was {before.rate}" if before else ""
+        return f"{self.finding.summary} ({self.rate}{was})"
 
-def _causes(report: Report) -> dict[str, _Cause]:
-    """By holder, since the line may have moved. Where there is none, figures such as a pid may differ."""
-    listed = "limited" if report.verdict == "bounded" else "growing"
-    causes: dict[str, _Cause] = {}
-    for finding, state, is_garbage in (
-        *((one, listed, report.verdict == "cycle") for one in report.findings),
-        *((one, "ignored", False) for one in report._ignored),
-        *((one, "growing" if one.kind == _GARBAGE else one.kind, one.kind == _GARBAGE) for one in report._unlisted),
-    ):
-        name = _GARBAGE if is_garbage else finding._holder or re.sub(r"\d[\d.,]*", "", finding.summary)
-        amounts = causes.setdefault(name, _Cause(finding, state)).amounts
-        amounts[_BYTES] += finding.bytes_per_run
-        for count, resource in _RESOURCE.findall(finding._resources):
-            amounts[resource] += round(1000 * float(count.replace(",", "")))
-    return causes
+
+class _Change(NamedTuple):
+    """One line of the comparison."""
+
+    fate: str
+    """Its label, such as "Fixed" or "Remains"."""
+    text: str
 
 
 def changes(before: Report, after: Report) -> tuple[str, ...]:
-    """Nothing if the same cell gave the same answer."""
-    lines = list(_lines(before, after))
+    """Return the lines that compare two reports, or none if the same cell gave the same answer."""
+    found = list(_changes(before, after))
     is_same = before._source[1:] == after._source[1:] and before.verdict == after.verdict
-    if is_same and all(line.startswith("Remains") for line in lines):
+    if is_same and all(change.fate == "Remains" for change in found):
         return ()
-    return f"Was {_state(before)}, now {_state(after)}.", *lines
+    lines = (f"{change.fate}: {change.text}" for change in found)
+    return f"Was {_spell_verdict(before)}, now {_spell_verdict(after)}.", *lines
 
 
-def _state(report: Report) -> str:
+def _spell_verdict(report: Report) -> str:
     size = f"{report_amount(report)} per {run_noun(report._run_unit)}"
     return {"leak": size, "cycle": f"a cycle of {size}"}.get(report.verdict, report.verdict)
 
 
-def _lines(before: Report, after: Report) -> Iterator[str]:
-    old, new = _causes(before), _causes(after)
-    gains = {name: one.amounts - _earlier(name, old) for name, one in new.items()}
-    gone = {name: one for name, one in old.items() if one.state == "growing" and one.finding in before.findings}
-    told = set(gone)
-    for name, was in gone.items():
+def _tallies(report: Report) -> dict[str, _Tally]:
+    """Return the report's growth by holder, and not by line, since a line may have moved."""
+    tallies: dict[str, _Tally] = {}
+
+    def add(name: str, finding: Finding, state: str) -> None:
+        amounts = tallies.setdefault(name, _Tally(finding, state)).amounts
+        amounts[_BYTES] += finding.bytes_per_run
+        for resource in finding._resource_counts:
+            amounts[resource.name] += round(1000 * resource.per_run)
+
+    for finding in report.findings:
+        name = _GARBAGE if report.verdict == "cycle" else _name(finding)
+        add(name, finding, "limited" if report.verdict == "bounded" else "growing")
+    for finding in report._ignored:
+        add(_name(finding), finding, "ignored")
+    for finding in report._unlisted:
+        if finding.kind == _GARBAGE:
+            add(_GARBAGE, finding, "growing")
+        else:
+            add(_name(finding), finding, finding.kind)
+    return tallies
+
+
+def _name(finding: Finding) -> str:
+    return finding._holder or f"<{finding.kind}: {finding._subject}>"
+
+
+def _changes(before: Report, after: Report) -> Iterator[_Change]:
+    old, new = _tallies(before), _tallies(after)
+    gains = {name: now.amounts - _earlier_amounts(name, old) for name, now in new.items()}
+    leaks = {name: was for name, was in old.items() if was.state == "growing" and was.finding in before.findings}
+    told = set(leaks)
+    for name, was in leaks.items():
         now = new.get(name)
-        heirs = [] if now and _share(now, was) >= _SAME else _heirs(was, now, gains, name)
+        heirs = [] if now and _share(now, was) >= _SAME else _take_heirs(name, was, now, gains)
         told.update(heirs)
         yield _fate(was, now, [new[heir] for heir in heirs], after)
     for name, now in new.items():
-        if name not in told and now.state == "growing" and now.finding in after.findings:
-            is_known = name in old and old[name].state != "limited"
-            yield f"Remains: {now.spell(old[name].amount)}." if is_known else f"New: {now.spell()}."
+        if name in told or now.state != "growing" or now.finding not in after.findings:
+            continue
+        if name in old and old[name].state != "limited":
+            yield _Change("Remains", f"{now.spell(old[name])}.")
+        else:
+            yield _Change("New", f"{now.spell()}.")
 
 
-def _earlier(name: str, old: dict[str, _Cause]) -> Counter[str]:
-    """What a report does not list is named only by the root of its path."""
+def _earlier_amounts(name: str, old: dict[str, _Tally]) -> Counter[str]:
+    """Return what grew under this name before. Growth that was not listed is named only by the root of its path."""
     if name in old:
         return old[name].amounts
-    related = (one for other, one in old.items() if matches([name], other) or matches([other], name))
-    return sum((one.amounts for one in related if one.state in ("limited", "doubtful")), Counter())
+    related = (was for other, was in old.items() if matches([name], other) or matches([other], name))
+    return sum((was.amounts for was in related if was.state in ("limited", "doubtful")), Counter())
 
 
-def _share(now: _Cause, was: _Cause) -> float:
+def _share(now: _Tally, was: _Tally) -> float:
     return max(now.amounts[unit] / max(1, was.amounts[unit]) for unit in was.units)
 
 
-def _heirs(was: _Cause, now: _Cause | None, gains: dict[str, Counter[str]], own: str) -> list[str]:
-    """The names that have gained what `was` has lost, the closest in size first. It is taken off their gains."""
+def _take_heirs(own_name: str, was: _Tally, now: _Tally | None, gains: dict[str, Counter[str]]) -> list[str]:
+    """Return the names that have gained what `was` has lost, the closest in size first, and take it off `gains`."""
     heirs = []
     for unit in was.units:
         lost = was.amounts[unit] - (now.amounts[unit] if now else 0)
-        for _, name in sorted((abs(gain[unit] - lost), name) for name, gain in gains.items() if name != own):
+        for _, name in sorted((abs(gain[unit] - lost), name) for name, gain in gains.items() if name != own_name):
             if (taken := min(lost, gains[name][unit])) > _TRACE * was.amounts[unit]:
                 gains[name][unit] -= taken
                 lost -= taken
@@ -116,28 +138,31 @@ def _heirs(was: _Cause, now: _Cause | None, gains: dict[str, Counter[str]], own:
     return list(dict.fromkeys(heirs))
 
 
-def _fate(was: _Cause, now: _Cause | None, heirs: list[_Cause], after: Report) -> str:
-    rest = [one for one in (now, *heirs) if one]
-    left = "; ".join(one.spell() for one in rest)
+def _fate(was: _Tally, now: _Tally | None, heirs: list[_Tally], after: Report) -> _Change:
+    """Return what became of a leak, given what now grows under its name and under its heirs'."""
+    rest = [now, *heirs] if now else heirs
+    left = "; ".join(tally.spell() for tally in rest)
     runs, period = after.executions - after._warmups, was.finding._period or 1
     if not rest and runs < period:
         seen = plural(runs, run_noun(after._run_unit))
-        return f"Not seen: {was.spell()}. This check measured only {seen}: too few to call it fixed."
-    if all(_is_negligible(one, was) for one in rest):
-        return f"Fixed: {was.finding.summary}." + (f" What is left: {left}." if rest else "")
-    if all(one.state == "limited" for one in rest):
-        return f"Behind a limit: {was.spell()}. Now {left}."
+        return _Change("Not seen", f"{was.spell()}. This check measured only {seen}: too few to call it fixed.")
+    if all(_is_negligible(tally, was) for tally in rest):
+        return _Change("Fixed", f"{was.finding.summary}." + (f" What is left: {left}." if rest else ""))
+    if all(tally.state == "limited" for tally in rest):
+        return _Change("Behind a limit", f"{was.spell()}. Now {left}.")
     if heirs or not now:
-        return f"Moved: {was.spell()}. Now {left}."
-    share = _share(now, was)
-    return f"{'Reduced' if share < _SAME else 'Grown' if share > 1 / _SAME else 'Remains'}: {now.spell(was.amount)}."
+        return _Change("Moved", f"{was.spell()}. Now {left}.")
+    share, text = _share(now, was), f"{now.spell(was)}."
+    if share < _SAME:
+        return _Change("Reduced", text)
+    return _Change("Grown" if share > 1 / _SAME else "Remains", text)
 
 
-def _is_negligible(left: _Cause, was: _Cause) -> bool:
-    """Such as the numbers that are stored in place of tensors, or files that are kept but closed."""
+def _is_negligible(left: _Tally, was: _Tally) -> bool:
+    """Return whether `left` is what a fix leaves, such as numbers in place of tensors, or files that are closed."""
     size, before = left.amounts[_BYTES], was.amounts[_BYTES]
     if left.units != [_BYTES]:
         return False
-    if _INTENDED in left.finding.summary and _INTENDED not in was.finding.summary:
+    if left.finding._rule == PLAIN_NUMBERS and was.finding._rule != PLAIN_NUMBERS:
         return size <= before / 2
     return size < MINOR_BYTES and (size <= _TRACE * before or was.units != [_BYTES])

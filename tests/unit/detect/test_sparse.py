@@ -13,7 +13,7 @@ from leakmagic.detect.sparse import sparse_rate, sparse_trend
 from leakmagic.detect.trend import Shape
 from leakmagic.engine.follow.expectation import Expectation
 from leakmagic.engine.follow.pace import Pace
-from leakmagic.units import in_units, parse_bytes, spell_seconds
+from leakmagic.units import parse_bytes, spell_seconds
 
 pytestmark = pytest.mark.fast
 RUNS = (0, 5, 7, 13, 52, 208, 210, 216, 832, 3328)
@@ -160,9 +160,6 @@ def test_words():
         "90 minutes",
         "12 days",
     ]
-    assert in_units("each run's graph, every 3 runs, until it runs", "step") == (
-        "each step's graph, every 3 steps, until it runs"
-    )
 
 
 def test_one_step_in_a_length_does_not_hide_objects_that_keep_coming():

@@ -9,7 +9,7 @@ from support import needs_torch
 from leakmagic.detect.growth import Growth, Place
 from leakmagic.detect.ledger import MALLOC, RESIDENT
 from leakmagic.detect.trend import Shape, Trend
-from leakmagic.explain.findings import bytes_by_device
+from leakmagic.explain.explanation import bytes_by_device
 from leakmagic.features.recompiles.tally import Tally, is_compiled_code, limit_of, may_explain, split
 from leakmagic.runtime.interpreter import referents
 
