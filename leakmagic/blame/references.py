@@ -72,7 +72,7 @@ class ReferenceListener(Listener):
     def on_event(self, tracer: Tracer, frame: FrameType, event: str, argument: object, level: int) -> None:
         if event == "exception":  # the operands of the call that raised are still on the stack
             return
-        started, coming = self._clock.now(), None
+        started, coming = self._clock.busy(), None
         if event == "line":
             spot = Spot(frame.f_code, frame.f_lineno or 0)
             self._visits[spot] += 1
@@ -85,7 +85,7 @@ class ReferenceListener(Listener):
                     self._measure(tracer, frame, coming)
             finally:
                 self._result = []
-        self._seconds += self._clock.now() - started
+        self._seconds += self._clock.busy() - started
 
     def _measure(self, tracer: Tracer, frame: FrameType, coming: Spot | None) -> None:
         """Compare the counts with those before the line that has ended, and keep them if `coming` is to be measured."""

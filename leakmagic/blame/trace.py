@@ -218,10 +218,10 @@ class Tracer:
                 return None
             self._begin()
         if level != TOP_FRAME and (caller := frame.f_back) is not None:
-            started = self._clock.now()
+            started = self._clock.busy()
             for listener in self._listeners:
                 listener.on_line_end(self, caller, caller.f_lineno, level)
-            self._spend(self._clock.now() - started)
+            self._spend(self._clock.busy() - started)
         # A module that has only been called is on no line. Python 3.10 says that it is on the first.
         is_unbegun = frame.f_lasti < 0 and frame.f_code.co_name == "<module>"
         line = self._lines[id(frame)] = 0 if is_unbegun else frame.f_lineno
@@ -263,7 +263,7 @@ class Tracer:
             self._pass_on(frame, event)
 
     def _on_line(self, frame: FrameType, event: str, argument: object, level: int) -> None:
-        started, address, line = self._clock.now(), id(frame), frame.f_lineno or 0
+        started, address, line = self._clock.busy(), id(frame), frame.f_lineno or 0
         ended = self._lines.get(address, line)
         for listener in self._listeners:
             listener.on_line_end(self, frame, ended, level)
@@ -275,7 +275,7 @@ class Tracer:
                 self.top = Spot(frame.f_code, line)
         for listener in self._listeners:
             listener.on_event(self, frame, event, argument, level)
-        self._spend(self._clock.now() - started)
+        self._spend(self._clock.busy() - started)
 
     def _pass_on(self, frame: FrameType, event: str) -> None:
         for listener in self._listeners:

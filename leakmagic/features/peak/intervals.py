@@ -148,11 +148,12 @@ class IntervalListener(Listener):
         if os.getpid() != self._home[0]:
             tracer.give_up()
             return
+        started = self._clock.busy()
         self._meter.end()
         self._record(tracer.site(frame, line), before, now)
         stopped = self._stop_at(self._event) if self._event in self._route.stops else 0.0
         self._resume(stopped > 0)
-        tracer.refund(self._interval_began - now)  # measuring has a budget of its own
+        tracer.refund(self._clock.busy() - started)  # measuring has a budget of its own
         self._measuring += (cost := self._interval_began - now - stopped)
         is_dear = self._measuring > _SPARE_SECONDS + _SHARE * self._ran
         self._dense_lines = min(self._dense_lines, _DEAR_DENSE_LINES if is_dear else _DENSE_LINES)
