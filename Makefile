@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 # The tools that these targets start must find this environment's kernel first.
 export PATH := $(BIN):$(PATH)
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo lab test test-fast test-gpu gpu-wheels test-versions test-torch test-c lint pictures bench
+.PHONY: demo lab test test-fast test-all recordings test-gpu gpu-wheels test-versions test-torch test-c lint pictures bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python scripts/demo.py
@@ -12,11 +13,23 @@ demo: $(VENV)/.has-demo
 lab: $(VENV)/.has-lab
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
+# Each test has its folder's name as a marker. For other tests: make test TESTS="safety or browser"
+TESTS ?= unit or replay or mechanism
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n 2
+	$(PYTEST) -m "$(TESTS)" $(ARGS)
 
 test-fast: $(VENV)/.has-dev
-	$(BIN)/pytest -m fast
+	$(PYTEST) -m "unit or replay" $(ARGS)
+
+# Every test, and then those that can run on the other Pythons and on the older releases of torch.
+test-all: $(VENV)/.has-dev lint test-c
+	$(PYTEST)
+	$(PYTHON) scripts/versions.py --all
+	$(PYTHON) scripts/torch_versions.py
+
+# Runs the cases again, to make the recordings that tests/replay replays.
+recordings: $(VENV)/.has-dev
+	$(BIN)/python tests/replay/record.py $(ARGS)
 
 # With the Python at hand, which needs torch, numpy, psutil and pytest. Nothing is installed into it.
 # DEVICE is cuda, xpu, mps or cpu; by default, whichever GPU there is. For a machine with no registry, bring .whl.
@@ -45,7 +58,8 @@ test-c: $(VENV)/.has-dev
 	cd build/sanitized && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
 	    PYTHONMALLOC=malloc $(BIN)/python -m pytest -q --capture=sys ../../tests/unit/heap/test_walk.py
 
-# The oldest and newest Python at hand, or another pair: make test-versions ARGS="3.12 8"
+# The version-sensitive tests on the oldest and the newest Python, or on another Python and IPython:
+# make test-versions ARGS="3.12 8"
 test-versions:
 	$(PYTHON) scripts/versions.py $(ARGS)
 

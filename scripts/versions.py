@@ -1,7 +1,8 @@
-"""Run the torch-free tests on the oldest and the newest supported Python that this machine has.
+"""Run the version-sensitive tests on the oldest and the newest supported Python, without torch.
 
-The oldest gets the floors of setup.py, the newest the latest releases. Arguments choose another pair, and
-those after `--` go to pytest: `scripts/versions.py 3.12 8 -- -m cases`.
+The oldest gets the floors of setup.py, the newest the latest releases. A Python that this machine lacks comes from
+conda-forge. Arguments choose another Python and IPython, and those after `--` go to pytest:
+`scripts/versions.py 3.12 8 -- -k kernel`.
 """
 
 import argparse
@@ -12,13 +13,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-PYTHONS = ("3.10", "3.11", "3.12", "3.13")
+from environments import ENVIRONMENTS, ROOT, create_from_conda_forge, split_arguments, tests_pass
+
+PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.15")
+DEFAULT_PAIRS = (("3.10", "oldest"), ("3.14", "latest"))
 # ipykernel is no dependency, so it has no floor. This release is of IPython 7.34's time.
 OLD_KERNEL = "ipykernel==6.17.*"
-# These three test size, not versions, and would take a quarter of the time. `-- -k ""` brings them back.
-NOT_SLOW = "not (a_million_deep or keeps_slowing or repeated_checks)"
-PYTEST_OPTIONS = ("-n", "2", "--ignore-glob=*browser.py", "-m", "not cases and not install", "-k", NOT_SLOW)
+VERSION_SENSITIVE = "unit or replay or mechanism or versions"
+NOT_RUNNABLE = "torch or browser or cases or install"
 
 
 def candidates(version: str) -> Iterator[Path]:
@@ -37,6 +39,15 @@ def find_pythons() -> dict[str, Path]:
     return {version: path for version in PYTHONS if (path := next(filter(is_usable, candidates(version)), None))}
 
 
+def obtain_python(version: str) -> Path:
+    """Return this machine's Python of that version, or else one from conda-forge."""
+    if python := next(filter(is_usable, candidates(version)), None):
+        return python
+    prefix = ENVIRONMENTS / f"python-{version}"
+    create_from_conda_forge(prefix, [f"python={version}", "python-gil"])
+    return prefix / "bin" / "python"
+
+
 def read_floors() -> dict[str, str]:
     return dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "setup.py").read_text("utf-8")))
 
@@ -53,8 +64,8 @@ def pins(version: str, ipython: str) -> list[str]:
 
 
 def prepare(python: Path, version: str, ipython: str) -> Path:
-    """Makes or updates the pair's environment, and gives its folder of programs."""
-    venv = ROOT / ".venvs" / f"{version}-ipython-{ipython}"
+    """Make or update the pair's environment, and return its folder of programs."""
+    venv = ENVIRONMENTS / f"{version}-ipython-{ipython}"
     subprocess.run([python, "-m", "venv", venv], check=True)
     constraints = venv / "constraints.txt"
     # No release meets `torch<0`: a package that asks for torch fails the install, instead of fetching gigabytes.
@@ -64,33 +75,29 @@ def prepare(python: Path, version: str, ipython: str) -> Path:
     return venv / "bin"
 
 
-def passes(programs: Path, pytest_options: list[str]) -> bool:
+def print_releases(programs: Path) -> None:
     listed = subprocess.check_output([programs / "pip", "list", "--format=freeze"], text=True)
     print(*re.findall(r"(?im)^(?:ipython|ipykernel|ipywidgets|numpy)==.*", listed), flush=True)
-    # The tools that the tests start must find this environment's kernel first.
-    environment = {**os.environ, "PATH": os.pathsep.join([str(programs), *os.get_exec_path()])}
-    command = [str(programs / "pytest"), *PYTEST_OPTIONS, *pytest_options]
-    return subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", nargs="?", choices=PYTHONS)
     parser.add_argument("ipython", nargs="?", default="latest", help="a release such as 8, or oldest, or latest")
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    chosen = parser.parse_args(arguments[:split])
-
-    pythons = find_pythons()
-    if not pythons or chosen.python not in (None, *pythons):
-        sys.exit(f"Found no Python {chosen.python or ' or '.join(PYTHONS)} on the PATH or under pyenv's root")
-    oldest, newest = min(pythons), max(pythons)
-    pairs = [(chosen.python, chosen.ipython)] if chosen.python else [(oldest, "oldest"), (newest, "latest")]
+    parser.add_argument("--all", action="store_true", help="run the tests that are not version-sensitive too")
+    own_arguments, pytest_options = split_arguments(arguments)
+    chosen = parser.parse_args(own_arguments)
+    markers = f"not ({NOT_RUNNABLE})"
+    if not chosen.all:
+        markers += f" and ({VERSION_SENSITIVE})"
 
     failed = []
-    for version, ipython in pairs:
+    for version, ipython in [(chosen.python, chosen.ipython)] if chosen.python else DEFAULT_PAIRS:
         name = f"Python {version} with IPython {ipython}"
         print(f"\n{name}", flush=True)
-        if not passes(prepare(pythons[version], version, ipython), arguments[split + 1 :]):
+        programs = prepare(obtain_python(version), version, ipython)
+        print_releases(programs)
+        if not tests_pass(programs, ["-m", markers, *pytest_options]):
             failed.append(name)
     if failed:
         sys.exit(f"Failed on {' and '.join(failed)}")

@@ -26,6 +26,12 @@ def pytest_configure(config):
     instruments.install()
 
 
+def pytest_itemcollected(item):
+    """Marks each test with its level, which is the folder that it is in."""
+    if item.path.is_relative_to(ROOT / "tests"):
+        item.add_marker(item.path.relative_to(ROOT / "tests").parts[0])
+
+
 def pytest_collection_modifyitems(items):
     """Importing torch doubles a worker's heap, and with it the time of every later check."""
     items.sort(key=lambda item: bool(item.get_closest_marker("torch")))

@@ -25,8 +25,9 @@ class _Finder:
     def find_spec(name, path=None, target=None):
         if name not in _waiting:
             return None
-        for finder in sys.meta_path:
-            if finder is not _Finder and (spec := finder.find_spec(name, path, target)):
+        others = [finder for finder in sys.meta_path if finder is not _Finder and hasattr(finder, "find_spec")]
+        for finder in others:
+            if spec := finder.find_spec(name, path, target):
                 spec.loader = _Loader(spec.loader)
                 return spec
         return None

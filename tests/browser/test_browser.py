@@ -8,9 +8,12 @@ import pytest
 from lab import CHROMIUM, PATIENCE_MS, running_lab
 from support import PNG_SIGNATURE, has_torch
 
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM and has_torch()) and not os.environ.get("CI"), reason="needs torch, and Chromium on the PATH"
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not (CHROMIUM and has_torch()) and not os.environ.get("CI"), reason="needs torch, and Chromium on the PATH"
+    ),
+    pytest.mark.xdist_group("panel"),
+]
 AWKWARD = """</script><b id="x">'$x$'</b>"""
 SETUP = f"""
 %load_ext leakmagic
