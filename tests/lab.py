@@ -8,10 +8,10 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import nbformat
+from support import wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PATIENCE_MS = 180_000
@@ -72,15 +72,13 @@ def _write_settings(folder):
 
 
 def _port_of(server, runtime):
-    """Once it listens. If another process took the port that we offered, it has chosen another."""
-    for _ in range(600):
-        with contextlib.suppress(OSError, ValueError):
-            port = json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["port"]
-            with socket.create_connection(("127.0.0.1", port)):
-                return port
-        assert server.poll() is None, "JupyterLab ended as it started"
-        time.sleep(0.1)
-    raise TimeoutError("JupyterLab did not start")
+    """Return the server's port, or None until it listens. If the port that we offered was taken, it chose another."""
+    assert server.poll() is None, "JupyterLab ended as it started"
+    with contextlib.suppress(OSError, ValueError):
+        port = json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["port"]
+        with socket.create_connection(("127.0.0.1", port)):
+            return port
+    return None
 
 
 @contextlib.contextmanager
@@ -105,7 +103,7 @@ def running_lab(folder: Path, width=1280, height=1400, scale=1):
     command = [sys.executable, "-m", "jupyterlab", *options]
     with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.DEVNULL) as server:
         try:
-            port = _port_of(server, home)
+            port = wait_until(lambda: _port_of(server, home))
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=CHROMIUM)
                 context = browser.new_context(viewport={"width": width, "height": height}, device_scale_factor=scale)

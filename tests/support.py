@@ -1,4 +1,4 @@
-"""A real kernel, and a fresh interpreter, for the tests that need one."""
+"""What many tests share: a real kernel, a fresh interpreter, and a few helpers."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import version
@@ -23,6 +24,7 @@ import leakmagic
 ROOT = Path(__file__).resolve().parent.parent
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 TIMEOUT = 900
+"""Seconds after which a test is taken to hang. No test comes near it on a slow machine."""
 needs_torch = pytest.mark.torch
 """Its argument, if any, is a release below which the test is skipped."""
 SHOWS_SAVED = "2.7"
@@ -30,6 +32,22 @@ SHOWS_SAVED = "2.7"
 
 def has_torch(release="0"):
     return bool(find_spec("torch")) and Version(version("torch")).release >= Version(release).release
+
+
+def needed(found, what):
+    """Return `found`. If that is false, skip the test, or fail it in CI, which must have everything."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+    return found
+
+
+def wait_until(condition):
+    """Return the first true value of `condition()`, which another process brings about."""
+    deadline = time.monotonic() + TIMEOUT
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
 
 
 MODEL = """

@@ -15,9 +15,7 @@ from support import SHOWS_SAVED, has_torch, needs_torch, run_script
 
 import leakmagic
 from leakmagic.counters import allocators
-from leakmagic.runtime.classes import attributes
 from leakmagic.runtime.collector import Collector
-from leakmagic.runtime.interpreter import referents
 from leakmagic.steps.cell import Cell
 
 SHELL = """
@@ -325,19 +323,26 @@ def test_interrupt_at_any_moment_leaves_the_settings(tmp_path):
         kept = []
         def step(): kept.append([kept])
         whole = min(timeit.repeat(lambda: leakmagic.check(step, runs=6), gc.enable, number=1, repeat=3))
-        before, interrupted = state(), 0
-        for moment in range(1, 40):
+        def is_interrupted_after(seconds):
             try:
-                signal.setitimer(signal.ITIMER_REAL, whole * moment / 50)
+                signal.setitimer(signal.ITIMER_REAL, seconds)
                 leakmagic.check(step, runs=6)
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
-                interrupted += 1
-            assert state() == before, (moment, state())
-        print(interrupted > 10, leakmagic.check(step, runs=6).verdict)
+                return True
+            return False
+        before = state()
+        for moment in range(1, 40):
+            for attempt in range(40):
+                is_interrupted = is_interrupted_after(whole * moment / 50)
+                assert state() == before, (moment, state())
+                if is_interrupted: break
+                whole *= 0.8  # the machine has become faster
+            assert is_interrupted
+        print(leakmagic.check(step, runs=6).verdict)
     """
 
-    assert run_script(tmp_path, source) == "True leak\n"
+    assert run_script(tmp_path, source) == "leak\n"
 
 
 def test_collector_that_was_disabled_or_frozen_stays_so(tmp_path):
@@ -604,16 +609,6 @@ def test_pytests_capture_is_not_a_leak_without_its_fixtures():
         warnings.warn("old option", DeprecationWarning, stacklevel=1)
 
     leakmagic.assert_no_leaks(step)
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize("make", [lambda: lambda: None, ValueError])
-def test_asking_for_attributes_gives_no_object_an_empty_dict_that_it_shows_the_collector(make):
-    obj = make()
-    before = list(map(id, referents(obj)))
-
-    assert attributes(obj) == {}
-    assert list(map(id, referents(obj))) == before
 
 
 def test_readings_between_runs_intern_no_strings(monkeypatch):

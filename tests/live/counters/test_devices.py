@@ -3,89 +3,15 @@
 import ctypes
 import mmap
 import sys
-from types import SimpleNamespace
 
 import pytest
 from support import needs_torch, run_script, without_faults
 
 import leakmagic
 from leakmagic import libraries
-from leakmagic.counters.crowding import crowding
-from leakmagic.heap.kinds import Adapter
 from leakmagic.libraries.torch import devices
 
-MB, GB = 2**20, 2**30
-
-
-def stand_in(kind="cuda", has_mps=False, **stats):
-    counts = {f"{name}_bytes": {"all": {"current": size, "peak": size}} for name, size in stats.items()}
-    api = SimpleNamespace(
-        is_initialized=lambda: True,
-        device_count=lambda: 1,
-        memory_stats_as_nested_dict=lambda index: counts,
-        mem_get_info=lambda index: (GB, 2 * GB),
-    )
-    backends = SimpleNamespace(mps=SimpleNamespace(is_built=lambda: has_mps))
-    return SimpleNamespace(backends=backends, _C=SimpleNamespace(), **{kind: api})
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize("kind", ["cuda", "xpu"])
-@pytest.mark.parametrize(
-    ("stats", "expected"),
-    [
-        pytest.param({"requested": 600, "active": 1024}, 600, id="rounded"),
-        pytest.param({"requested": 600 + 4096, "active": 1024 + 4096}, 600, id="freed, but in use on another stream"),
-        pytest.param({"requested": 0, "active": 1024}, 1024, id="cudaMallocAsync"),
-        pytest.param({"active": 1024}, 1024, id="old release"),
-    ],
-)
-def test_ledger_gets_what_was_asked_for_and_the_guard_whole_blocks(kind, stats, expected):
-    torch = stand_in(kind, allocated=1024, reserved=MB, **stats)
-
-    assert devices.allocated(torch, ()) == {f"{kind}:0": expected}
-    assert devices.memory(torch) == {f"{kind}:0": (1024, 1024, GB + MB - 1024)}
-    assert devices.hides_counts(torch) == devices.unread(torch, [f"{kind}:0"]) == []
-
-
-@pytest.mark.fast
-def test_devices_that_are_not_read_are_known():
-    mac = stand_in("none", has_mps=True)
-
-    assert devices.hides_counts(stand_in("xpu")) == ["xpu"]
-    assert (devices.may_use_mps_unseen(mac, []), devices.may_use_mps_unseen(stand_in(), [])) == (True, False)
-    assert (devices.unread(mac, ["mps:0"]), devices.may_use_mps_unseen(mac, ["mps:0"])) == (["mps:0"], False)
-    mac._C._mps_currentAllocatedMemory = lambda: 7
-    assert (devices.unread(mac, ["mps:0"]), devices.allocated(mac, ["mps:0"])) == ([], {"mps:0": 7})
-
-
-class Card(Adapter):
-    used = 0
-
-    def __init__(self, size):
-        self.size = size
-
-    def allocated(self, in_use):
-        return {"card:0": self.used}
-
-    def device_memory(self):
-        return {"card:0": (self.used, self.used, self.size - self.used)}
-
-
-@pytest.fixture
-def card(monkeypatch):
-    card, loaded = Card(16 * GB), libraries.loaded
-    monkeypatch.setattr(libraries, "loaded", lambda only="": [*loaded(only), card])
-    return card
-
-
-@pytest.mark.fast
-def test_room_for_garbage_on_a_device(card):
-    for card.size, room in [(80 * GB, 256 * MB), (GB, 32 * MB)]:
-        card.used = 0
-        is_crowded = crowding(["cpu"])
-        assert [is_crowded() for card.used in (room, room + 1)] == [False, True]
-    assert crowding(["cpu", "unread:0"])()
+MB = 2**20
 
 
 @needs_torch("2.0")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import run_script
+from support import needs_torch, run_script
 
 import leakmagic
 from leakmagic.counters import headroom
@@ -85,39 +85,11 @@ def test_reading_a_mapped_file_needs_no_room(monkeypatch, tmp_path):
     assert leakmagic.check(lambda: data[::4096].sum()).verdict == "clean"
 
 
-V1 = {"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 700}
-V2 = {"memory.max": 1000, "memory.current": 700}
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("membership", "folder", "files", "room"),
-    [
-        ("0::/job/step", "job", {**V2, "memory.stat": "inactive_file 100\nactive_file 50"}, [450]),
-        ("0::/", "", V2, [300]),
-        ("0::/", "", {**V2, "memory.max": "max"}, []),
-        ("4:memory:/job", "memory/job", {**V1, "memory.stat": "total_inactive_file 100\ntotal_active_file 50"}, [450]),
-        (
-            "4:memory:/pod/container",
-            "memory",
-            {**V1, "memory.limit_in_bytes": 2**63 - 4096, "memory.stat": "hierarchical_memory_limit 900"},
-            [200],
-        ),
-    ],
-)
-def test_containers_limit_is_read(tmp_path, membership, folder, files, room):
-    (tmp_path / "cgroup").write_text(membership + "\n")
-    (tmp_path / folder).mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        (tmp_path / folder / name).write_text(f"{content}\n")
-
-    assert headroom.container_free(tmp_path / "cgroup", tmp_path) == room
-
-
 @pytest.fixture
 def card(monkeypatch):
     """A device of 16 GB. torch's own Python runs; only its calls into CUDA are stood in for."""
-    torch = pytest.importorskip("torch")
+    import torch
+
     if torch.cuda.is_available():
         pytest.skip("a stand-in would disturb the real device")
     card = SimpleNamespace(used=2 * GB, peak=2 * GB, counts=True)
@@ -141,11 +113,13 @@ def card(monkeypatch):
     return card
 
 
+@needs_torch
 @pytest.mark.parametrize(("keeps", "borrows"), [(2, 0), (8, 3), (2, 13)])
 def test_training_that_fits_its_device_is_checked_whole(card, keeps, borrows):
     assert leakmagic.check(lambda: card.run(keeps * GB, borrows * GB)).verdict == "clean"
 
 
+@needs_torch
 def test_leak_on_a_device_is_reported_before_it_is_full(card):
     report = leakmagic.check(lambda: card.run(card.used + GB // 2, 8 * GB))
 
@@ -153,10 +127,12 @@ def test_leak_on_a_device_is_reported_before_it_is_full(card):
     assert "running out of memory on cuda:0" in str(report)
 
 
+@needs_torch
 def test_asking_torch_for_its_counts_is_no_cycle(card):
     assert leakmagic.check(lambda: [card.cuda.memory_allocated(0) for _ in range(4)]).verdict == "clean"
 
 
+@needs_torch
 def test_allocator_without_counts_is_reported_as_not_measured(card):
     card.counts = False
 

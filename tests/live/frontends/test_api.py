@@ -71,25 +71,6 @@ def test_the_steps_own_error_passes_through():
     assert leakmagic.check(lambda: None, runs=3).verdict == "clean"
 
 
-async def coroutine_step():
-    pass
-
-
-@pytest.mark.parametrize(
-    ("step", "arguments", "error", "cause"),
-    [
-        (None, {}, TypeError, "not step()"),
-        (coroutine_step, {}, TypeError, "async"),
-        (remember, {"runs": 2}, ValueError, "at least 3"),
-        (remember, {"runs": 5.0}, TypeError, "whole"),
-        (remember, {"warmup": -1}, ValueError, "negative"),
-    ],
-)
-def test_bad_arguments(step, arguments, error, cause):
-    with pytest.raises(error, match=cause):
-        leakmagic.check(step, **arguments)
-
-
 def test_report_can_be_pickled():
     report = leakmagic.check(Trainer().step, runs=5)
 

@@ -1,9 +1,7 @@
 """The magic as a notebook user meets it."""
 
-import time
-
 import pytest
-from support import MODEL, PNG_SIGNATURE, needs_torch
+from support import MODEL, PNG_SIGNATURE, needs_torch, wait_until
 
 import leakmagic
 
@@ -119,10 +117,13 @@ def test_syntax_error_has_the_cells_line_number(kernel):
 
 
 WAITING = """
-import asyncio, time
-def wait():
+import asyncio, os, time
+def announce():
     print('started', flush=True)
-    time.sleep(60)
+    os.mkdir('waiting')
+def wait():
+    announce()
+    while True: time.sleep(0.05)
 def wait_once():
     get_ipython().events.unregister('post_execute', wait_once)
     wait()
@@ -135,7 +136,7 @@ def wait_once():
         ("wait()", ["KeyboardInterrupt"]),
         ("get_ipython().events.register('post_execute', wait_once)", ["KeyboardInterrupt"]),  # as when a plot is drawn
         (
-            "print('started', flush=True)\nwhile True: await asyncio.sleep(0.05)",
+            "announce()\nwhile True: await asyncio.sleep(0.05)",
             ["CancelledError", "KeyboardInterrupt"],
         ),
     ],
@@ -144,7 +145,7 @@ def test_interrupt_gives_a_partial_report(kernel, cell, errors):
     def interrupt_once(result):
         if result.stdout == "started\n":
             result.stdout = ""
-            time.sleep(0.5)  # so that it is waiting
+            wait_until((kernel.folder / "waiting").exists)  # so that the interrupt does not come inside `print`
             kernel.interrupt()
 
     kernel.ok(WAITING)

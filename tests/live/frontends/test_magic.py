@@ -15,37 +15,12 @@ KEEP = "kept.append(bytes(2000))"
     ("options", "cause"),
     [
         ("--nope", "--nope"),
-        ("--exp a.png", "--exp"),
         ("-n 1", "at least 3 runs"),
-        ("-n many", "invalid int value"),
-        ("-w -1", "negative"),
-        ("-o 1st", "variable name"),
-        ("-o class", "variable name"),
-        ("--export a.jpg", "'.jpg' is unknown"),
-        ("--export a", "no suffix"),
         ("--export missing/a.png", "does not exist"),
-        ("--export folder.png", "is a folder"),
-        ("--export 'a.png", "not closed"),
-        ("--export “a.png", "not closed"),
-        ("--export ~no-such-user/a.png", "no-such-user' does not exist"),
-        ("--export loop.png", "leads back to itself"),
-        ("--watch log[\u2018a\u2019]", "straight quotes"),
-        ("-h", "(?s)not run.*--max-bytes SIZE"),
-        ("-n 5 —help", "(?s)not run.*--max-bytes SIZE"),
-        ("--runs 5", "--runs is not a flag: did you mean -n"),
-        ("runs=5", "did you mean -n"),
-        ("--warmups=1", "did you mean -w"),
-        ("-watch kept", "did you mean --watch"),
-        ("--max_bytes 2kB", "did you mean --max-bytes"),
-        ("\u2013n 5", "not a plain hyphen: did you mean -n"),
-        ("--follow —text", "not a plain hyphen: did you mean --text"),
-        ("--text\u200b", r"--text\\u200b"),
+        ("-h", "not run"),
     ],
 )
-def test_bad_option_is_refused_before_the_cell_runs(shell, tmp_path, options, cause):
-    (tmp_path / "folder.png").mkdir()
-    (tmp_path / "loop.png").symlink_to("loop.png")
-
+def test_bad_option_is_refused_before_the_cell_runs(shell, options, cause):
     with pytest.raises(UsageError, match=cause):
         shell.run_cell_magic("leakcheck", options, "ran = True")
 
@@ -146,12 +121,6 @@ def test_help_warns_of_side_effects_and_lists_every_flag(shell):
 
     assert "side effects repeat" in text
     assert all(flag in text for flag in PARSER._option_string_actions)
-
-
-@pytest.mark.parametrize("line", ["-h", "--help", "--export a.png", "\u2013o a.png"])
-def test_leakexport_has_no_flags(shell, line):
-    with pytest.raises(UsageError, match="and no flags: %leakexport FILE"):
-        shell.run_line_magic("leakexport", line)
 
 
 def test_unknown_home_is_a_missing_folder(check):

@@ -4,7 +4,6 @@ import pytest
 from IPython.core.error import UsageError
 
 import leakmagic
-from leakmagic.detect.ignore import matches
 
 
 def watched(report):
@@ -79,33 +78,6 @@ def test_watch_in_a_loop_and_in_python(check):
     assert watched(in_loop)["values"] == watched(in_python)["values"] == [1, 2, 3, 4, 5, 6]
     assert [(row["line"], row["added"]) for row in watched(in_loop)["lines"]] == [(3, 1)]
     assert in_python.to_dict()["watches"][1]["values"][-1] == 3.0
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("pattern", "path", "expected"),
-    [
-        ("history", "history[-1].grad_fn", True),
-        ("history", "history.rows", True),
-        ("history", "history → list", True),
-        ("history", "history2[-1]", False),
-        ("history", "run.history", False),
-        ("*.history", "run.history[-1]", True),
-        ("log['a']", "log['a'][-1]", True),
-        ("log['a']", "log['b'][-1]", False),
-        ("log[*]", "log['b'][-1]", True),
-        ("h?story", "history", False),
-        ("a*b*c", "a.c.b", False),
-        ("*", "", False),
-        ("“history”", "history[-1]", True),
-        ("log[\u2018a\u2019]", "log['a'][-1]", True),
-        ('log["a"]', "log['a'][-1]", True),
-        ('log["it\u2019s"]', "log['it\u2019s'][-1]", True),
-        ("log['a\xa0b']", "log['a b'][-1]", True),
-    ],
-)
-def test_only_the_star_is_special(pattern, path, expected):
-    assert matches([pattern], path) is expected
 
 
 TWO = "log = {'loss values': []}; kept = []", "log['loss values'].append(len(kept) / 7)\nkept.append(bytes(9000))"

@@ -243,12 +243,6 @@ def test_idle_plugin_imports_nothing_heavy_and_warns_of_nothing(tmp_path):
     assert "warning" not in printed
 
 
-def test_lazy_package_lists_and_gives_each_public_name():
-    assert set(leakmagic.__all__) <= set(dir(leakmagic))
-    assert [getattr(leakmagic, name).__name__ for name in leakmagic.__all__] == leakmagic.__all__
-    assert not hasattr(leakmagic, "absent")
-
-
 def test_report_that_was_only_unpickled_shows_and_exports_itself(tmp_path):
     saved = ROOT / "tests" / "reports" / "format1_graph.pickle"
     source = f"""

@@ -1,14 +1,12 @@
 """The algorithms on arrays, against their definitions."""
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakmagic.heap.graph import components, dominators, nearest, owners, search, totals_below
 from leakmagic.heap.reach import on_cycles, reachable, reached_by
 
-pytestmark = pytest.mark.fast
 seeded = settings(max_examples=200, derandomize=True, deadline=None)
 FORESTS = st.integers(1, 12).flatmap(lambda count: st.tuples(*(st.integers(-1, at - 1) for at in range(count))))
 

@@ -5,8 +5,6 @@ import pytest
 
 from leakmagic.heap.reach import origins, rings
 
-pytestmark = pytest.mark.fast
-
 
 def reached(edges, starts):
     found = set(starts)

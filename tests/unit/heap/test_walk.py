@@ -21,7 +21,6 @@ from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap
 from leakmagic.runtime.faults import Faults
 
-pytestmark = pytest.mark.fast
 needs_c = pytest.mark.skipif(walk.Walker is walk.PythonWalker and not os.environ.get("CI"), reason="needs the C walk")
 ARRAYS = (walk.NODES, walk.SOURCES, walk.TARGETS, walk.TOTALS, walk.KINDS, walk.OBJECTS, walk.SIGNATURES)
 

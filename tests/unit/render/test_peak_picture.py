@@ -34,7 +34,6 @@ PEAK = Peak(
 REPORT = leakmagic.Report("clean", 7, 0, {"cpu": 0}, (), 2, peak=PEAK)
 
 
-@pytest.mark.fast
 def test_text():
     assert (
         str(REPORT).partition("\n\n")[2]
@@ -50,7 +49,6 @@ def test_text():
     )
 
 
-@pytest.mark.fast
 def test_height_that_was_not_measured_is_not_zero():
     failed = Peak(None, {}, None, None, (), requested=8 * 10**9, _error="MemoryError")
 
@@ -60,7 +58,6 @@ def test_height_that_was_not_measured_is_not_zero():
     assert "0 B" not in text
 
 
-@pytest.mark.fast
 def test_bars_are_to_scale_and_stacked():
     svg = ElementTree.fromstring(peak_svg(peak.bars(PEAK), "black"))
 
