@@ -16,10 +16,10 @@ _STORING_CALL = re.compile("append|add|extend|insert|insort|push|put|update|set|
 
 @dataclass(frozen=True)
 class Pattern:
-    """An instruction that the line has."""
+    """An instruction to look for in a line."""
 
     operation: str
-    """The start of its name."""
+    """The start of the operation's name."""
     argument: str | CodeType
     beside: str = ""
     """Another operation that the same line has."""
@@ -38,6 +38,7 @@ class Pattern:
 
 
 def instructions(code: CodeType) -> dict[int, list[dis.Instruction]]:
+    """Return the instructions of `code` by line number."""
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     by_line = defaultdict(list)
     for instruction in dis.get_instructions(code):
@@ -46,37 +47,41 @@ def instructions(code: CodeType) -> dict[int, list[dis.Instruction]]:
 
 
 def _arguments(instruction: dis.Instruction) -> Iterator[object]:
-    """From 3.13, one instruction can name two variables."""
+    """Yield what the instruction names. From 3.13, one instruction can name two variables."""
     is_pair = isinstance(instruction.argval, tuple) and "FAST" in instruction.opname
     yield from instruction.argval if is_pair else [instruction.argval]
 
 
 def _operation(instruction: dis.Instruction) -> str:
-    """From 3.12, a method that is called at once is loaded by LOAD_ATTR too."""
+    """Return the operation's name. From 3.12, a method that is called at once is loaded by LOAD_ATTR too."""
     return "LOAD_METHOD" if "NULL|self" in instruction.argrepr else instruction.opname
 
 
 def _fits(pattern: Pattern, line: list[dis.Instruction]) -> bool:
-    following = [*(one.opname for one in line[1:]), ""]
-    pairs = zip(line, following, strict=False)
-    named = (
-        one for one, then in pairs if _operation(one).startswith(pattern.operation) and then.startswith(pattern.then)
+    next_operations = [*(instruction.opname for instruction in line[1:]), ""]
+    candidates = (
+        instruction
+        for instruction, next_operation in zip(line, next_operations, strict=False)
+        if _operation(instruction).startswith(pattern.operation) and next_operation.startswith(pattern.then)
     )
     has_argument = any(
         type(argument) is type(pattern.argument) and argument == pattern.argument
-        for one in named
-        for argument in _arguments(one)
+        for instruction in candidates
+        for argument in _arguments(instruction)
     )
-    return has_argument and any(one.opname.startswith(pattern.beside) for one in line)
+    return has_argument and any(instruction.opname.startswith(pattern.beside) for instruction in line)
 
 
 def _stores_on_self(code: CodeType, line: list[dis.Instruction]) -> bool:
-    owners = (before for before, one in pairwise(line) if one.opname == "STORE_ATTR")
+    owners = (before for before, store in pairwise(line) if store.opname == "STORE_ATTR")
     return any((list(_arguments(owner))[-1],) == code.co_varnames[:1] for owner in owners)
 
 
 def last_match(patterns: Sequence[Pattern], visits: Iterable[Visit]) -> Site | None:
-    """The reference that was made last closed the ring. The user's own lines come first."""
+    """Return the visited line that best fits `patterns`.
+
+    The user's own lines are preferred, and then the latest, since the reference made last closes a cycle.
+    """
     by_code: dict[int, list[tuple[Spot, Visit]]] = defaultdict(list)
     for visit in visits:
         if spot := (visit.site.calls[-1] if visit.site.calls else visit.site.top):
@@ -104,7 +109,10 @@ def last_match(patterns: Sequence[Pattern], visits: Iterable[Visit]) -> Site | N
 
 
 def skip_registrars(site: Site) -> Site:
-    """`listeners.append(callback)`, inside `connect(callback)`, is not where the mistake is: its caller is."""
+    """Return `site` without the innermost calls that only store their arguments.
+
+    The mistake is not at `listeners.append(callback)` inside `connect(callback)`, but in the caller.
+    """
     calls = site.calls
     while calls and _only_passes_on(calls[-1]):
         calls = calls[:-1]
@@ -115,42 +123,62 @@ def _only_passes_on(spot: Spot) -> bool:
     code = spot.code
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     line = instructions(code)[spot.line]
-    loads = [name for one in line if one.opname.startswith("LOAD_FAST") for name in _arguments(one)]
-    makes = any(one.opname in ("MAKE_FUNCTION", "LOAD_GLOBAL", "LOAD_DEREF") for one in line)
+    loads = [
+        name for instruction in line if instruction.opname.startswith("LOAD_FAST") for name in _arguments(instruction)
+    ]
+    makes = any(instruction.opname in ("MAKE_FUNCTION", "LOAD_GLOBAL", "LOAD_DEREF") for instruction in line)
     return len(loads) > 1 and not makes and all(name in parameters for name in loads)
 
 
 def can_store(spot: Spot) -> bool:
-    """If not, another thread or a finalizer made the change while this line ran."""
+    """Return whether the line could store something.
+
+    If it could not, another thread or a finalizer made the change while the line ran.
+    """
     return any(
-        one.opname.startswith(("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"))
-        or (one.opname.startswith("LOAD_") and type(one.argval) is str and _STORING_CALL.search(one.argval))
-        or one.argrepr in ("+=", "|=")
-        for one in instructions(spot.code)[spot.line]
+        instruction.opname.startswith(("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF"))
+        or (
+            instruction.opname.startswith("LOAD_")
+            and type(instruction.argval) is str
+            and _STORING_CALL.search(instruction.argval)
+        )
+        or instruction.argrepr in ("+=", "|=")
+        for instruction in instructions(spot.code)[spot.line]
     )
 
 
 def loaded_names(spot: Spot) -> set[object]:
+    """Return the names of the variables that the line reads."""
     row = instructions(spot.code)[spot.line]
     is_variable = re.compile("LOAD_(?:NAME|GLOBAL|FAST|DEREF)").match
-    return {name for one in row if is_variable(one.opname) for name in _arguments(one)}
+    return {name for instruction in row if is_variable(instruction.opname) for name in _arguments(instruction)}
 
 
 def line_of_call(code: CodeType, line: int) -> int:
-    """For a line that only has an argument, that of the call which it belongs to."""
+    """Return the line of the call that `line` only loads an argument for, or else `line` itself."""
     by_line = instructions(code)
-    if not by_line[line] or not all(one.opname.startswith(("LOAD_", "KW_NAMES")) for one in by_line[line]):
+    if not by_line[line] or not all(
+        instruction.opname.startswith(("LOAD_", "KW_NAMES")) for instruction in by_line[line]
+    ):
         return line
-    calls = ((one.offset, at) for at, row in by_line.items() for one in row if one.opname.startswith("CALL"))
+    calls = (
+        (instruction.offset, at)
+        for at, row in by_line.items()
+        for instruction in row
+        if instruction.opname.startswith("CALL")
+    )
     return min((call for call in calls if call[0] > by_line[line][-1].offset), default=(0, line))[1]
 
 
 def only_store(code: CodeType, variable: str) -> Spot | None:
-    """The one line of a function that stores into a local, for a thread that we do not trace."""
+    """Return the function's line that stores into the local `variable`, if there is exactly one."""
     lines = [
         line
         for line, row in instructions(code).items()
-        if any(one.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and variable in _arguments(one) for one in row)
+        if any(
+            instruction.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and variable in _arguments(instruction)
+            for instruction in row
+        )
         and can_store(Spot(code, line))
     ]
     return Spot(code, lines[0]) if len(lines) == 1 else None

@@ -22,7 +22,7 @@ _KNOWN: tuple[tuple[str, str, Callable[[Any], Adapter]], ...] = (
 TRAINERS = ("torch",)
 """The modules whose adapters have `step_hooks`."""
 COMPILERS = ("jax", "torch")
-"""Those whose adapters have `watch_compiler`."""
+"""The modules whose adapters have `watch_compiler`."""
 
 
 @cache
@@ -31,15 +31,18 @@ def _adapter(make: Callable[[Any], Adapter], module: Any) -> Adapter:
 
 
 def loaded(only: str = "") -> list[Adapter]:
+    """Return an adapter for each known library that is imported, or for the one named `only`."""
     found = ((make, sys.modules.get(name), sign) for name, sign, make in _KNOWN if only in ("", name))
     return [_adapter(make, module) for make, module, sign in found if sign in attributes(module)]
 
 
 def allocated(in_use: Collection[str]) -> dict[str, int]:
+    """Return the bytes allocated on each device. `in_use` are the devices known to hold tensors."""
     return {device: used for adapter in loaded() for device, used in adapter.allocated(in_use).items()}
 
 
 def hidden_from_compilers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` in a form that no loaded compiler will trace."""
     for adapter in loaded():
         function = adapter.hidden_from_compiler(function)
     return function

@@ -9,14 +9,14 @@ from typing import Any
 
 
 class ImportWatch:
-    """A finder that finds nothing of its own."""
+    """Calls back when a module has been imported. It sits in `sys.meta_path`, and lets the other finders find."""
 
     def __init__(self) -> None:
         self._awaited: dict[str, Callable[[], None]] = {}
         self._asking: set[str] = set()
 
     def when_imported(self, name: str, then: Callable[[], None]) -> None:
-        """At once, if it has been. `then` must not raise."""
+        """Call `then` after the module is imported, or now if it already is. `then` must not raise."""
         if sys.modules.get(name) is not None:
             then()
             return
@@ -34,7 +34,8 @@ class ImportWatch:
             return None
         self._asking.add(name)  # another finder may ask all the others too
         try:
-            specs = (one.find_spec(name, path, target) for one in sys.meta_path[:] if hasattr(one, "find_spec"))
+            finders = [finder for finder in sys.meta_path[:] if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
             spec = next(filter(None, specs), None)
         finally:
             self._asking.discard(name)

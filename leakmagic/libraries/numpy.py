@@ -18,7 +18,7 @@ class Numpy(Adapter):
         self._class = module.ndarray
         self._fields = members(module.ndarray)
         self.lent: Callable[[int, int], object] | None = None
-        """Set by a library that lends arrays its buffers. It gives what stands for the one at an address."""
+        """Returns the stand-in for the buffer at an address. It is set by a library whose buffers arrays can use."""
 
     def _field(self, values: object, name: str) -> Any:
         return self._fields[name].__get__(values)
@@ -33,10 +33,13 @@ class Numpy(Adapter):
 
     def _parts(self, values: object) -> list[tuple[str, Any]]:
         base = self._field(values, "base")
-        return [("base", (self.lent and self._borrowed(values, base)) or base)]
+        return [("base", (self.lent and self._foreign_buffer(values, base)) or base)]
 
-    def _borrowed(self, values: object, base: object) -> object:
-        """Such an array is read-only, and its base is a capsule with no name, which leads nowhere."""
+    def _foreign_buffer(self, values: object, base: object) -> object:
+        """Return the stand-in for another library's buffer that the array uses, or None.
+
+        Such an array is read-only, and its base is a capsule with no name, which leads nowhere.
+        """
         if class_name(type(base)) != "PyCapsule" or not _is_capsule_named(py_object(base), None):
             return None
         address, is_read_only = self._field(values, "__array_interface__")["data"]
@@ -65,7 +68,7 @@ class Numpy(Adapter):
         return 0 if self._length(obj) else int(self._field(obj, "nbytes"))
 
     def sharers(self, obj: object) -> list[Any]:
-        buffer = self._borrowed(obj, self._field(obj, "base")) if self.lent and is_a(obj, self._class) else None
+        buffer = self._foreign_buffer(obj, self._field(obj, "base")) if self.lent and is_a(obj, self._class) else None
         return [buffer] if buffer else []
 
     def host_buffer(self, obj: object) -> tuple[int, int, bool] | None:

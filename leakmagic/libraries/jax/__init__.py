@@ -27,7 +27,11 @@ class Jax(Adapter):
         if type.__subclasscheck__(Buffer, cls):
             device = class_name(cls)
             return Layout(
-                Family.STORAGE, Mode.LEAF, measure=lambda one: (0, one.size), device=device, name=f"buffer on {device}"
+                Family.STORAGE,
+                Mode.LEAF,
+                measure=lambda buffer: (0, buffer.size),
+                device=device,
+                name=f"buffer on {device}",
             )
         # Tracers and PRNG keys are plain Python, so they hide nothing.
         return Layout() if type.__subclasscheck__(self._module.Array, cls) else None
@@ -36,11 +40,11 @@ class Jax(Adapter):
         self._arrays.forget()
 
     def is_incidental(self, obj: object) -> bool:
-        """A shard that JAX keeps for an array, and the sharding that it made for that."""
+        """Return whether `obj` is a shard that JAX keeps for an array, or such a shard's sharding."""
         return self._arrays.is_a_shard(obj) if type(obj) is self._arrays.cls else type(obj) is self._shard_sharding
 
     def traits(self, obj: object) -> Collection[Trait]:
-        """An array on several devices may keep an object for each shard."""
+        """Call an array on several devices opaque, since it may keep an object for each shard."""
         return [Trait.OPAQUE] if type(obj) is self._arrays.cls and self._arrays.is_spread(obj) else []
 
     def spell(self, obj: object) -> str:
@@ -50,7 +54,7 @@ class Jax(Adapter):
         return self._arrays.shape(obj)
 
     def host_buffer(self, obj: Any) -> tuple[int, int, bool] | None:
-        """`device_put` may use a numpy array's memory."""
+        """Return a host buffer as not surely JAX's own, since `device_put` may use a numpy array's memory."""
         return (obj.address, obj.size, False) if obj.address and class_name(type(obj)) == "cpu" else None
 
     def sharers(self, obj: object) -> list[Any]:

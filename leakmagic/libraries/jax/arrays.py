@@ -43,20 +43,23 @@ class Arrays:
         self._buffers, self._origins = {}, set()
 
     def parts(self, array: Any) -> Parts:
-        """`_npy_value` is the copy on the host that JAX keeps once it has made one."""
+        """Return what the array holds. `_npy_value` is the copy on the host that JAX keeps once it has made one."""
         held = [(name, _field(array, name)) for name in ("aval", "_sharding", "_npy_value")]
         self._origins.add(_origin(array))
         return [*held, *(("buffer", buffer) for buffer in self.buffers(array))]
 
     def is_a_shard(self, array: Any) -> bool:
-        """Of an array that no object holds. Reading another's value leaves such shards with that one, in C++."""
+        """Return whether an array that no object holds is a shard of another.
+
+        Reading an array's value leaves such shards with that array, in C++.
+        """
         return array.is_deleted() or _origin(array) in self._origins
 
     def is_spread(self, array: Any) -> bool:
         return not array.is_deleted() and _devices(array)[1] > 1
 
     def size(self, array: Any) -> int:
-        """Over all its devices, with their padding. 0 once it is deleted or donated."""
+        """Return the array's bytes on all devices, with padding; 0 once it is deleted or donated."""
         if array.is_deleted():
             return 0
         try:
@@ -65,7 +68,7 @@ class Arrays:
             return 0
 
     def buffers(self, array: Any) -> list[Buffer]:
-        """One for each device of this process."""
+        """Return the array's buffers, one for each device of this process."""
         if not (size := self.size(array)):
             return []
         devices, count = _devices(array)
@@ -78,7 +81,7 @@ class Arrays:
         return [self._buffer(device, 0, size // count, (id(array), at)) for at, device in enumerate(devices)]
 
     def lent(self, address: int, size: int) -> Buffer:
-        """For a numpy array that keeps a buffer alive without the array that it came from."""
+        """Return the buffer that a numpy array keeps alive, perhaps without the JAX array that it came from."""
         return self._buffer("cpu", address, size, None)
 
     def _buffer(self, device: str, address: int, size: int, owner: Hashable) -> Buffer:
@@ -91,7 +94,7 @@ class Arrays:
         return () if (aval := _field(array, "aval")) is None else tuple(aval.shape)
 
     def spell(self, array: Any) -> str:
-        """Such as `float32[128, 10] on gpu:0`."""
+        """Return a description such as `float32[128, 10] on gpu:0`."""
         aval = _field(array, "aval")
         text = "" if aval is None else f"{aval.dtype}{list(aval.shape)}"
         if array.is_deleted():
@@ -110,23 +113,24 @@ def _field(array: Any, name: str) -> Any:
 
 
 def _origin(array: Any) -> int:
-    """The address of the record of where it was made, which its shards share."""
+    """Return the address of the array's traceback, which its shards share."""
     return 0 if array.is_deleted() else id(array.traceback)
 
 
 def _devices(array: Any) -> tuple[list[str], int]:
-    """Those of this process, and the number of all."""
+    """Return the names of the array's devices in this process, and the number of all its devices."""
     sharding = array._sharding
     if class_module(type(sharding)).partition(".")[0] not in ("jax", "jaxlib"):  # it would run the user's code
         return [array.platform()], 1
     devices = sharding._internal_device_list
     is_on_host = str(sharding.memory_kind).endswith("_host")
-    return ["cpu" if is_on_host else device_name(one) for one in devices.addressable_device_list], len(devices)
+    return ["cpu" if is_on_host else device_name(device) for device in devices.addressable_device_list], len(devices)
 
 
 def _address(array: Any) -> int:
-    """On the host. 0 while it is being computed, since asking would wait, and for a type that Python's buffers lack.
+    """Return the address of the array's data on the host.
 
+    It is 0 while the array is being computed, since asking would wait, and for a type that Python's buffers lack.
     `unsafe_buffer_pointer` works on any device, but may leave one more array in `jax.live_arrays()`.
     """
     try:

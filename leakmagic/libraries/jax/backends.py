@@ -19,12 +19,12 @@ def _clients() -> list[Any]:
 
 
 def device_name(device: Any) -> str:
-    """Such as `gpu:0`, which keeps it apart from torch's allocator. All CPU devices draw on the host's memory."""
+    """Return a name such as `gpu:0`, which differs from torch's. All CPU devices share the host's memory."""
     return "cpu" if device.platform == "cpu" else f"{device.platform}:{device.id}"
 
 
 def memory() -> dict[str, tuple[int, int, int]]:
-    """Used, peak and free bytes of each accelerator whose allocator tells them."""
+    """Return the used, peak and free bytes of each accelerator whose allocator tells them."""
     found = {}
     for device in (device for client in _clients() if client.platform != "cpu" for device in client.local_devices()):
         try:
@@ -37,5 +37,9 @@ def memory() -> dict[str, tuple[int, int, int]]:
 
 
 def programs(most: int | None = None) -> list[Hashable]:
-    """Keys for the executables that are alive, of each backend the newest first. An address alone may be reused."""
-    return [hash((id(one), one.fingerprint)) for client in _clients() for one in client.live_executables()[:most]]
+    """Return a key for each live executable, each backend's newest first. An address alone may be reused."""
+    return [
+        hash((id(executable), executable.fingerprint))
+        for client in _clients()
+        for executable in client.live_executables()[:most]
+    ]

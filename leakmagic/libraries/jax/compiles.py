@@ -21,7 +21,7 @@ _JAX = Compiler(
 
 
 def watch(listener: CompileListener) -> Callable[[], None]:
-    """Gives the function that stops it."""
+    """Start telling `listener` of compilations, and return the function that stops that."""
 
     def on_start(event: str, value: object, **details: object) -> None:
         if event in (_LOWERING, _COMPILING):
@@ -46,7 +46,7 @@ def watch(listener: CompileListener) -> Callable[[], None]:
 
 
 def _compiled(label: object) -> Compiled:
-    """`label` is such as `jit(update)`. Outside a jitted function, each operation is compiled by itself."""
+    """Describe the compilation with a label such as `jit(update)`. Outside `jit`, each operation is compiled alone."""
     name = label if type(label) is str else "a jitted function"
     name = name.partition("(")[2][:-1] if name.endswith(")") else name
     is_operation = any(name.lstrip("_") in names_in(module) for module in _OPERATIONS)

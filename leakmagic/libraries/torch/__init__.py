@@ -79,7 +79,7 @@ class Torch(Adapter):
         self._wrappers = {}
 
     def is_incidental(self, obj: Any) -> bool:
-        """torch keeps the wrapper of a storage or a node once we have asked for it."""
+        """Return whether `obj` exists because we looked: torch keeps the wrapper of a storage or a node."""
         if type(obj) is dict:
             return len(obj) == 1 and next(iter(obj), None) is METADATA_KEY
         cls = type(obj)
@@ -88,14 +88,15 @@ class Torch(Adapter):
         return self._wrappers[id(cls)]
 
     def is_unavoidable_garbage(self, obj: Any) -> bool:
-        """Each `torch.cuda.memory_allocated()` leaves this closure in a cycle of 20 kB."""
+        """Return whether `obj` is the closure that each `torch.cuda.memory_allocated()` leaves in a cycle."""
         return type(obj) is FunctionType and obj.__code__.co_name == "_recurse_add_to_result"
 
     def traits(self, obj: Any) -> Collection[Trait]:
         if is_a(obj, self._tensors.base):
-            return self._tensors.traits(obj) + [Trait.MAY_BE_SAVED] * (not self._nodes.shows_saved)
+            traits = self._tensors.traits(obj)
+            return traits if self._nodes.shows_saved else [*traits, Trait.MAY_BE_SAVED]
         if self._nodes.is_node_class(type(obj)):
-            return [Trait.PACK_HOOK] * self._nodes.has_pack_hook(obj)
+            return [Trait.PACK_HOOK] if self._nodes.has_pack_hook(obj) else []
         # A node's hooks are in a dict, by handle number.
         entries = list(dict.items(obj)) if is_a(obj, dict) else []
         are_hooks = (
@@ -135,7 +136,7 @@ class Torch(Adapter):
     def host_buffer(self, obj: object) -> tuple[int, int, bool] | None:
         if is_a(obj, DeviceMemory):
             return None
-        device, address, size = self._storages.facts(obj)
+        device, address, size = self._storages.location(obj)
         return (address, size, not self._storages.is_foreign(obj)) if device == "cpu" else None
 
     def sharers(self, obj: object) -> list[Any]:
@@ -175,7 +176,10 @@ class Torch(Adapter):
         return TorchSteps(self._module, self.hidden_from_compiler, on_step, on_call, faults)
 
     def failed_allocation(self, error: BaseException, message: str) -> FailedAllocation | None:
-        """Old releases have no class for it, and the host's allocator and MPS's use none."""
+        """Return the allocation that `error` says has failed, if any.
+
+        Old releases have no error class for that, and the host's allocator and MPS's use none.
+        """
         own = vars(self._module.cuda).get("OutOfMemoryError")
         is_own = own is not None and is_a(error, own)
         return errors.failed_allocation(message, is_own) if is_a(error, RuntimeError) else None
@@ -207,4 +211,4 @@ class Torch(Adapter):
             "memory on MPS, while no tensor is kept there": devices.may_use_mps_unseen(self._module, in_use),
         }
         details = "; ".join(detail for detail, is_lacking in lacks.items() if is_lacking)
-        return details and f"Not measured, since this torch does not tell: {details}."
+        return f"Not measured, since this torch does not tell: {details}." if details else ""

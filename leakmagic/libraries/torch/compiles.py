@@ -27,21 +27,28 @@ _DYNAMO = Compiler(
 
 
 def watch(listener: CompileListener) -> Callable[[], None]:
-    """Gives the function that stops it. `TorchSteps` wraps the same function, so stop that first."""
+    """Start telling `listener` of compilations, and return the function that stops that.
+
+    `TorchSteps` wraps the same function of torch's, so it must be stopped first.
+    """
     imports, undo = ImportWatch(), ExitStack()
 
     def hook() -> None:
         names = attributes(sys.modules.get("torch._dynamo.convert_frame"))
         if original := names.get("_compile"):
-            names["_compile"] = ours = _told(original, listener)
-            undo.callback(lambda: names.update(_compile=original) if names.get("_compile") is ours else None)
+            names["_compile"] = ours = _with_listener(original, listener)
+
+            @undo.callback
+            def restore() -> None:
+                if names.get("_compile") is ours:
+                    names["_compile"] = original
 
     undo.callback(imports.close)
     imports.when_imported("torch._dynamo", hook)
     return undo.close
 
 
-def _told(original: Callable[..., Any], listener: CompileListener) -> Callable[..., Any]:
+def _with_listener(original: Callable[..., Any], listener: CompileListener) -> Callable[..., Any]:
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = None
@@ -56,17 +63,23 @@ def _told(original: Callable[..., Any], listener: CompileListener) -> Callable[.
 
 
 def _compiled(result: Any, arguments: list[Any]) -> Compiled | None:
-    """None for a frame that was skipped, or refused at the limit. The arguments' places differ by release."""
+    """Describe a compilation; None if the frame was skipped, or refused at the recompilation limit.
+
+    The arguments are found by class, since their order differs by release.
+    """
     if getattr(result, "guarded_code", result) is None:
         return None
-    code = next(one for one in arguments if type(one) is CodeType)
-    by_class = {class_name(type(one)): one for one in arguments}
+    code = next(argument for argument in arguments if type(argument) is CodeType)
+    by_class = {class_name(type(argument)): argument for argument in arguments}
     limit = _limit(by_class.get("CacheSizeRelevantForFrame"), by_class.get("CompileId"))
     return Compiled(_DYNAMO, code.co_name.removeprefix("torch_dynamo_resume_in_"), limit=limit)
 
 
 def _limit(sizes: Any, compile_id: Any) -> int:
-    """It counts for each code object, so it is none for code that is new each time."""
+    """Return how often torch will recompile this code; 0 at its first compilation.
+
+    The limit counts for each code object, so it never stops code that is new each time.
+    """
     earlier = getattr(compile_id, "frame_compile_id", 0)
     if not earlier:
         return 0

@@ -15,18 +15,21 @@ _LAZY = ("hpu", "lazy", "xla")
 
 
 class _Counts(NamedTuple):
-    """Bytes. `used` and `peak` are of whole blocks: rounded up to 512, and up to 1 MB more if not worth splitting."""
+    """An allocator's counts, in bytes.
+
+    `used` and `peak` are of whole blocks: rounded up to 512, and up to 1 MB more if not worth splitting.
+    """
 
     requested: int
     used: int
     peak: int
     reserved: int
     taken: int
-    """In all, since the process began."""
+    """The sum of all allocations since the process began."""
 
 
 def _initialised(torch: Any) -> Iterator[tuple[str, Any, int]]:
-    """Each device's name, module and index."""
+    """Yield each initialised device's name, module and index."""
     for kind in _KINDS:
         api: Any = vars(torch).get(kind)
         if hasattr(api, "is_initialized") and api.is_initialized():
@@ -34,7 +37,7 @@ def _initialised(torch: Any) -> Iterator[tuple[str, Any, int]]:
 
 
 def _counts(api: Any, index: int) -> _Counts | None:
-    """A pluggable allocator keeps none."""
+    """Return the device allocator's counts; None for a pluggable allocator, which keeps none."""
     try:
         stats = api.memory_stats_as_nested_dict(index)  # the usual calls each leave a cycle
         blocks = stats["allocated_bytes"]["all"]
@@ -50,7 +53,7 @@ def _counts(api: Any, index: int) -> _Counts | None:
 
 
 def memory(torch: Any) -> dict[str, tuple[int, int, int]]:
-    """Used, peak and free bytes of each device in use. Asking any other what is free would initialise it."""
+    """Return the used, peak and free bytes of each device in use. Asking another device would initialise it."""
     found = {}
     for name, api, index in _initialised(torch):
         if (counts := _counts(api, index)) and counts.reserved:
@@ -60,7 +63,10 @@ def memory(torch: Any) -> dict[str, tuple[int, int, int]]:
 
 
 def allocated(torch: Any, in_use: Collection[str]) -> dict[str, int]:
-    """What was asked for, which is what storages show. MPS cannot say if it is in use, so it must hold a tensor."""
+    """Return the bytes requested on each device, which is what storages show.
+
+    MPS cannot say whether it is in use, so it is read only if it has held a tensor.
+    """
     counted = ((name, _counts(api, index)) for name, api, index in _initialised(torch))
     found = {name: counts.requested for name, counts in counted if counts and counts.reserved}
     if _MPS in in_use:
@@ -70,7 +76,7 @@ def allocated(torch: Any, in_use: Collection[str]) -> dict[str, int]:
 
 
 def marks(torch: Any, in_use: Collection[str]) -> dict[str, DeviceMark]:
-    """As `memory_allocated` and `max_memory_allocated` give them. MPS keeps no peak."""
+    """Return each device's `memory_allocated` and `max_memory_allocated`. No peak is read for MPS."""
     found = {
         name: DeviceMark(counts.used, counts.peak, counts.taken, partial(api.reset_peak_memory_stats, index))
         for name, api, index in _initialised(torch)
@@ -82,27 +88,27 @@ def marks(torch: Any, in_use: Collection[str]) -> dict[str, DeviceMark]:
 
 
 def hides_counts(torch: Any) -> list[str]:
-    """The kinds of device that are initialised, and whose allocators do not count."""
+    """Return the kinds of device that are initialised, and whose allocators do not count."""
     return sorted({name.partition(":")[0] for name, api, index in _initialised(torch) if not _counts(api, index)})
 
 
 def unread(torch: Any, in_use: Collection[str]) -> list[str]:
-    """The devices of other kinds that have held tensors, and whose allocators we cannot read."""
+    """Return the devices of other kinds that have held tensors, and whose allocators we cannot read."""
     return sorted(name for name in {*in_use} - {*allocated(torch, in_use)} if not name.startswith(_KINDS))
 
 
 def with_threads(torch: Any, in_use: Collection[str]) -> list[str]:
-    """The devices in use, less those on which even an empty tensor is recorded for a compiler."""
+    """Return the devices in use, less those on which even an empty tensor is recorded for a compiler."""
     return [name for name in (*allocated(torch, in_use), *unread(torch, in_use)) if not name.startswith(_LAZY)]
 
 
 def may_use_mps_unseen(torch: Any, in_use: Collection[str]) -> bool:
-    """Asking whether it is available would start Metal, so this asks only how torch was built."""
+    """Return whether torch was built for MPS, and no tensor was seen there. Asking more would start Metal."""
     return _MPS not in in_use and hasattr(torch.backends, "mps") and bool(torch.backends.mps.is_built())
 
 
 def can_pin(torch: Any) -> bool:
-    """Whether CUDA has a context. Asking if a tensor is pinned would make one otherwise."""
+    """Return whether CUDA has a context. Asking if a tensor is pinned would make one otherwise."""
     cuda = torch.cuda
     with suppress(*REFUSALS):
         return bool(cuda.is_initialized()) and any(map(torch._C._cuda_hasPrimaryContext, range(cuda.device_count())))

@@ -14,7 +14,10 @@ _INDEX = re.compile(r"\b(?:GPU|on device) (\d+)")
 
 
 def failed_allocation(message: str, is_out_of_memory: bool) -> FailedAllocation | None:
-    """`is_out_of_memory` says that the error's class is torch's own, which only a device's allocator raises."""
+    """Return the size and the device in an allocator's error message, or None for another message.
+
+    `is_out_of_memory` says that the error's class is torch's own, which only a device's allocator raises.
+    """
     failed, size, index = _FAILED.search(message), _SIZE.search(message), _INDEX.search(message)
     if not (failed or is_out_of_memory):
         return None

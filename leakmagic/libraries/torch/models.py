@@ -11,7 +11,7 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 
 
 class TorchModels(Models):
-    """Reads their attributes, and calls none of their methods."""
+    """Reads the attributes of modules and optimizers, and calls none of their methods."""
 
     def __init__(self, module: Any, tensors: Tensors) -> None:
         self._nn, self._optimizer, self._tensors = module.nn, module.optim.Optimizer, tensors
@@ -27,7 +27,7 @@ class TorchModels(Models):
         return attributes(module).get("training") is not False
 
     def is_optimizer(self, cls: type) -> bool:
-        """A wrapper need not be a subclass, but it has the same two methods."""
+        """Return whether `cls` is an optimizer, or a wrapper that has `step` and `zero_grad`."""
         has_methods = all(any(name in members(base) for base in mro(cls)) for name in ("step", "zero_grad"))
         return type.__subclasscheck__(self._optimizer, cls) or (has_methods and not self.is_module(cls))
 
@@ -51,9 +51,13 @@ class TorchModels(Models):
 
     def storages(self, tensor: object) -> list[Any]:
         tensors, seen = [tensor], {id(tensor)}
-        for one in tensors:
-            for inner in attributes(one).values() if self._tensors.is_python_wrapper(one) else ():
+        for outer in tensors:
+            if not self._tensors.is_python_wrapper(outer):
+                continue
+            for inner in attributes(outer).values():
                 if is_a(inner, self._tensors.base) and id(inner) not in seen:
                     seen.add(id(inner))
                     tensors.append(inner)
-        return [self._tensors.memory.first_alike(storage) for one in tensors for storage in self._tensors.storages(one)]
+        return [
+            self._tensors.memory.first_alike(storage) for part in tensors for storage in self._tensors.storages(part)
+        ]

@@ -33,7 +33,7 @@ class Nodes:
         self._module, self._core = module, module._C
 
     def is_node_class(self, cls: type) -> bool:
-        """An instance of a Function itself has the same base as its nodes, but is none."""
+        """Return whether instances of `cls` are nodes. A Function has the same base as its nodes, but is none."""
         has_the_api = (
             type(members(base).get("next_functions")) is GetSetDescriptorType and "_register_hook_dict" in members(base)
             for base in mro(cls)
@@ -44,7 +44,7 @@ class Nodes:
         return self.is_node_class(cls) and not type.__subclasscheck__(self._core._FunctionBase, cls)
 
     def reader(self, cls: type) -> Callable[[object], Parts]:
-        """Gives what a node of this class saves, and the nodes that it sends gradients to."""
+        """Return a function that lists what a node of this class saves, and the nodes that it sends gradients to."""
         api = _descriptors(cls)
         inputs_of, variable = api["next_functions"].__get__, api.get("variable")
         saved = [(name.removeprefix("_raw_"), api[name].__get__) for name in api if name.startswith(_RAW_SAVED)]
@@ -80,12 +80,15 @@ class Nodes:
         return hasattr(getattr(self._core._autograd, "SavedTensor", None), "data")
 
     def may_hide_saved(self, cls: type) -> bool:
-        """An in-place operation on a view keeps its real node in C++, and so does a function written in C++."""
+        """Return whether such a node may save tensors that we cannot see.
+
+        An in-place operation on a view keeps its real node in C++, and so does a function written in C++.
+        """
         saves_unseen = not self.shows_saved and any(name.startswith(_RAW_SAVED) for name in _descriptors(cls))
         return saves_unseen or class_name(cls) in ("CopySlices", "CppFunction")
 
     def has_pack_hook(self, node: object) -> bool:
-        """Whether `saved_tensors_hooks` chose what the node saves."""
+        """Return whether `saved_tensors_hooks` chose what the node saves."""
         for name, member in _descriptors(type(node)).items():
             with suppress(*REFUSALS):
                 raw: Any = member.__get__(node) if name.startswith(_RAW_SAVED) else ()
@@ -94,7 +97,7 @@ class Nodes:
         return False
 
     def number(self, node: object) -> int | None:
-        """Nodes that one thread makes are numbered in order. A leaf's accumulator has no number."""
+        """Return the node's place in the order in which its thread made nodes; None for a leaf's accumulator."""
         try:
             # A ctx can outlive its node. This refuses then, where some releases crash below.
             if is_a(node, self._core._FunctionBase):

@@ -12,19 +12,24 @@ _TORCHS = ("at::", "c10::", "torch::", "caffe2::")
 
 
 def respelled(functions: Sequence[str]) -> list[str]:
-    """Operators get their own names, and the dispatcher's frames none."""
-    found = ((_OPERATOR.match(name), name) for name in functions)
-    return [f"aten.{one[1]}" if one else "" if _DISPATCHING.match(name) else name for one, name in found]
+    """Return the name to show for each function: `aten.add` for an operator, and none for the dispatcher's."""
+    return [_shown_name(function) for function in functions]
+
+
+def _shown_name(function: str) -> str:
+    if operator := _OPERATOR.match(function):
+        return f"aten.{operator[1]}"
+    return "" if _DISPATCHING.match(function) else function
 
 
 def culprits(functions: Sequence[str]) -> list[str]:
-    """The operator and, if the memory is not torch's own, the function through which it calls another library.
+    """Return the operator and, if the memory is not torch's own, the function of another library that it calls.
 
     The functions come innermost first. Autograd passes on the first operator that is not made of others.
     """
-    operators = [one for one in map(_OPERATOR.match, reversed(functions)) if one]
+    operators = [match for match in map(_OPERATOR.match, reversed(functions)) if match]
     if not operators:
         return []
-    operator = next((one for one in operators if one[2] == "redispatch"), operators[0])
+    operator = next((match for match in operators if match[2] == "redispatch"), operators[0])
     foreign = list(takewhile(lambda name: not name.startswith(_TORCHS), functions))
     return [f"aten.{operator[1]}", *foreign[-1:]]

@@ -34,7 +34,7 @@ class Scripts:
         return found
 
     def _attributes(self, module: Any) -> Parts:
-        """Parameters and buffers are among them."""
+        """Return the module's tensor attributes, its parameters and buffers included."""
         found: Parts = []
         for name, (kind, _) in self._core.ConcreteModuleType.from_jit_type(module._type()).get_attributes().items():
             value = module.getattr(name) if _TENSORS.fullmatch(kind.annotation_str) else None
@@ -44,7 +44,10 @@ class Scripts:
         return found
 
     def _constants(self, module: Any) -> Parts:
-        """Freezing moves the weights there, and tracing any tensor that is no parameter or buffer."""
+        """Return the tensors that are constants of the module's graphs.
+
+        Freezing moves the weights there, and tracing moves any tensor that is no parameter or buffer.
+        """
         nodes = [
             (name, node)
             for name in module._method_names()

@@ -66,14 +66,21 @@ class TorchSteps(StepHooks):
         former = {name: names[name]} if name in names else {}
 
         def restore() -> None:
-            if names.get(name) is ours:  # if not, its successor still calls it, and it does nothing
-                names.update(former) if former else names.pop(name)
+            if names.get(name) is not ours:
+                return  # its successor still calls it, and it does nothing
+            if former:
+                names.update(former)
+            else:
+                del names[name]
 
         self._undo.callback(restore)
         names[name] = ours
 
     def _hook_optimizers(self) -> None:
-        """Running code calls the table's `values`. Guards count its entries, and find none of ours."""
+        """Add our hook to what the table of optimizer hooks returns from `values`, and not to the table.
+
+        Running code calls `values`. The compiler's guards count the entries, and find none of ours.
+        """
         names = _names_in("torch.optim.optimizer")
         table = names.get("_global_optimizer_post_hooks")
         if table is None:  # before torch 2.0
@@ -82,7 +89,7 @@ class TorchSteps(StepHooks):
         def after_step(optimizer: Any, args: object, kwargs: object) -> None:
             try:
                 # An optimizer may step another.
-                steps = sum(one.f_globals is names and one.f_code.co_name == "wrapper" for one in _stack())
+                steps = sum(frame.f_globals is names and frame.f_code.co_name == "wrapper" for frame in _stack())
                 if steps <= 1 and self._is_open:
                     self._on_step(optimizer, _work_of(optimizer), self._graph_task() != -1)
             except Exception as error:
@@ -101,15 +108,21 @@ class TorchSteps(StepHooks):
 
         # A compiled module warns if there is any global hook.
         if has_any := vars(module).get("_has_any_global_hook"):
-            tables = [one for name, one in vars(module).items() if name.startswith(("_global_forw", "_global_backw"))]
+            tables = [
+                table for name, table in vars(module).items() if name.startswith(("_global_forw", "_global_backw"))
+            ]
 
             def has_any_other() -> bool:
-                return bool(has_any()) and sum(map(len, tables)) > (id(self) in self._module_hooks)
+                own_hooks = 1 if id(self) in self._module_hooks else 0
+                return bool(has_any()) and sum(map(len, tables)) > own_hooks
 
             self._replace(vars(module), "_has_any_global_hook", has_any_other)
 
     def _settle(self) -> None:
-        """With no lock, which a fork could leave held: whichever thread comes last puts it right."""
+        """Add or remove the module hook, according to whether it is wanted now.
+
+        There is no lock, which a fork could leave held: whichever thread comes last puts the hook right.
+        """
         while (id(self) in self._module_hooks) != (
             is_wanted := self._is_open and self._wants_calls and not (self._compiled or self._tracing)
         ):
@@ -130,7 +143,10 @@ class TorchSteps(StepHooks):
             self._faults.note(_CALLS, error)
 
     def _is_outermost(self, frame: Any) -> bool:
-        """Checkpointing calls modules again in the backward pass. Asking a frame for its code would run audit hooks."""
+        """Return whether a call from `frame` is inside no other module, backward pass or trace.
+
+        Checkpointing calls modules again in the backward pass. Asking a frame for its code would run audit hooks.
+        """
         in_module, in_autograd = self._in_module, self._in_autograd
         while frame:
             if frame.f_globals is in_module or frame.f_globals is in_autograd:
@@ -154,7 +170,7 @@ class TorchSteps(StepHooks):
             self.close()
 
     def _hook_export(self) -> None:
-        """A strict export traces without entering compiled code, and fails on any global hook."""
+        """Take our hooks away during a strict export, which enters no compiled code, and fails on any global hook."""
         names = _names_in(_EXPORT)
         if trace := names.get("_export_to_torch_ir"):
             self._replace(names, "_export_to_torch_ir", self._without_hooks(trace))
@@ -176,7 +192,7 @@ class TorchSteps(StepHooks):
         return call
 
     def _hook_compiled_calls(self, names: dict[str, Any]) -> None:
-        """The module hook is away while compiled code runs. A call of that code counts in its place."""
+        """Take the module hook away while compiled code runs, and count a call of that code in its place."""
         name = "_maybe_set_eval_frame" if "_maybe_set_eval_frame" in names else "set_eval_frame"
         original, set_callback, ours = names[name], self._torch._C._dynamo.eval_frame.set_eval_frame, globals()
 
@@ -222,7 +238,7 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _work_of(optimizer: Any) -> Hashable:
-    """The same for an optimizer that replaces this one."""
+    """Return a key for what the optimizer trains, which is the same for an optimizer that replaces it."""
     groups = attributes(optimizer).get("param_groups")
     tensors = groups[0].get("params") if type(groups) is list and groups and type(groups[0]) is dict else None
     return (id(type(optimizer)), id(tensors[0]), len(tensors)) if type(tensors) is list and tensors else id(optimizer)

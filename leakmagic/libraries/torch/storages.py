@@ -26,7 +26,7 @@ def _memory_class(device: str) -> type[DeviceMemory]:
 
 
 def _base(cls: type) -> type | None:
-    """The class in C. Old releases have one for each device."""
+    """Return a storage class's base in C, or None. Old releases have one for each device."""
     return next(
         (base for base in mro(cls) if "_cdata" in members(base) and class_name(base).endswith("StorageBase")), None
     )
@@ -39,7 +39,7 @@ class Storages:
         self._first: dict[tuple[str, int], Any] = {}
         self._apis: dict[int, Any] = {}
         self.devices: set[str] = set()
-        """Those on which we have ever seen a storage, but for the host."""
+        """The devices, other than the host, on which we have ever seen a storage."""
         self.can_pin = False
         self._pinned: set[int] = set()
 
@@ -54,8 +54,8 @@ class Storages:
             self._apis[id(type(storage))] = members(_base(type(storage)) or object)
         return self._apis[id(type(storage))]
 
-    def facts(self, storage: object) -> tuple[str, int, int]:
-        """Its device, address and bytes. A storage with no memory behind it has no bytes."""
+    def location(self, storage: object) -> tuple[str, int, int]:
+        """Return the storage's device, address and bytes. A storage with no memory behind it has no bytes."""
         api = self._api(storage)
         try:
             device = str(api["device"].__get__(storage))
@@ -67,37 +67,39 @@ class Storages:
             return "cpu", 0, 0
 
     def first_alike(self, storage: object) -> Any:
-        """The one that is charged for its memory. Old releases make another wrapper each time that we ask."""
-        device, address, _ = self.facts(storage)
+        """Return the storage that is charged for this memory. Old releases make a new wrapper each time we ask."""
+        device, address, _ = self.location(storage)
         return self._first.setdefault((device, address), storage) if address else storage
 
     def note_if_pinned(self, storage: object, is_pinned: Callable[[], object]) -> None:
-        """Only a tensor can say. Call it before the storage is measured."""
-        device, address, size = self.facts(storage)
+        """Remember the storage as pinned if `is_pinned`, which asks its tensor, says so. Call this before `measure`."""
+        device, address, size = self.location(storage)
         may_be = device == "cpu" and size >= _LEAST_PINNED and not address % _PINNED_ALIGNMENT
         # Shared memory can be pinned too, but where it lies, and so with no rounding.
         if may_be and not self.is_in_shared_memory(storage) and is_pinned():
             self._pinned.add(address)
 
     def measure(self, storage: object) -> tuple[int, int]:
-        device, address, size = self.facts(storage)
+        device, address, size = self.location(storage)
         if address in self._pinned:  # its allocator rounds up to a power of two, and all of that is resident
             size = 1 << (size - 1).bit_length()
         is_first = not address or self._first.setdefault((device, address), storage) is storage
-        return 0, (STORAGE_OVERHEAD + size * (device == "cpu")) * is_first
+        if not is_first:
+            return 0, 0
+        return 0, STORAGE_OVERHEAD + (size if device == "cpu" else 0)
 
     def parts(self, storage: object) -> Parts:
-        device, address, size = self.facts(storage)
+        device, address, size = self.location(storage)
         if address and (first := self._first.setdefault((device, address), storage)) is not storage:
             return [("storage", first)]
         return [("memory", _memory_class(device)(size))] if device != "cpu" else []
 
     def is_foreign(self, storage: object) -> bool:
-        """Whether its memory may be someone else's, as with `from_numpy`. We can tell only that it is not resizable."""
+        """Return whether the memory may be another library's, as with `from_numpy`: such a storage is not resizable."""
         resizable = self._api(storage).get("resizable")
         return resizable is None or not resizable(storage)
 
     def is_in_shared_memory(self, storage: object) -> bool:
-        """torch calls any storage on a GPU shared."""
+        """Return whether the storage is in the host's shared memory. torch calls any storage on a GPU shared too."""
         is_shared = self._api(storage).get("is_shared")
-        return is_shared is not None and is_shared(storage) and self.facts(storage)[0] == "cpu"
+        return is_shared is not None and is_shared(storage) and self.location(storage)[0] == "cpu"

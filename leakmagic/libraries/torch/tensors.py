@@ -26,7 +26,7 @@ _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Tensors:
-    """Use it inside `undispatched`."""
+    """Reads tensors. Call its methods inside `undispatched`."""
 
     def __init__(self, module: Any, storages: Storages) -> None:
         self._core, self._strided, self.memory = module._C, module.strided, storages
@@ -39,7 +39,7 @@ class Tensors:
 
     @contextmanager
     def undispatched(self) -> Iterator[None]:
-        """It leaves the grad mode alone, so it can be used mid-operation."""
+        """Turn off subclasses' and modes' overrides. The grad mode stays, so this is safe in an operation."""
         with ExitStack() as stack:
             with suppress(*REFUSALS):
                 stack.enter_context(self._core.DisableTorchFunction())
@@ -48,18 +48,18 @@ class Tensors:
             yield
 
     def _read(self, tensor: object, name: str) -> Any:
-        """A property's value or a method's result; None where torch refuses."""
+        """Return a property's value or a method's result; None where torch refuses."""
         try:
             return self._api[name](tensor) if name in self._api else None
         except REFUSALS:
             return None
 
     def is_python_wrapper(self, tensor: object) -> bool:
-        """Such a tensor answers even `shape` with Python code. Its data is in its attributes."""
+        """Return whether the tensor keeps its data in attributes. Such a tensor answers even `shape` in Python."""
         return bool(self._read(tensor, "_python_dispatch"))
 
     def _grad_fn_is_current(self, tensor: object) -> bool:
-        """Reading the `grad_fn` of a view whose data changed in place would rebuild it."""
+        """Return whether `grad_fn` is safe to read. For a view that changed in place, reading would rebuild it."""
         return not self._read(tensor, "_is_view") or self._read(tensor, "_version") == 0
 
     def _unwrapped(self, tensor: object) -> Any:
@@ -81,11 +81,11 @@ class Tensors:
         return self._gradient(tensor, self._has_graph(tensor))
 
     def _gradient(self, tensor: object, has_graph: bool) -> object:
-        """Reading that of any other tensor warns."""
+        """Return the gradient of a leaf, or of a tensor that retains one. Reading any other gradient warns."""
         return self._read(tensor, "grad") if not has_graph or self._read(tensor, "retains_grad") else None
 
     def parts(self, tensor: object) -> Parts:
-        """Always in the same places, so that their signatures stay apart."""
+        """Return what the tensor holds, each part always in the same position so that signatures stay apart."""
         read, has_graph, storages = self._read, self._has_graph(tensor), self.storages(tensor)
         if self.memory.can_pin and len(storages) == 1:
             self.memory.note_if_pinned(storages[0], partial(read, tensor, "is_pinned"))
@@ -108,7 +108,7 @@ class Tensors:
         return [storage for storage in storages if storage is not None]
 
     def _is_copy_on_write(self, tensor: object) -> bool:
-        """Asking for the address of such a storage would copy it."""
+        """Return whether the tensor is a lazy clone. Asking for its storage's address would copy the data."""
         try:
             return bool(self._core._is_cow_tensor(tensor))
         except REFUSALS:
@@ -128,9 +128,12 @@ class Tensors:
         return [trait for trait, applies in found.items() if applies]
 
     def state(self, tensor: object) -> tuple[int, int]:
-        """A wrapper is made when we ask for it, often where the last one was, so this is the C++ tensor's address."""
+        """Return the C++ tensor's address, and a number that rises when the tensor grows in place.
+
+        The Python wrapper's address would not do: a new wrapper is often made where the last one was.
+        """
         edits = self._read(tensor, "_version") if self._has_graph(tensor) else 0
-        size = sum(self.memory.facts(storage)[2] for storage in self.storages(tensor))
+        size = sum(self.memory.location(storage)[2] for storage in self.storages(tensor))
         return int(self._read(tensor, "_cdata") or id(tensor)), size + (edits or 0)
 
     def element_bytes(self, tensor: object) -> int:
@@ -146,7 +149,7 @@ class Tensors:
         return str(self._read(tensor, "layout")).removeprefix("torch.").replace("strided", "dense")
 
     def spell(self, tensor: object) -> str:
-        """Such as `float32[128, 10] on cuda:0, requires grad`."""
+        """Return a description such as `float32[128, 10] on cuda:0, requires grad`."""
         text = str(self._read(tensor, "dtype")).removeprefix("torch.")
         if self.is_python_wrapper(tensor):
             return text

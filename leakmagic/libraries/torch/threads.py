@@ -15,7 +15,7 @@ from leakmagic.runtime.classes import attributes
 
 
 def visit(torch: Any, devices: Iterable[str], errand: Callable[[], None]) -> None:
-    """Runs `errand` on each device's thread, as the hook of an empty tensor. That takes no memory and makes no node."""
+    """Run `errand` on each device's thread, as the hook of an empty tensor. That takes no memory and makes no node."""
     caller = threading.get_ident()
 
     def hook(gradient: object) -> None:
@@ -33,7 +33,7 @@ def visit(torch: Any, devices: Iterable[str], errand: Callable[[], None]) -> Non
 
 
 def _is_idle(torch: Any) -> bool:
-    """Not inside a backward pass, and nothing would record ours."""
+    """Return whether no backward pass is running, and nothing would record ours."""
     core, compiler = torch._C, attributes(sys.modules.get("torch._dynamo.compiled_autograd"))
     return not (
         core._current_graph_task_id() != -1

@@ -39,7 +39,7 @@ class Relay:
 
 
 def protect(node: Any, children: Sequence[Any]) -> None:
-    """Call for each node whose children were read.
+    """Give the node a relay if it needs one. Call this for each node whose children were read.
 
     Sequence numbers fall along every edge that one thread made, so a path without a relay stays
     inside one span of them. The rule needs no memory of earlier walks, so partial walks add up safely.
