@@ -10,8 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
-from support import wait_until
+from support import wait_until, write_notebook
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PATIENCE_MS = 180_000
@@ -23,9 +22,7 @@ class Lab:
 
     def open(self, name, sources=None):
         if sources is not None:
-            kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-            cells = [nbformat.v4.new_code_cell(source.strip()) for source in sources]
-            nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
+            write_notebook(self.folder / name, sources)
         self.page.goto(self._url.format(name) + "&reset")
         self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()
         self.page.wait_for_function("window.jupyterapp?.commands.hasCommand('notebook:run-all-cells')")

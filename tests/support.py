@@ -1,5 +1,6 @@
 """What many tests share: a real kernel, a fresh interpreter, and a few helpers."""
 
+import json
 import os
 import re
 import signal
@@ -165,3 +166,11 @@ def run_script(folder, source, **environment):
     )
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}{done.stderr}"
     return done.stdout
+
+
+def write_notebook(path, sources):
+    """Write a notebook with these cells. nbformat would triple this process's heap, and so the time of each check."""
+    empty = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
+    cells = [{**empty, "id": f"cell-{index}", "source": source.strip()} for index, source in enumerate(sources)]
+    metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    path.write_text(json.dumps({"cells": cells, "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}), "utf-8")

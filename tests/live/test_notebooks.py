@@ -1,14 +1,28 @@
 """The notebooks run, and give the verdicts that their tags promise."""
 
+import json
 import re
 import subprocess
 import sys
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError
-from support import PNG_SIGNATURE, ROOT, TIMEOUT, needs_torch
+from support import PNG_SIGNATURE, ROOT, TIMEOUT, needs_torch, run_script, write_notebook
+
+
+def execute(path, folder):
+    """Run a notebook with nbclient, in another process. Return its cells, and the name of the error that ended it."""
+    source = f"""
+        import json, nbclient, nbformat
+        notebook, error = nbformat.read({str(path)!r}, as_version=4), None
+        try:
+            nbclient.NotebookClient(notebook, timeout={TIMEOUT}).execute()
+        except nbclient.exceptions.CellExecutionError as raised:
+            error = raised.ename
+        with open("executed.json", "w") as file:
+            json.dump([notebook.cells, error], file)
+    """
+    run_script(folder, source)
+    return json.loads((folder / "executed.json").read_text())
 
 
 @needs_torch
@@ -16,15 +30,14 @@ from support import PNG_SIGNATURE, ROOT, TIMEOUT, needs_torch
 def test_notebook(path, tmp_path):
     import torch
 
-    notebook = nbformat.read(path, as_version=4)
+    cells, error = execute(path, tmp_path)
 
-    NotebookClient(notebook, timeout=TIMEOUT).execute(cwd=str(tmp_path))
-
-    checks = [cell for cell in notebook.cells if cell.source.startswith("%%leakcheck")]
+    assert error is None
+    checks = [cell for cell in cells if cell["source"].startswith("%%leakcheck")]
     assert checks
     for cell in checks:
-        text = next(out.data["text/plain"] for out in cell.outputs if "text/html" in out.get("data", {}))
-        (expected,) = (tag.removeprefix("expect-") for tag in cell.metadata.tags)
+        text = next(output["data"]["text/plain"] for output in cell["outputs"] if "text/html" in output.get("data", {}))
+        (expected,) = (tag.removeprefix("expect-") for tag in cell["metadata"]["tags"])
         if expected == "leak-with-mkl":
             expected = "leak" if torch.backends.mkl.is_available() else "clean"
         assert text.removeprefix("MINOR ").split()[0].lower() == expected, text
@@ -45,9 +58,9 @@ def test_demo_finds_its_leaks_and_writes_its_files(tmp_path):
     assert "history" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_fail_flag_fails_a_notebook():
-    sources = ["%load_ext leakmagic\nkept = []", "%%leakcheck --fail -n 5\nkept.append([])"]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
+@pytest.mark.mechanism
+def test_fail_flag_fails_a_notebook(tmp_path):
+    path = tmp_path / "leaky.ipynb"
+    write_notebook(path, ["%load_ext leakmagic\nkept = []", "%%leakcheck --fail -n 5\nkept.append([])"])
 
-    with pytest.raises(CellExecutionError, match="LeakError"):
-        NotebookClient(notebook, timeout=TIMEOUT).execute()
+    assert execute(path, tmp_path)[1] == "LeakError"

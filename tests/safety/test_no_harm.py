@@ -90,6 +90,7 @@ def test_context_that_outlives_its_node_can_be_looked_at(tmp_path):
     assert run_script(tmp_path, source) == "kept[-1]\ncontainer\n"
 
 
+@pytest.mark.versions
 def test_process_that_has_awaited_a_future_can_be_looked_at(tmp_path):
     """Python 3.12.0 to 3.12.5 list freed objects among the referents of `_asyncio`."""
     source = """
@@ -168,6 +169,7 @@ armed = True
 """
 
 
+@pytest.mark.versions
 def test_no_code_of_the_users_objects_runs(tmp_path):
     source = f"""{SHELL}
         shell.run_cell({SPIES!r}).raise_error()
@@ -295,6 +297,7 @@ def debugger():
     sys.settrace(before)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("run", [1, 3, 6, 8])  # warming up, the first measured, after a snapshot, traced
 def test_settings_are_as_they_were(shell, debugger, error, run):
@@ -313,6 +316,7 @@ def test_settings_are_as_they_were(shell, debugger, error, run):
     assert (settings(), vars(shell.display_pub), shell.system, shell.events.callbacks) == before
 
 
+@pytest.mark.versions
 def test_interrupt_at_any_moment_leaves_the_settings(tmp_path):
     source = """
         import gc, signal, sys, timeit, leakmagic
@@ -345,6 +349,7 @@ def test_interrupt_at_any_moment_leaves_the_settings(tmp_path):
     assert run_script(tmp_path, source) == "leak\n"
 
 
+@pytest.mark.versions
 def test_collector_that_was_disabled_or_frozen_stays_so(tmp_path):
     source = """
         import gc, leakmagic
@@ -362,6 +367,7 @@ class Payload:
     pass
 
 
+@pytest.mark.versions
 def test_what_the_step_drops_or_collects_is_freed_at_once():
     plain, rings = [Payload() for _ in range(10)], [Payload() for _ in range(10)]
     for ring in rings:
@@ -380,6 +386,7 @@ def test_what_the_step_drops_or_collects_is_freed_at_once():
     assert survivors == [None] * 20
 
 
+@pytest.mark.versions
 def test_report_and_panel_keep_nothing_alive(kernel):
     kernel.ok("import gc, weakref\nclass Big: pass\nkept = []\nwatched = [Big()]\ngc.disable()")
     kernel.ok("%%leakcheck -o report --watch watched\nkept.append([Big(), bytes(5000)])")
@@ -390,6 +397,7 @@ def test_report_and_panel_keep_nothing_alive(kernel):
     assert kernel.ok(alive + "print(sum(probe() is not None for probe in probes))").stdout == "0\n"
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     "store",
     [
@@ -418,6 +426,7 @@ def test_check_leaves_no_cycle_that_holds_the_users_objects(tmp_path, store):
     assert run_script(tmp_path, source) == "0\n"
 
 
+@pytest.mark.versions
 def test_generator_that_was_traced_keeps_nothing_of_ours():
     def count():
         while True:
@@ -430,6 +439,7 @@ def test_generator_that_was_traced_keeps_nothing_of_ours():
     assert (probe(), counter.gi_frame.f_trace, counter.gi_frame.f_trace_lines) == (None, None, True)
 
 
+@pytest.mark.versions
 def test_frames_that_we_looked_at_can_still_be_cleared():
     errors, probes = [], []
 
@@ -454,6 +464,7 @@ def test_frames_that_we_looked_at_can_still_be_cleared():
     assert (len(probes), [probe() for probe in untraced]) == (10, [None] * len(untraced))
 
 
+@pytest.mark.versions
 def test_loop_check_and_caught_errors_leave_nothing_in_the_shell(shell):
     shell.run_cell("%%leakcheck -q --loop\nfor i in range(100):\n    x = i").raise_error()
     catching = "try: get_ipython().run_cell_magic('leakcheck', '-q', '1 / 0')\nexcept ZeroDivisionError: pass\n"
@@ -464,6 +475,7 @@ def test_loop_check_and_caught_errors_leave_nothing_in_the_shell(shell):
     assert [obj for obj in gc.get_objects() if type(obj) is Cell and obj.lines[-1] == "    x = i"] == []
 
 
+@pytest.mark.versions
 def test_tracing_undoes_no_other_threads_write_to_a_shared_variable():
     kept, counts = [], []
 
@@ -506,6 +518,7 @@ def test_chain_that_a_thread_keeps_extending_is_not_followed_for_ever(tmp_path):
     assert run_script(tmp_path, source) == "5\n"
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("phase", ["start", "stop"])
 def test_check_may_end_at_any_call_in_another_threads_collection(phase):
     """A profiler is called where Python could switch threads."""
@@ -556,6 +569,7 @@ def test_busy_threads_get_no_error_and_no_blame(tmp_path):
     assert run_script(tmp_path, source) == "[] {'kept[-1]'} []\n"
 
 
+@pytest.mark.versions
 def test_snapshot_leaves_no_object_among_the_steps(tmp_path):
     source = """
         import json, leakmagic
@@ -602,6 +616,7 @@ def test_pytests_capture_is_not_a_leak(capsys, caplog, recwarn):
     leakmagic.assert_no_leaks(step)
 
 
+@pytest.mark.versions
 def test_pytests_capture_is_not_a_leak_without_its_fixtures():
     def step():
         print("x" * 5000)
@@ -611,6 +626,7 @@ def test_pytests_capture_is_not_a_leak_without_its_fixtures():
     leakmagic.assert_no_leaks(step)
 
 
+@pytest.mark.versions
 def test_readings_between_runs_intern_no_strings(monkeypatch):
     """Each takes a slot of Python's table of them. Its next resize would pass for megabytes of native growth."""
     intern, interned, counts = sys.intern, [0], [0] * 42

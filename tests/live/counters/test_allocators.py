@@ -57,6 +57,7 @@ def checked(folder, source, **environment):
     return ({name: result[part] for name, result in results.items()} for part in range(3))
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal", "old glibc"])
 def test_mallocs_own_count_finds_a_small_leak_and_no_other(tmp_path, name):
     source = """show(
@@ -165,6 +166,7 @@ print(*numpy.diff(levels))
     assert taken == pytest.approx(8192, abs=2000)
 
 
+@pytest.mark.mechanism
 def test_resident_set_alone_claims_only_what_it_shows(tmp_path):
     source = """show(
         brief=(lambda: take(2_000_000), 12),

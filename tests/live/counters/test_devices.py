@@ -14,6 +14,7 @@ from leakmagic.libraries.torch import devices
 MB = 2**20
 
 
+@pytest.mark.mechanism
 @needs_torch("2.0")
 def test_garbage_is_not_held_back_until_a_device_is_full(tmp_path):
     """The collector runs finalizers even on what it sets aside, so the memory must be a tensor's."""
@@ -68,6 +69,7 @@ def test_pinned_tensor_counts_once_and_as_its_whole_block(monkeypatch):
     assert report.bytes_per_run == pytest.approx(8 * MB, rel=0.01)
 
 
+@pytest.mark.mechanism
 @needs_torch("2.13")  # a device can be written in Python
 def test_store_on_autograds_own_thread_gets_its_line_and_the_thread_is_left_as_it_was(tmp_path):
     source = """

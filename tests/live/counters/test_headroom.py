@@ -54,6 +54,7 @@ def test_large_leak_is_reported_before_a_container_runs_out(tmp_path, container)
     assert "Stopped early" in printed
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("runs", [None, 50])
 def test_large_leak_is_reported_before_memory_runs_out(monkeypatch, runs):
     kept, size = [], 40_000_000
@@ -67,6 +68,7 @@ def test_large_leak_is_reported_before_memory_runs_out(monkeypatch, runs):
     assert "Stopped early" in str(report)
 
 
+@pytest.mark.mechanism
 def test_snapshot_that_would_not_fit_is_not_taken(monkeypatch):
     monkeypatch.setattr("leakmagic.heap.snapshot.BYTES_PER_NODE", GB)
 
@@ -76,6 +78,7 @@ def test_snapshot_that_would_not_fit_is_not_taken(monkeypatch):
     assert "memory ran short" in str(report)
 
 
+@pytest.mark.mechanism
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells mapped files apart")
 def test_reading_a_mapped_file_needs_no_room(monkeypatch, tmp_path):
     np.ones(25_000_000).tofile(tmp_path / "data")
@@ -119,6 +122,7 @@ def test_training_that_fits_its_device_is_checked_whole(card, keeps, borrows):
     assert leakmagic.check(lambda: card.run(keeps * GB, borrows * GB)).verdict == "clean"
 
 
+@pytest.mark.mechanism
 @needs_torch
 def test_leak_on_a_device_is_reported_before_it_is_full(card):
     report = leakmagic.check(lambda: card.run(card.used + GB // 2, 8 * GB))

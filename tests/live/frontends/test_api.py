@@ -9,6 +9,7 @@ import leakmagic
 MODULE_CACHE = {}
 
 
+@pytest.mark.mechanism
 def test_closure_variable_is_named_and_the_line_is_the_files():
     kept = []
 
@@ -41,6 +42,7 @@ def remember():
     MODULE_CACHE[len(MODULE_CACHE)] = bytes(1000)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("make_step", "path"),
     [
@@ -54,6 +56,7 @@ def test_any_callable_is_a_step(make_step, path):
     assert leakmagic.check(make_step(), runs=6).findings[0].path == path
 
 
+@pytest.mark.mechanism
 def test_assert_no_leaks_fails_with_the_text_report():
     trainer = Trainer()
 
@@ -77,6 +80,7 @@ def test_report_can_be_pickled():
     assert pickle.loads(pickle.dumps(report)) == report
 
 
+@pytest.mark.mechanism
 def test_import_and_check_load_neither_torch_nor_ipython(tmp_path):
     source = """
         import sys, leakmagic
@@ -87,6 +91,7 @@ def test_import_and_check_load_neither_torch_nor_ipython(tmp_path):
     assert run_script(tmp_path, source) == "leak set()\n"
 
 
+@pytest.mark.mechanism
 def test_check_imports_and_compiles_nothing_between_runs(tmp_path):
     """`sys.modules` or `re._cache` would grow, and could pass for the step's leak."""
     source = """

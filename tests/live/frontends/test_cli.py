@@ -75,6 +75,7 @@ def saved(name="report.json"):
     return without_faults(leakmagic.load(name))
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("launcher", "script"),
     [
@@ -115,6 +116,7 @@ threading.Thread(target=lambda: threading.main_thread().join() or print("late"))
 """
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("source", "status"),
     [
@@ -144,6 +146,7 @@ def test_script_ends_as_under_python_and_is_reported_once(source, status, monkey
     assert same_as_python("train.py").returncode == status
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize(
     ("source", "status"), [("def train(:", 1), ("import signal\nsignal.raise_signal(signal.SIGTERM)", -signal.SIGTERM)]
 )
@@ -153,6 +156,7 @@ def test_script_that_does_not_compile_or_is_terminated_prints_no_report(source, 
     assert same_as_python("train.py", reports=0).returncode == status
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("launcher", [COMMAND, MODULE])
 def test_users_modules_and_ours_may_share_names(launcher):
     for name in ("json", "html", "random", "graphviz", "psutil", "argparse", "dataclasses"):
@@ -162,6 +166,7 @@ def test_users_modules_and_ours_may_share_names(launcher):
     assert same_as_python("train.py", launcher=launcher).stdout.count("the user has") == 3
 
 
+@pytest.mark.mechanism
 def test_spawned_process_shares_the_scripts_functions_and_classes():
     source = """
         import multiprocessing
@@ -213,6 +218,7 @@ def test_help_and_version():
     assert call(*COMMAND, "--version").stdout == f"leakmagic {version('leakmagic')}\n"
 
 
+@pytest.mark.mechanism
 def test_show_prints_and_converts():
     done = call(*COMMAND, "show", SAVED, "--export", "report.json", "--export", "report.html")
     in_ascii = call(*COMMAND, "show", SAVED, env={**os.environ, "PYTHONIOENCODING": "ascii"})
@@ -223,6 +229,7 @@ def test_show_prints_and_converts():
     assert in_ascii.stdout == done.stdout.encode("ascii", "backslashreplace").decode()
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize(
     ("arguments", "ending", "verdict", "status"),
     [
@@ -253,6 +260,7 @@ def test_thread_is_followed_after_the_main_code_ends():
     assert "kept.append(reply)" in repr(saved())
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize(("word", "verdict"), [("leak", "leak"), ("healthy", "clean")])
 def test_killed_job_leaves_its_report(word, verdict):
     write("service.py", f"{SERVICE}serve(10_000)")

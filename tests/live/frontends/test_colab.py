@@ -8,6 +8,7 @@ import pytest
 INSPECTOR = "google.colab._variable_inspector"
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize(
     "metadata", [lambda name: {"cellId": name}, lambda name: {"colab": {"cell_id": name}}], ids=["Jupyter", "Colab"]
 )
@@ -49,6 +50,7 @@ def test_variable_inspector_is_no_holder(shell, mirror, capsys, name, is_blamed)
         assert is_blamed or "del big" in printed
 
 
+@pytest.mark.mechanism
 def test_variable_inspectors_old_copy_is_no_growth_and_hides_none(check, mirror):
     mirror(INSPECTOR)
     cell = "x = bytearray(1_000_000); runs += 1\nif runs == 5: refresh()"

@@ -8,6 +8,7 @@ import leakmagic
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
+@pytest.mark.mechanism
 @needs_torch
 def test_stored_loss_is_explained_and_drawn(kernel):
     kernel.ok(MODEL + "history = []")
@@ -32,6 +33,7 @@ def test_stored_loss_is_explained_and_drawn(kernel):
     assert result.displays[-1]["text/plain"].startswith("LEAK")
 
 
+@pytest.mark.mechanism
 @needs_torch
 def test_loss_values_in_a_bounded_deque_are_no_leak(kernel):
     kernel.ok(MODEL + "from collections import deque\nhistory = deque(maxlen=100)")
@@ -45,6 +47,7 @@ def test_pass_is_clean_twenty_times_in_a_row(kernel):
     assert [text.split()[0] for text in shown] == ["CLEAN"] * 20, shown
 
 
+@pytest.mark.mechanism
 def test_output_is_shown_once_and_stays_out_of_the_history(kernel):
     kernel.ok("import logging, sys; logging.basicConfig(format='%(message)s'); runs = 0")
     cell = "runs += 1\nprint('out', runs)\nlogging.warning('err')\n!echo shell\n%pwd\ndisplay('shown')\nruns * 100"
@@ -57,10 +60,12 @@ def test_output_is_shown_once_and_stays_out_of_the_history(kernel):
     assert kernel.ok("print(runs, Out, repr(_))").stdout == "6 {} ''\n"
 
 
+@pytest.mark.versions
 def test_semicolon_hides_the_last_value(kernel):
     assert kernel.ok("%%leakcheck -q -n 3\n('é' * 2) ; # no output").displays == []
 
 
+@pytest.mark.versions
 def test_inline_plot_is_shown_once_and_closed_each_run(kernel):
     pytest.importorskip("matplotlib")
     kernel.ok("%matplotlib inline\nimport matplotlib.pyplot as plt")
@@ -71,6 +76,7 @@ def test_inline_plot_is_shown_once_and_closed_each_run(kernel):
     assert kernel.ok("print(report.verdict == 'leak', plt.get_fignums())").stdout == "False []\n"
 
 
+@pytest.mark.mechanism
 def test_top_level_await(kernel):
     kernel.ok("import asyncio\nkept = []\nasync def store():\n    await asyncio.sleep(0)\n    kept.append(bytes(5000))")
 
@@ -83,6 +89,7 @@ def test_top_level_await(kernel):
     )
 
 
+@pytest.mark.mechanism
 def test_progress_shows_from_the_first_run_and_is_then_removed(kernel):
     result = kernel.ok("%%leakcheck -n 3 --text\ndisplay('ran')\nimport time; time.sleep(0.6)")
 
@@ -92,6 +99,7 @@ def test_progress_shows_from_the_first_run_and_is_then_removed(kernel):
     assert result.stdout.startswith("CLEAN")
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("wait", ["", "await asyncio.sleep(0)"])
 def test_error_shows_only_the_cells_frames_after_a_partial_report(kernel, wait):
     kernel.ok("import asyncio\nleft = [1, 2, 3, 4]")
@@ -108,6 +116,7 @@ def test_error_shows_only_the_cells_frames_after_a_partial_report(kernel, wait):
     assert "----> 1 1 / 0" in kernel.run("1 / 0").traceback
 
 
+@pytest.mark.versions
 def test_syntax_error_has_the_cells_line_number(kernel):
     result = kernel.run("%%leakcheck\nx = 1\ny = = 2")
 
@@ -130,6 +139,7 @@ def wait_once():
 """
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize(
     ("cell", "errors"),
     [
@@ -156,6 +166,7 @@ def test_interrupt_gives_a_partial_report(kernel, cell, errors):
     assert result.stdout.startswith("INCONCLUSIVE  interrupted at run 1")
 
 
+@pytest.mark.versions
 def test_stop_iteration_is_the_cells_own_error(kernel):
     kernel.ok("batches = iter(range(3))")
 
@@ -167,6 +178,7 @@ def test_stop_iteration_is_the_cells_own_error(kernel):
     assert "leakmagic" not in result.traceback
 
 
+@pytest.mark.versions
 def test_function_from_another_cell_is_named_by_its_prompt(kernel):
     kernel.ok("kept = []\ndef store():\n    kept.append(bytes(5000))")
 
@@ -175,6 +187,7 @@ def test_function_from_another_cell_is_named_by_its_prompt(kernel):
     assert (deeper.file, deeper.line) == ("In[2]", 3)
 
 
+@pytest.mark.mechanism
 def test_fail_raises_on_a_leak_only(kernel):
     kernel.ok("kept = []")
 

@@ -11,6 +11,7 @@ from leakmagic.frontends.ipython.options import PARSER
 KEEP = "kept.append(bytes(2000))"
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -42,11 +43,13 @@ def test_fixed_count_is_exact(shell, check, runs, warmup, cell):
     assert report.verdict == ("leak" if cell == KEEP else "clean")
 
 
+@pytest.mark.mechanism
 def test_default_count_is_short_when_clean_and_capped_when_growing(check):
     assert check("", "pass", "").executions == 7
     assert 7 < check("kept = []", KEEP, "").executions <= 60
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("body", "line"),
     [
@@ -79,6 +82,7 @@ def test_export_path_may_have_spaces_accents_and_capitals_and_survives_chdir(che
     assert leakmagic.load(tmp_path / "my résumés" / "a #1.JSON").verdict == "clean"
 
 
+@pytest.mark.mechanism
 def test_leakexport_writes_the_last_report(shell, check, tmp_path):
     with pytest.raises(UsageError, match="no report"):
         shell.run_line_magic("leakexport", "a.json")
@@ -107,6 +111,7 @@ def test_nested_check_is_refused(shell):
         shell.run_cell_magic("leakcheck", "-q", "%%leakcheck\npass")
 
 
+@pytest.mark.mechanism
 def test_reloading_the_extension_leaves_one_copy(shell, check):
     transformers = len(shell.input_transformers_post)
 
@@ -137,6 +142,7 @@ def test_last_report_outlasts_a_leakwhy(shell, check):
     assert shell.magics_manager.registry["LeakMagics"].last_report is report
 
 
+@pytest.mark.versions
 def test_report_says_that_the_cell_was_not_timed(check):
     assert "The %%time on line 2 was left out" in str(check("", "%%time\nx = 1", "-n 3"))
 
@@ -149,6 +155,7 @@ def test_magic_that_would_hide_the_lines_is_refused(shell, magic):
     assert "ran" not in shell.user_ns
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("magic", ["%time", "%timeit -n1 -r1", "%prun -q"])
 def test_line_magic_is_blamed_as_typed(check, magic):
     setup = f"kept = []\ndef store():\n    {KEEP}"
@@ -159,6 +166,7 @@ def test_line_magic_is_blamed_as_typed(check, magic):
     assert (deeper.cell_line.code, deeper.source_line.code) == (f"{magic} store()", KEEP)
 
 
+@pytest.mark.mechanism
 def test_another_cell_magic_is_blamed_as_typed(shell, check):
     shell.user_ns["kept"] = kept = []
     shell.register_magic_function(lambda line, cell: kept.append(cell * 99), "cell", "query")
@@ -168,6 +176,7 @@ def test_another_cell_magic_is_blamed_as_typed(shell, check):
     assert (blamed.line, blamed.code) == (2, "%%query now")
 
 
+@pytest.mark.mechanism
 def test_question_that_comes_again_says_why(check, monkeypatch):
     asked = {}
     monkeypatch.setattr("builtins.input", lambda prompt: asked.setdefault(prompt, "yes"))

@@ -10,6 +10,7 @@ def watched(report):
     return report.to_dict()["watches"][0]
 
 
+@pytest.mark.mechanism
 def test_watch_shows_a_key_that_goes_as_another_comes(check):
     setup = "store = {'n': 0, 0: None}"
     cell = "store['n'] += 1\nstore[store['n']] = store.pop(store['n'] - 1)\nstore['tmp'] = 1\ndel store['tmp']"
@@ -69,6 +70,7 @@ def test_watch_says_when_a_line_last_changed_the_value(check):
     assert "line 3:  if run % 3 == 0: size += 1    +1, last in run 6" in str(report)
 
 
+@pytest.mark.mechanism
 def test_watch_in_a_loop_and_in_python(check):
     kept = []
 
@@ -83,6 +85,7 @@ def test_watch_in_a_loop_and_in_python(check):
 TWO = "log = {'loss values': []}; kept = []", "log['loss values'].append(len(kept) / 7)\nkept.append(bytes(9000))"
 
 
+@pytest.mark.mechanism
 def test_ignored_growth_leaves_the_verdict_and_is_listed(check):
     one = check(*TWO, "-n 8 --ignore kept")
     both = check(*TWO, "--ignore kept[-1] --ignore log")

@@ -154,11 +154,15 @@ def session(folder, source, *options):
     return outcomes, done.stdout + done.stderr
 
 
+pytestmark = pytest.mark.xdist_group("plugin")  # so that one worker runs the session that they share
+
+
 @pytest.fixture(scope="module")
 def outcomes_and_output(tmp_path_factory):
     return session(tmp_path_factory.mktemp("session"), PRELUDE + CAPTURED + OTHERS)
 
 
+@pytest.mark.mechanism
 def test_leak_fails_with_the_text_report_in_the_authors_names(outcomes_and_output):
     outcomes, _ = outcomes_and_output
     lines = (PRELUDE + CAPTURED + OTHERS).splitlines()
@@ -181,6 +185,7 @@ def test_leak_fails_with_the_text_report_in_the_authors_names(outcomes_and_outpu
     assert [name for name, outcome in outcomes.items() if str(Path(leakmagic.__file__).parent) in outcome] == []
 
 
+@pytest.mark.mechanism
 def test_healthy_ignored_and_budgeted_tests_pass(outcomes_and_output):
     outcomes, _ = outcomes_and_output
 
@@ -198,6 +203,7 @@ def test_healthy_ignored_and_budgeted_tests_pass(outcomes_and_output):
     }, outcomes
 
 
+@pytest.mark.mechanism
 def test_bodys_own_outcome_stands(outcomes_and_output):
     outcomes, output = outcomes_and_output
 
@@ -210,6 +216,7 @@ def test_bodys_own_outcome_stands(outcomes_and_output):
     }
 
 
+@pytest.mark.mechanism
 def test_what_cannot_be_checked_is_refused(outcomes_and_output):
     outcomes, _ = outcomes_and_output
 
@@ -227,6 +234,7 @@ def test_what_pytest_keeps_is_no_leak(tmp_path, options):
     assert outcomes == {"test_output": "passed", "test_captured": "passed"}, output
 
 
+@pytest.mark.mechanism
 def test_idle_plugin_imports_nothing_heavy_and_warns_of_nothing(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "def test(pytestconfig): assert pytestconfig.pluginmanager.has_plugin('leakmagic')"
@@ -243,6 +251,7 @@ def test_idle_plugin_imports_nothing_heavy_and_warns_of_nothing(tmp_path):
     assert "warning" not in printed
 
 
+@pytest.mark.mechanism
 def test_report_that_was_only_unpickled_shows_and_exports_itself(tmp_path):
     saved = ROOT / "tests" / "reports" / "format1_graph.pickle"
     source = f"""

@@ -7,6 +7,7 @@ from support import SHOWS_SAVED, needs_torch
 import leakmagic
 
 
+@pytest.mark.mechanism
 def test_holder_is_found_among_many_like_it():
     rows = [np.full(1, None) for _ in range(16_884)]
     rows[-7][0] = []
@@ -51,6 +52,7 @@ def test_tensor_is_weighed_whole_when_its_parts_take_dead_ones_addresses(check, 
     assert check(DYING_WRAPPERS, cell.format("4096"), "-n 9").verdict == "clean"
 
 
+@pytest.mark.mechanism
 @needs_torch(SHOWS_SAVED)
 @pytest.mark.filterwarnings("ignore:Using backward")
 def test_gradient_that_takes_a_dead_ones_address_is_found(check):

@@ -26,6 +26,7 @@ from leakmagic.steps.named.place import body
 from leakmagic.steps.named_step import NamedStep
 from leakmagic.steps.target import Target
 
+pytestmark = pytest.mark.versions
 before_monitoring = pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring does the work")
 
 
@@ -165,6 +166,7 @@ def test_each_call_of_a_name_counts_once(job, name, is_defined):
     assert job.steps == 3 * NAMES[name]
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize(
     "step",
     ["plain", "decorated", "careless", "made", "child.handle", "child.wrapped", "child", "functools.partial(plain, 1)"],
@@ -198,6 +200,7 @@ def test_step_that_is_defined_anew(job):
     assert job.steps == 2
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("name", ["shop.till.Till.ring", "Till.ring", "t.Till.ring"])
 def test_step_that_is_imported_later(job, monkeypatch, name):
     (job.folder / "shop").mkdir()
@@ -222,6 +225,7 @@ def test_a_bare_name_is_not_a_librarys_function_unless_it_was_imported(job):
     assert job.steps == 1
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("is_defined", [True, False])
 @pytest.mark.parametrize("step", ["step", "job.py:2"])
 def test_threads_old_and_new(job, step, is_defined):
@@ -291,6 +295,7 @@ def step():
 """
 
 
+@pytest.mark.mechanism
 def test_line_of_a_running_frame_keeps_its_variables_through_a_snapshot(job):
     job.names["job"] = job
     job.count = lambda: Job.count(job) or frame_roots()
@@ -335,6 +340,7 @@ def test_steps_count_once_while_a_tracer_takes_over(job):
     assert (job.names["main"](), job.steps) == (6, 6)
 
 
+@pytest.mark.mechanism
 def test_line_of_a_cell(job):
     source = "# the magic\nfor i in range(3):\n    pass\n"
     linecache.cache["<cell>"] = (len(source), None, source.splitlines(keepends=True), "<cell>")
@@ -419,6 +425,7 @@ def step(x: int, *, y=2):
 """
 
 
+@pytest.mark.mechanism
 def test_function_looks_the_same_and_gets_its_own_code_back(job):
     def looks():
         with pytest.raises(ZeroDivisionError) as caught:
@@ -449,6 +456,7 @@ def test_step_can_be_pickled_by_value(job):
         assert (pickle.loads(pickled)(2), job.steps, b"leakmagic" in pickled) == (1, 0, False)
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("step", ["step", "job.py:4"])
 def test_a_debugger_sees_the_same_events(job, step):
     def events():
@@ -529,6 +537,7 @@ model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.ReLU())
 """
 
 
+@pytest.mark.mechanism
 @needs_torch
 @pytest.mark.parametrize(
     ("step", "steps"), [("model", 2), ("model.forward", 2), (None, 2), ("nn.Sequential.forward", 4)]

@@ -130,6 +130,7 @@ def new_model_each_time():
     return lambda: plain()()
 
 
+@pytest.mark.mechanism
 @has_step_hook
 @pytest.mark.parametrize(
     "make", [plain, gan, accumulating, wrapping, inside_backward, lbfgs, new_optimizer_each_time, new_model_each_time]
@@ -228,6 +229,7 @@ def test_without_a_step_hook_module_calls_go_on(monkeypatch):
     assert (seen.iterations, len(seen.calls)) == (0, 3)
 
 
+@pytest.mark.mechanism
 def test_a_pass_counts_once_under_the_name_of_its_first_module():
     model, teacher, x = network(), nn.Linear(4, 4), torch.ones(4)
 
@@ -346,6 +348,7 @@ def torchs_state():
     return {key: id(one) for key, one in names.items()}, tables, sys.meta_path[:]
 
 
+@pytest.mark.mechanism
 @has_step_hook
 @pytest.mark.parametrize("on_another_thread", [False, True])
 def test_stopping_inside_a_callback_undoes_everything(on_another_thread):
@@ -476,6 +479,7 @@ class Compiler:
         return self.graphs, dict(counters["frames"]), sum(counters["graph_break"].values())
 
 
+@pytest.mark.mechanism
 @has_step_hook
 @pytest.mark.parametrize(
     ("make", "name"),
