@@ -98,7 +98,7 @@ class Arrow:
 
     source: int
     target: int
-    """Positions in `Graph.boxes`."""
+    """Like `source`, a position in `Graph.boxes`."""
     label: str
     grows: bool = False
 
@@ -160,12 +160,12 @@ class WatchLine:
     change: float
     added: int
     removed: int
-    """Numbers of keys or items."""
+    """Like `added`, a number of keys or items."""
     added_keys: tuple[str, ...] = ()
     removed_keys: tuple[str, ...] = ()
     """The first few."""
     execution: int = 0
-    """The last in which it did; 0 if that is the last that was watched."""
+    """The last execution in which the line did this; 0 if that is the last that was watched."""
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class Watch:
     values: tuple[float | None, ...]
     """After each execution; None where it could not be read."""
     lines: tuple[WatchLine, ...]
-    """Those that changed it, each with its latest change."""
+    """The lines that changed the value, each with its latest change."""
     problem: str = ""
 
 
@@ -218,9 +218,9 @@ class Finding:
     """Runs from one store to the next; None if it was not measured."""
     _run_unit: RunUnit = field(default="execution", repr=False)
     native_stack: tuple[NativeFrame, ...] = field(default=(), repr=False)
-    """That allocates it, the innermost first; empty if it was not measured."""
+    """The native calls that allocate it, the innermost first; empty if that was not measured."""
     _verb: str = field(default="", repr=False)
-    """What its line does, where the kind does not say."""
+    """What its line does, such as "reference taken", where the kind does not say."""
     fixed_cell: str | None = field(default=None, repr=False)
     """The cell's body with the fix applied; None unless that is a mechanical edit."""
     # An older pickle lacks these fields and reads the class's defaults, so none may use a `default_factory`.
@@ -299,7 +299,7 @@ class Report:
     """Why it is inconclusive, and what to try."""
     _notes: tuple[str, ...] = ()
     _changes: tuple[str, ...] = ()
-    """Since the cell's last check."""
+    """The comparison with the cell's last check."""
     _ignored: tuple[Finding, ...] = ()
     _watches: tuple[Watch, ...] = ()
     _series: tuple[Series, ...] = ()
@@ -308,12 +308,12 @@ class Report:
     """The cell's lines, from the magic's own."""
     _versions: dict[str, str] = field(default_factory=dict)
     _is_finished: bool = True
-    """If not, its figures may be far too low."""
+    """Whether the check ran to its end. If not, its figures may be far too low."""
     _run_unit: RunUnit = "execution"
     _forecast: str = ""
     """When memory will run out."""
     _is_live: bool = False
-    """The job was still running."""
+    """Whether the job was still running."""
     peak: Peak | None = None
     """None unless it was asked for, or a run failed to allocate."""
     _unlisted: tuple[Finding, ...] = ()

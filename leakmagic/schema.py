@@ -13,6 +13,7 @@ _JSON_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "tru
 
 
 def encode(value: Any) -> Any:
+    """Return a dataclass, or one of its fields, as JSON values."""
     if dataclasses.is_dataclass(value):
         return {field.name.lstrip("_"): encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, tuple):
@@ -21,7 +22,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(cls: type[T], data: object) -> T:
-    """Raises ValueError, naming the place in `data` that does not fit."""
+    """Return an instance of `cls` from JSON values. Raises ValueError, naming the place in `data` that does not fit."""
     return cast(T, _decode(cls, data, ""))
 
 

@@ -8,7 +8,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def parse_bytes(size: float | str) -> int:
-    """A number, or text such as "2kB" or "1.5 MiB". Raises ValueError."""
+    """Return the bytes in a number, or in text such as "2kB" or "1.5 MiB". Raises ValueError."""
     if not (found := _SIZE.fullmatch(size.strip() if isinstance(size, str) else str(size))):
         raise ValueError(f"a size is a number of bytes, or text such as 2kB or 1.5MiB, not {size!r}")
     power = " kmgt".index((found[2] or " ").lower())
@@ -16,7 +16,7 @@ def parse_bytes(size: float | str) -> int:
 
 
 def spell_bytes(size: float) -> str:
-    """Three significant digits, in decimal units."""
+    """Return the size to three significant digits, in decimal units."""
     for unit in ("B", "kB", "MB", "GB"):
         if abs(size) < 999.5:
             return f"{size:.0f} B" if unit == "B" else f"{size:.3g} {unit}"
@@ -25,7 +25,7 @@ def spell_bytes(size: float) -> str:
 
 
 def spell_by_device(sizes: Mapping[str, int]) -> str:
-    """The total, and the part of it on each device other than the host."""
+    """Return the total, and the part of it on each device other than the host."""
     parts = [f"{spell_bytes(size)} on {device}" for device, size in sizes.items() if device != "cpu" and size]
     return spell_bytes(sum(sizes.values())) + (f" ({', '.join(parts)})" if parts else "")
 
@@ -38,6 +38,7 @@ def spell_seconds(seconds: float) -> str:
 
 
 def plural(count: float, noun: str) -> str:
+    """Return the count with its noun, such as "1 entry" or "3 entries"."""
     number = f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
     if number == "1":
         return f"1 {noun}"
@@ -45,7 +46,7 @@ def plural(count: float, noun: str) -> str:
 
 
 def run_noun(unit: str) -> str:
-    """What a report with this `run_unit` calls a run."""
+    """Return what a report with this `run_unit` calls a run."""
     return unit if unit in ("step", "second") else "run"
 
 

@@ -21,40 +21,47 @@ Release = Literal["hook", "handler", "figure", "widget", "descriptor", "thread",
 
 @dataclass(frozen=True)
 class Case:
-    """What a rule can test."""
+    """What a rule can test: the facts of one cause, and how it grows."""
 
     facts: Facts
     is_garbage: bool
     has_nodes: bool
     """Whether autograd nodes are among what grows."""
     count: float
-    """Entries for each run that stores some."""
+    """The entries that are gained in each run that stores some."""
     resources: tuple[str, ...]
-    """Those that grow with it."""
+    """The names of the resources that grow with it: "descriptor" or "thread"."""
 
     def is_by(self, *manners: str) -> bool:
+        """Return whether it grows in one of these manners."""
         return self.facts.manner in manners
 
     def stores(self, *classes: str) -> bool:
+        """Return whether what is kept is of one of these classes, given as `module.name`."""
         return not self.facts.stored_classes.isdisjoint(classes)
 
     def passes(self, *classes: str) -> bool:
+        """Return whether the path to the holder passes an instance of one of these classes."""
         return not self.facts.holder_classes.isdisjoint(classes)
 
     def holder_is(self, ending: str) -> bool:
-        """By its own name: the variable, or the attribute."""
+        """Return whether the holder's own variable or attribute name has this ending."""
         return self.facts.holder_name.endswith(ending)
 
     def holder_is_in(self, *attributes: str) -> bool:
+        """Return whether the path to the holder passes one of these attributes."""
         return any(Step(Via.ATTRIBUTE, name) in self.facts.holder_steps for name in attributes)
 
     def keeps(self, *families: Family) -> bool:
+        """Return whether what is kept is of one of these families."""
         return bool(self.facts.families) and self.facts.families[0] in families
 
     def goes_through(self, family: Family) -> bool:
+        """Return whether the way from what is kept to the memory passes an object of this family."""
         return family in self.facts.families
 
     def pins_native(self) -> bool:
+        """Return whether the entries of a user's container pin far more native memory than they show."""
         is_the_users = self.is_by("entries") and not (self.facts.is_in_library or self.facts.is_held_from_c)
         return is_the_users and self.facts.native_bytes > 0 and not self.goes_through(Family.TENSOR)
 
@@ -69,13 +76,13 @@ class Rule:
     applies: Callable[[Case], bool]
     summary: str
     advice: str
-    """By which the holder lets go of all. What that frees is added to it, so it should end with the action."""
+    """The action that makes the holder let go of everything. A clause on what that frees is appended."""
     lightens: bool = False
-    """A lighter form of what is kept may do as well; see `fixes.parts`."""
+    """Whether storing a lighter form of what is kept, such as a number for a tensor, may do as well."""
     release: Release | None = None
-    """What an edit of the cell may give back; see `fixes.releases`."""
+    """What an edit of the cell may give back."""
     alternative: str = ""
-    """By which a closure lets go of what it captures."""
+    """A second action, which makes a closure let go of what it captures."""
     frees: Literal["what is cut", "all", "unknown"] = "what is cut"
     """Most advice cuts references, and is weighed on the snapshot."""
 
@@ -631,6 +638,7 @@ def advise(case: Case) -> Advice:
 
 
 def _words(case: Case) -> dict[str, str]:
+    """Return the names and figures that fill a rule's templates."""
     facts = case.facts
     view, pinned = facts.pinned or (0, 0)
     stored = facts.stored or "object"

@@ -9,20 +9,23 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.region import Region
 
 Sizes = tuple[int, ...]
+"""The shape of a tensor or an array."""
 _MOST_SHAPES = 8
 
 
 def shapes_in(names: Names, region: Region) -> set[Sizes]:
-    """Of its heaviest tensors and arrays."""
+    """Return the shapes of the region's heaviest tensors and arrays."""
     found = np.flatnonzero(region.are(Family.TENSOR, Family.ARRAY))
     heaviest = found[np.argsort(-region.weights[found])[:_MOST_SHAPES]] if len(found) else found
     return set(map(names.shape, region.nodes[heaviest].tolist()))
 
 
 def grown_axis(shape: Sizes, earlier: Iterable[Sizes]) -> int | None:
-    """None unless the earlier shapes that it may have had agree on one."""
+    """Return the axis along which a tensor has grown to `shape`, or None unless its earlier shapes agree on one."""
     axes = set()
-    for old in (one for one in earlier if len(one) == len(shape)):
+    for old in earlier:
+        if len(old) != len(shape):
+            continue
         differing = [axis for axis, size in enumerate(shape) if old[axis] != size]
         if len(differing) == 1 and old[differing[0]] < shape[differing[0]]:
             axes.add(differing[0])

@@ -18,17 +18,26 @@ from leakmagic.units import plural, spell_bytes
 
 _MOST_BOXES = 120
 _LONGEST_LINE = 9
-_LOOKALIKES = 3
-# Each fold that opens costs a layout.
-_MOST_FOLDS, _MOST_MEMBERS = 6, 31
+"""A longer row of boxes keeps only its ends."""
+_FEWEST_LOOKALIKES = 3
+"""From this many, sibling objects of one class and size share a box."""
+_MOST_FOLDS = 6
+"""Each fold that can open costs a layout."""
+_MOST_MEMBERS = 31
+"""The lookalikes that an open fold adds to the one that is drawn already."""
 _TELLING_SHARE = 0.02
+"""An object with this share of the memory is in the diagram's first view."""
 
 
-Stop = tuple[str, int | None, Box]
-"""An arrow's label, and the node and the box that it leads to."""
+class Hop(NamedTuple):
+    """An arrow's label, and the node and the box that it leads to."""
+
+    label: str
+    node: int | None
+    box: Box
 
 
-class _Group(NamedTuple):
+class _Lookalikes(NamedTuple):
     """Branches that one box stands for. Only the first is drawn with what is below it."""
 
     members: list[Branch]
@@ -44,7 +53,7 @@ class _Group(NamedTuple):
 
 def _box_of_many(box: Box, members: Sequence[Branch]) -> Box:
     weight = sum(member.weight for member in members)
-    total = [f"together they hold {spell_bytes(weight)}"] * (weight >= SHOWN_BYTES)
+    total = [f"together they hold {spell_bytes(weight)}"] if weight >= SHOWN_BYTES else []
     return Box(box.kind, f"{box.title} × {len(members):,}", (*box.details, *total, "one of them is drawn"))
 
 
@@ -59,19 +68,20 @@ class Drawing:
         self._essential = self._telling = 0
         self._omitted = 0
         self._least_telling = 0.0
-        self._folded: dict[int, _Group] = {}  # each box that stands for many, and those
+        self._folded: dict[int, _Lookalikes] = {}  # each box that stands for many, and those
         self._folds: list[Fold] = []
         self.is_a_chain = False
         """Whether what repeats is the growth itself."""
 
     def add(self, box: Box, source: int | None = None, text: str = "", grows: bool = False) -> int:
+        """Add a box, with an arrow to it from `source` if that is given. Return its position."""
         self._boxes.append(box)
         if source is not None:
             self.connect(source, len(self._boxes) - 1, text, grows)
         return len(self._boxes) - 1
 
     def add_object(self, node: int, box: Box, source: int | None = None, text: str = "", grows: bool = False) -> int:
-        """One box for each object, however many paths lead through it."""
+        """Add an object's box as `add` does, unless another path has drawn it already. Return its position."""
         if node not in self._drawn:
             self._drawn[node] = self.add(box)
         if source is not None and Arrow(source, self._drawn[node], text, grows) not in self._arrows:
@@ -81,40 +91,42 @@ class Drawing:
     def connect(self, source: int, target: int, text: str, grows: bool = False) -> None:
         self._arrows.append(Arrow(source, target, text, grows))
 
-    def add_line(self, stops: Sequence[Stop], source: int | None, grows: bool = False) -> int | None:
-        """Labels, objects and boxes in a row. A long row keeps its ends. Returns the last box."""
+    def add_line(self, hops: Sequence[Hop], source: int | None, grows: bool = False) -> int | None:
+        """Add boxes in a row, leaving out the middle of a long one. Return the position of the last."""
         keep = _LONGEST_LINE // 2
-        for index, (text, node, box) in enumerate(stops):
-            if len(stops) <= _LONGEST_LINE or index < keep or index >= len(stops) - keep:
+        for index, (text, node, box) in enumerate(hops):
+            if len(hops) <= _LONGEST_LINE or index < keep or index >= len(hops) - keep:
                 source = self.add(box, source, text, grows)
             elif index == keep:
-                source = self.add(Box("repeat", plural(len(stops) - 2 * keep, "more step")), source, text, grows)
+                source = self.add(Box("repeat", plural(len(hops) - 2 * keep, "more step")), source, text, grows)
             assert source is not None
             self._drawn[node] = source
         self._essential = len(self._boxes)
         return source
 
     def mark_growing(self, text: str) -> None:
-        """Say of the last box that it grows, and stress the arrow to it."""
+        """Add `text` to the last box, and stress the arrow to it."""
         self._boxes[-1] = replace(self._boxes[-1], details=(*self._boxes[-1].details, text))
         self._arrows[-1:] = [replace(arrow, grows=True) for arrow in self._arrows[-1:]]
 
-    def stops(self, branches: Sequence[Branch]) -> list[Stop]:
+    def hops(self, branches: Sequence[Branch]) -> list[Hop]:
+        """Return a hop to each of the branches."""
         return [
-            (label(branch.step), branch.node, self._names.describe(branch.node, branch.size)) for branch in branches
+            Hop(label(branch.step), branch.node, self._names.describe(branch.node, branch.size)) for branch in branches
         ]
 
     def add_tree(self, root: Branch) -> None:
         """Hang the rest of a tree from those of its branches that are drawn. This ends the drawing."""
-        one_period = root.weight - sum(c.weight for branch in root.visible() for c in branch.children if c.repeats)
+        repeated = sum(child.weight for branch in root.visible() for child in branch.children if child.repeats)
+        one_period = root.weight - repeated
         self._least_telling, self._omitted = _TELLING_SHARE * one_period, root.objects - 1
         self._hang(list(self._groups(root, 1)), _MOST_BOXES)
         heaviest = sorted(self._folded, key=lambda box: (box >= self._telling, -self._folded[box].weight))
         self._folds = [self._open(box, self._folded[box]) for box in heaviest[:_MOST_FOLDS]]
 
-    def _hang(self, groups: list[_Group], most: int) -> None:
-        """Draws the groups and what is below them, the heaviest first, until there are `most` boxes."""
-        pending: list[tuple[float, int, _Group]] = []
+    def _hang(self, groups: list[_Lookalikes], most: int) -> None:
+        """Draw the groups and what is below them, the heaviest first, until there are `most` boxes."""
+        pending: list[tuple[float, int, _Lookalikes]] = []
         order = count()
         self._telling = len(self._boxes)
         while groups or (pending and len(self._boxes) < most):
@@ -129,8 +141,8 @@ class Drawing:
             else:
                 heapq.heappush(pending, (-group.weight, next(order), group))
 
-    def _groups(self, branch: Branch, times: float) -> Iterator[_Group]:
-        """The branches that hang from a branch's box, with those that are alike together."""
+    def _groups(self, branch: Branch, times: float) -> Iterator[_Lookalikes]:
+        """Yield the branches that hang from a branch's box, with those that are alike together."""
         source = self._drawn[branch.node]
         alike: dict[object, list[Branch]] = defaultdict(list)
         children = list(branch.children)
@@ -140,21 +152,23 @@ class Drawing:
                 self._omitted -= 1
                 children += child.children
             elif child.repeats or (box is not None and self._boxes[box].kind == "repeat"):
-                yield _Group([child], source, times)
+                yield _Lookalikes([child], source, times)
             elif box is not None or self._is_worth_a_box(child):
                 alike[self._names.name(child.node), child.size].append(child)
         for members in alike.values():
             members.sort(key=lambda member: (member.node not in self._drawn, -member.weight))
-            is_folded = len(members) >= _LOOKALIKES and members[1].node not in self._drawn
-            yield from (_Group(some, source, times) for some in ([members] if is_folded else ([m] for m in members)))
+            if len(members) >= _FEWEST_LOOKALIKES and members[1].node not in self._drawn:
+                yield _Lookalikes(members, source, times)
+            else:
+                yield from (_Lookalikes([member], source, times) for member in members)
 
     def _is_worth_a_box(self, branch: Branch) -> bool:
         is_telling = branch.family in (Family.NODE, Family.TENSOR, Family.ARRAY, Family.FUNCTION, Family.METHOD)
         is_named = branch.step is not None and branch.step.via is Via.CLOSURE
         return is_telling or is_named or branch.weight >= SHOWN_BYTES
 
-    def _add_group(self, group: _Group) -> list[_Group]:
-        """Gives the groups below it."""
+    def _add_group(self, group: _Lookalikes) -> list[_Lookalikes]:
+        """Draw the group's box, and return the groups below it."""
         first, *others = group.members
         if first.node not in self._drawn:
             box = self._names.describe(first.node, first.size)
@@ -171,12 +185,13 @@ class Drawing:
         return list(self._groups(first, group.weight / max(1, first.weight)))
 
     def _repeat_box(self, first: Branch, name: str) -> Box:
+        """Return the box that stands for the rest of a repeating pattern."""
         title = f"{name if first.period == 1 else 'the same again'} × {first.repeats:,}"
         origin = "from earlier runs" if self.is_a_chain else plural(first.objects, "object")
         return Box("repeat", title, (origin, spell_bytes(first.weight)))
 
-    def _open(self, at: int, group: _Group) -> Fold:
-        """The other members of a group, or more of a chain."""
+    def _open(self, at: int, group: _Lookalikes) -> Fold:
+        """Return what a box opens into: the other members of its group, or more of its chain."""
         first, *others = group.members
         inner, start = Drawing(self._names), len(self._boxes)
         inner._boxes, inner._least_telling = list(self._boxes), self._least_telling
@@ -191,31 +206,39 @@ class Drawing:
         return Fold(at, self._weighed_box(first), tuple(inner._boxes[start : inner._telling]), arrows, omitted)
 
     def _add_members(self, members: list[Branch], source: int) -> None:
-        """Each with the way to its largest object, which keeps them close together."""
+        """Draw each member with only the way to its largest object, which keeps the members close together."""
         for member in members[:_MOST_MEMBERS]:
             below = spine(member)[len(member.lineage()) :]
-            stops = [(label(member.step), member.node, self._weighed_box(member)), *self.stops(below)]
-            self.add_line(stops, source)
-            self._omitted += member.objects - len(stops)
+            hops = [Hop(label(member.step), member.node, self._weighed_box(member)), *self.hops(below)]
+            self.add_line(hops, source)
+            self._omitted += member.objects - len(hops)
         if rest := members[_MOST_MEMBERS:]:
-            self.add(Box("repeat", f"{len(rest):,} more", (spell_bytes(sum(one.weight for one in rest)),)), source)
+            self.add(
+                Box("repeat", f"{len(rest):,} more", (spell_bytes(sum(member.weight for member in rest)),)), source
+            )
         self._telling = len(self._boxes)
 
     def _weighed_box(self, branch: Branch) -> Box:
+        """Return the branch's box, which also says how much the branch holds."""
         box = self._names.describe(branch.node, branch.size)
-        holds = [f"holds {spell_bytes(branch.weight)}"] * (branch.weight - branch.size >= SHOWN_BYTES)
-        return replace(box, details=(*box.details, *holds))
+        if branch.weight - branch.size < SHOWN_BYTES:
+            return box
+        return replace(box, details=(*box.details, f"holds {spell_bytes(branch.weight)}"))
 
     def graph(self, is_ring: bool = False) -> Graph:
+        """Return the diagram, whose less telling boxes a renderer may leave out."""
         boxes, arrows, omitted = tuple(self._boxes), tuple(self._arrows), max(0, self._omitted)
         return Graph(boxes, arrows, self._essential, self._telling, omitted, is_ring, tuple(self._folds))
 
     def whole(self) -> Graph:
-        """For a diagram of which no part may be left out."""
+        """Return the diagram, marked so that no box is left out."""
         return Graph(tuple(self._boxes), tuple(self._arrows), len(self._boxes))
 
     def rows(self, branches: Sequence[Branch]) -> list[ChainRow]:
-        """A graph takes one row, however many of its nodes are on the way."""
+        """Return the branches as rows of the text report.
+
+        An autograd graph takes one row, however many nodes it has.
+        """
         rows = []
         for branch in branches:
             description = one_line(self._names.describe(branch.node, branch.size))

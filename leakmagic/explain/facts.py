@@ -14,7 +14,7 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.paths import Path
 from leakmagic.report import ChainRow, Graph
 
-Manner = Literal[
+CauseManner = Literal[
     "entries", "larger", "chain", "structure", "scattered", "ring", "hook", "lost", "native", "resource", "unknown"
 ]
 """How it grows. A holder gains entries, is larger each run, keeps its old value, or grows at its tips."""
@@ -26,9 +26,9 @@ _NO_PATH = Path("")
 
 @dataclass
 class Facts:
-    """Of one cause."""
+    """What we saw of one cause."""
 
-    manner: Manner
+    manner: CauseManner
     path: str = ""
     holder: str = ""
     """The path up to the reference that grows."""
@@ -37,70 +37,70 @@ class Facts:
     remarks: list[str] = field(default_factory=list)
     handles: Sequence[Handle] = ()
     patterns: list[Pattern] = field(default_factory=list)
-    """Of the line that makes it, where no probe can watch for that."""
+    """Bytecode patterns of the line that makes it, for when no probe can watch for that line."""
 
     name: Path = _NO_PATH
-    """The holder, as the code that has it spells it: from a function's own variable, if it is under one."""
+    """The holder as the code that has it spells it, starting from a function's own variable if it is under one."""
     holder_name: str = ""
     holder_steps: tuple[Step, ...] = ()
     holder_classes: frozenset[str] = frozenset()
-    """As `module.name`, with their bases: of all objects on the way to the holder."""
+    """The classes of all objects on the way to the holder, with their bases, as `module.name`."""
     is_in_library: bool = False
     is_in_history: bool = False
     is_held_from_c: bool = False
     is_appended: bool = False
     owns_threads: bool = False
-    """What is kept has the threads that grow with it, and is no mere record of them."""
+    """Whether what is kept owns the threads that grow with it, and is not merely a record of them."""
     stored: str = ""
     """The class or function name of what is kept."""
     stored_classes: frozenset[str] = frozenset()
-    """As `holder_classes`: of what is kept, and of the first objects on the way from it to the memory."""
+    """The classes of what is kept, and of the first objects on the way from it to the memory."""
     families: tuple[Family, ...] = ()
     steps: tuple[Step, ...] = ()
-    """Both along the way from what is kept to the memory."""
+    """The references on the way from what is kept to the memory. `families` has the objects on that way."""
     function: str = ""
     captured: str = ""
-    """The first closure on that way, and its variable."""
+    """The variable through which that way leaves its first closure. `function` names the closure."""
     captured_signature: int | None = None
     has_entry: bool = False
-    """If not, what is kept is the holder itself."""
+    """Whether what is kept is an entry of the holder. If not, it is the holder itself."""
     below: tuple[Step, ...] = ()
-    """From a holder that each run replaces, to the object in it that grows."""
+    """The references from a holder that each run replaces to the object in it that grows."""
     is_in_tuple: bool = False
-    """That holder is a plain tuple of tensors."""
+    """Whether that holder is a plain tuple of tensors."""
     kept: Branch | None = None
     """The tree of an entry, or of a holder that is a tensor with a graph. A fix may store a lighter form of it."""
     latest: str = ""
-    """The source for the latest part of a tensor or an array that grows along one axis."""
+    """Source code for the latest part of a tensor or an array that grows along one axis."""
     share: float | None = None
-    """Of what has no name, the part that goes with this ring or this reference."""
+    """For memory with no name, the share that is freed with this ring or this reference."""
     first_on_ring: str = ""
-    """Its dtype and shape, if it is a tensor."""
+    """The dtype and shape of a ring's first object, if that is a tensor."""
     is_in_shared_memory: bool = False
     pinned: tuple[int, int] | None = None
-    """A view's own bytes, and those that it keeps alive."""
+    """A view's own bytes, and the bytes that it keeps alive."""
     largest_node: int | None = None
     newest_node: int | None = None
-    """Numbers of autograd nodes: the one that saves most, and the last made on a ring."""
+    """The number of the last autograd node made on a ring. `largest_node` is that of the node that saves most."""
     has_pack_hook: bool = False
     may_be_saved: bool = False
-    """A lost tensor, on a torch that does not show what a node saves."""
+    """Whether it is a lost tensor, on a release of torch that does not show what a node saves."""
     culprits: Sequence[str] = ()
     """The native functions that allocate it, the outermost first."""
     library: str = ""
-    """With its version: the one that allocates it, or that took the reference."""
+    """The library that allocates it or that took the reference, with its version."""
     hiding: str = ""
     """The extension class whose instances refer back to what is lost, unseen by the collector."""
     native_bytes: int = 0
-    """What is kept pins so much each run, which is far more than it shows."""
+    """The native memory per run that the kept objects pin, if that is far more than they show."""
     is_cut_out: bool = False
-    """Another line allocated that."""
+    """Whether that native memory was allocated by another line than the one that stores."""
     source: str = ""
     place: str = ""
-    """The kind and the name of a counter."""
+    """The name of the counter in which it shows. `source` is that counter's kind."""
 
     def note_contents(self, names: Names, line: Sequence[Branch]) -> None:
-        """`line` leads from what is kept to the memory."""
+        """Record what is kept and how it holds the memory. `line` leads from what is kept to that memory."""
         self.stored = names.name(line[0].node)
         self.stored_classes = names.classes([branch.node for branch in line[:4]])
         self.families = tuple(branch.family for branch in line)

@@ -9,9 +9,9 @@ import numpy as np
 from leakmagic.blame.lines import Blamed
 from leakmagic.detect.growth import Growth
 from leakmagic.explain.axis import Sizes, grown_axis
-from leakmagic.explain.drawing import Drawing, Stop
-from leakmagic.explain.facts import Facts, Manner
-from leakmagic.explain.tree import Branch, Tree, spine
+from leakmagic.explain.drawing import Drawing, Hop
+from leakmagic.explain.facts import CauseManner, Facts
+from leakmagic.explain.tree import NEARLY_AS_HEAVY, Branch, Tree, spine
 from leakmagic.heap.graph import Integers
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
@@ -23,37 +23,47 @@ from leakmagic.heap.roots import Tier
 from leakmagic.report import Box, ChainRow
 from leakmagic.units import spell_rate
 
-_CANDIDATES, _MOST_ROUTES = 4, 6
+_MOST_ROUTES = 6
+"""The common path of many holders is taken from this many of them."""
+_LATEST_ENTRIES = 4
+"""The example of what is kept is compared with this many of a container's latest entries."""
 _TYPICAL = 0.6
+"""That example must weigh at least this share of the mean growth per entry."""
 _PATH_STEPS = 4
-_MOST_COUNTED = 10_000
+"""A finding's path goes at most this far below the holder."""
+_MOST_COUNTED, _MOST_CLASSES = 10_000, 4
+"""The remark on a container of mixed entries counts so many of them, and names so many classes."""
 
 
 class Holder(NamedTuple):
-    """Where a growth is, among all the objects that have its signatures."""
+    """The objects that grew, among all those that have a growth's signatures."""
 
     route: Route
-    """To the one that is shown."""
+    """The route to the one object that is shown."""
     path: Path
-    """To all that grew."""
+    """The path that all of them share."""
     number: int
-    """Of those."""
+    """How many they are."""
 
 
 def locate(names: Names, region: Region, earlier: Integers | None) -> Holder:
-    """`earlier` has what the same holders weighed some runs ago."""
+    """Return which of the region's holders grew. `earlier` has what the same holders weighed some runs ago."""
     members, weights = region.members, region.member_weights()
     if earlier is not None and len(earlier) == len(weights):
         # If some weigh less, they have changed places, and one that has grown is one with a new weight.
         has_grown = weights > earlier if (weights >= earlier).all() else ~np.isin(weights, earlier)
-        members, weights = (members[has_grown], weights[has_grown]) if has_grown.any() else (members, weights)
+        if has_grown.any():
+            members, weights = members[has_grown], weights[has_grown]
     spread = members[np.linspace(0, len(members) - 1, min(len(members), _MOST_ROUTES)).astype(int)]
     routes = [names.route(node) for node in dict.fromkeys([int(members[weights.argmax()]), *spread.tolist()])]
     return Holder(routes[0], common_path([route.path for route in routes]), len(members))
 
 
-def _as_traced(names: Names, holder: Holder, growth: Growth, blamed: Blamed) -> tuple[Path, Manner]:
-    """If the traced run replaced an object on the path, either it moved, or its successor took over."""
+def _as_traced(names: Names, holder: Holder, growth: Growth, blamed: Blamed) -> tuple[Path, CauseManner]:
+    """Return the holder's path and its manner of growth, corrected by what the traced run saw.
+
+    If that run replaced an object on the path, then either the object moved, or its successor took over.
+    """
     path, nodes = holder.path, holder.route.nodes
     if path.root != holder.route.path.root:
         return path, "scattered"
@@ -62,27 +72,25 @@ def _as_traced(names: Names, holder: Holder, growth: Growth, blamed: Blamed) -> 
         return path, growth.manner
     taken = min(len(path.steps), sum(node < lineage[blamed.replaced] for node in nodes))
     if blamed.is_in_place:
-        moves = taken and path.steps[taken - 1].via in (Via.INDEX, Via.KEY)
-        return path._replace(
-            steps=(*path.steps[: taken - 1], Step(Via.MEMBER), *path.steps[taken:])
-        ) if moves else path, growth.manner
+        if taken and path.steps[taken - 1].via in (Via.INDEX, Via.KEY):  # its index or key changes
+            path = path._replace(steps=(*path.steps[: taken - 1], Step(Via.MEMBER), *path.steps[taken:]))
+        return path, growth.manner
     if taken == len(path.steps) and growth.manner == "entries" and names.snapshot.family(nodes[-1]) is not Family.TUPLE:
         return path, "entries"
-    return path._replace(
-        steps=path.steps[:taken]
-    ), "chain" if growth.manner == "structure" and growth.is_recursive else "larger"
+    is_chain = growth.manner == "structure" and growth.is_recursive
+    return path._replace(steps=path.steps[:taken]), "chain" if is_chain else "larger"
 
 
 def _example(names: Names, region: Region, container: int, growth: Growth) -> Entry | None:
-    """The latest entry that is typical of the growth."""
+    """Return the container's latest entry that is typical of the growth."""
     children = region.children[region.position(container)]
     weighed = (
         (entry, entry.size if entry.node is None else int(region.weights[region.position(entry.node)]))
         for entry in names.entries(container, region.nodes[children])
     )
-    latest = list(islice(weighed, _CANDIDATES))
+    latest = list(islice(weighed, _LATEST_ENTRIES))
     typical = _TYPICAL * growth.bytes_per_run / growth.count if growth.count > 0 else 0
-    least = 0.9 * max((weight for _, weight in latest), default=0)
+    least = NEARLY_AS_HEAVY * max((weight for _, weight in latest), default=0)
     candidates = chain(latest, weighed if typical <= region.weights[children].max(initial=0) else ())
     found = next((entry for entry, weight in candidates if weight >= max(least, typical)), None)
     return found or next((entry for entry, weight in latest if weight >= least), None)
@@ -97,7 +105,7 @@ def describe_holder(
     shapes: Collection[Sizes],
     run_noun: str,
 ) -> Facts:
-    """`shapes` are those that its tensors had some runs ago."""
+    """Return the facts of a growth that has a holder. `shapes` are those that its tensors had some runs ago."""
     path, manner = _as_traced(names, holder, growth, blamed)
     route, target = holder.route, holder.route.nodes[-1]
     facts = _holder_facts(names, route, path, manner)
@@ -131,7 +139,7 @@ def describe_holder(
 
 
 def _has_only_tensors(names: Names, node: int) -> bool:
-    """And is a plain tuple."""
+    """Return whether the node is a plain tuple of tensors."""
     snapshot = names.snapshot
     if snapshot.family(node) is not Family.TUPLE or not names.is_built_in(node):
         return False
@@ -141,6 +149,7 @@ def _has_only_tensors(names: Names, node: int) -> bool:
 
 
 def _latest_part(names: Names, route: Route, earlier: Collection[Sizes]) -> str:
+    """Return source code for the newest part of a growing tensor or array, or "" if we cannot write it."""
     node, path = route.nodes[-1], names.as_written(route, route.path)
     family = names.snapshot.family(node)
     axis = grown_axis(names.shape(node), earlier) if family in (Family.TENSOR, Family.ARRAY) else None
@@ -148,10 +157,12 @@ def _latest_part(names: Names, route: Route, earlier: Collection[Sizes]) -> str:
     # A library's private array, such as a frame's block, is not the user's to slice.
     if axis is None or "→" in spelled or ("._" in spelled and not names.is_users(route.nodes[0])):
         return ""
-    return f"{spelled}[{':, ' * axis}-n:].{'clone' if family is Family.TENSOR else 'copy'}()"
+    copy = "clone" if family is Family.TENSOR else "copy"
+    return f"{spelled}[{':, ' * axis}-n:].{copy}()"
 
 
-def _holder_facts(names: Names, route: Route, path: Path, manner: Manner) -> Facts:
+def _holder_facts(names: Names, route: Route, path: Path, manner: CauseManner) -> Facts:
+    """Return the facts that follow from the holder's path alone."""
     steps = list(path.steps)
     tier = names.snapshot.roots[names.snapshot.lineage(route.nodes[0])[0]].tier
     while steps and (steps[-1].via is Via.UNNAMED or steps[-1] == OWN_DICT) and tier is not Tier.UNNAMED:
@@ -180,32 +191,25 @@ def _draw(
     line: Sequence[Branch],
     run_noun: str,
 ) -> None:
+    """Add the diagram, the rows of the text report and the inspector's handles to `facts`."""
     drawing, target = Drawing(names), holder.route.nodes[-1]
     drawing.is_a_chain = facts.manner in ("chain", "structure")
-    stops: list[Stop] = []
-    for text, taken in holder.path.segments():
-        node = holder.route.nodes[taken]
-        stops.append(
-            (
-                text.removeprefix(" → "),
-                node,
-                names.describe(node, line[0].weight if line and node == line[0].node else 0),
-            )
-        )
-    description = one_line(stops[-1][2])
-    handles = [
-        (text, holder.route.nodes[taken])
-        for (text, _, _), (_, taken) in zip(stops, holder.path.segments(), strict=True)
-    ]
-    stops[0] = (*stops[0][:2], Box("name", stops[0][0], (one_line(stops[0][2]),)))
-    source = drawing.add_line(stops, None)
-    rows = drawing.rows(line if entry else line[1:])
+    segments = [(text, holder.route.nodes[taken]) for text, taken in holder.path.segments()]
+    hops: list[Hop] = []
+    for text, node in segments:
+        weight = line[0].weight if line and node == line[0].node else 0
+        hops.append(Hop(text.removeprefix(" → "), node, names.describe(node, weight)))
+    description, root = one_line(hops[-1].box), hops[0]
+    hops[0] = root._replace(box=Box("name", root.label, (one_line(root.box),)))
+    source = drawing.add_line(hops, None)
+    below = line if entry else line[1:]
+    rows = drawing.rows(below)
     if entry:
         rate = spell_rate(growth.count, names.entry_noun(target), run_noun, growth.trend.period)
         description = f"{names.describe(target).title}, {rate}"
-        text, kept, box = drawing.stops(line[:1])[0] if line else (label(entry.step), None, Box("object", entry.name))
-        source = drawing.add_line([(f"{text}\n{rate}", kept, box)], source, grows=True)
-        rows = rows or [ChainRow(text, entry.name)]
+        hop = drawing.hops(line[:1])[0] if line else Hop(label(entry.step), None, Box("object", entry.name))
+        source = drawing.add_line([hop._replace(label=f"{hop.label}\n{rate}")], source, grows=True)
+        rows = rows or [ChainRow(hop.label, entry.name)]
         facts.remarks += _mixture(names, region, target)
     else:
         ways = {"chain": "holds its last value", "larger": f"larger each {run_noun}"}
@@ -214,16 +218,16 @@ def _draw(
         drawing.mark_growing(how)
     if holder.number > 1:
         description += f", over {holder.number:,} of them"
-    drawing.add_line(drawing.stops(line[1:]), source)
+    drawing.add_line(drawing.hops(line[1:]), source)
     if line:
         drawing.add_tree(line[0])
     facts.graph = drawing.graph()
     facts.chain = [ChainRow(holder.path.spell(), description, grows=True), *rows]
-    facts.handles = names.handles([*handles, *((label(one.step), one.node) for one in (line if entry else line[1:]))])
+    facts.handles = names.handles([*segments, *((label(branch.step), branch.node) for branch in below)])
 
 
 def _telling_steps(line: Sequence[Branch]) -> list[Step]:
-    """A path ends at the first tensor's graph: the rest is for the diagram."""
+    """Return the steps that a finding's path shows. It ends at the first autograd node: the diagram has the rest."""
     steps = []
     for branch in line[:_PATH_STEPS]:
         if branch.step:
@@ -234,7 +238,8 @@ def _telling_steps(line: Sequence[Branch]) -> list[Step]:
 
 
 def _mixture(names: Names, region: Region, container: int) -> list[str]:
+    """Return a remark on the classes of the container's entries, if they are mixed."""
     if names.snapshot.family(container) not in (Family.LIST, Family.DEQUE, Family.SET):
         return []
-    counts = names.type_counts(region.nodes[region.children[region.position(container)][:_MOST_COUNTED]], _CANDIDATES)
+    counts = names.type_counts(region.nodes[region.children[region.position(container)][:_MOST_COUNTED]], _MOST_CLASSES)
     return ["its entries: " + ", ".join(f"{count:,} {name}" for name, count in counts)] if len(counts) > 1 else []

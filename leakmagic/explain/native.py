@@ -16,6 +16,7 @@ from leakmagic.units import plural, spell_bytes
 
 
 def describe_counter(growth: Growth, blamed: Blamed, run_noun: str) -> Facts:
+    """Return the facts of a growth that only a counter shows."""
     assert growth.source
     traced = blamed.traced
     facts = Facts("lost" if traced.lost else "native", stored=traced.lost, source=growth.source.kind)
@@ -30,22 +31,25 @@ def describe_counter(growth: Growth, blamed: Blamed, run_noun: str) -> Facts:
 
 
 def traced_with(cause: Cause) -> Traced:
-    """What tracing showed of it or, failing that, of the largest growth with no holder that has joined it."""
-    hidden = [one for one in cause.joined if not one.holder and one.growth.place is not Place.RESOURCE]
-    first = cause if not cause.holder else max(hidden, key=lambda one: one.growth.bytes_per_run, default=cause)
+    """Return what tracing showed of the cause or, if that has a holder, of the largest holderless growth in it."""
+    hidden = [other for other in cause.joined if not other.holder and other.growth.place is not Place.RESOURCE]
+    first = max(hidden, key=lambda other: other.growth.bytes_per_run, default=cause) if cause.holder else cause
     counted = first.blamed.site if first.growth.place is Place.NATIVE else None
     return replace(first.blamed.traced, allocated=first.blamed.traced.allocated or counted)
 
 
 def note_traced(facts: Facts, traced: Traced, site: Site | None, unseen: float, seen: float) -> None:
-    """Of the bytes that a holder gains each run, its objects show `seen`."""
+    """Add what tracing showed to `facts`. The holder's objects show `seen` bytes per run, and hide `unseen`."""
     facts.culprits, facts.library = traced.culprits, facts.library or traced.library
     if unseen >= max(limits.CYCLE_BYTES, limits.PINNED_FACTOR * seen):
         facts.native_bytes, facts.is_cut_out = round(unseen), _allocated_elsewhere(traced, site) is not None
 
 
 def _allocated_elsewhere(traced: Traced, site: Site | None) -> Spot | None:
-    """A counter gives only the top line, which then says nothing of the lines below it."""
+    """Return the line that allocates the memory, if that is not the line that stores it.
+
+    A counter gives only the top line, which then says nothing of the lines below it.
+    """
     if not (traced.allocated and site):
         return None
     made, stored = users_spot(traced.allocated), users_spot(site) if traced.allocated.calls else site.top
@@ -53,7 +57,7 @@ def _allocated_elsewhere(traced: Traced, site: Site | None) -> Spot | None:
 
 
 def trace_remarks(target: Target, traced: Traced, site: Site | None) -> Iterator[str]:
-    """On the lines other than the one that is blamed."""
+    """Yield remarks on the lines that are involved, other than the one that is blamed."""
     if made := _allocated_elsewhere(traced, site):
         yield f"it is allocated by {_spelled(target, made)}"
     yield from (f"its reference count also rose on {_spelled(target, spot)}" for spot in traced.others)
@@ -62,15 +66,18 @@ def trace_remarks(target: Target, traced: Traced, site: Site | None) -> Iterator
 def _spelled(target: Target, spot: Spot) -> str:
     line = source_line(target, spot)
     assert line
-    return f"{'' if line.file == THIS_CELL else line.file + ', '}line {line.line}:  {line.code}"
+    file = "" if line.file == THIS_CELL else f"{line.file}, "
+    return f"{file}line {line.line}:  {line.code}"
 
 
 def line_graph(facts: Facts, in_cell: CellLine | None, deeper: SourceLine | None, traced: Traced, rate: str) -> Graph:
-    """With no objects to draw, show the calls that lead to the loss."""
-    boxes = ([] if in_cell else [Box("line", "line not found")]) + line_boxes(in_cell, deeper)
+    """Return a diagram of the calls that lead to the loss, for a finding with no objects to draw."""
+    boxes = line_boxes(in_cell, deeper)
+    if not in_cell:
+        boxes.insert(0, Box("line", "line not found"))
     # The text has the frames between these.
-    telling = [one for at, one in enumerate(traced.stack) if not at or one.function in traced.culprits]
-    boxes += (Box("operator", frame.function, (frame.library,) * bool(frame.library)) for frame in reversed(telling))
+    telling = [frame for at, frame in enumerate(traced.stack) if not at or frame.function in traced.culprits]
+    boxes += (Box("operator", frame.function, (frame.library,) if frame.library else ()) for frame in reversed(telling))
     titles = {"native": "native memory", "resource": "the operating system", "lost": facts.stored}
     boxes.append(Box("native", facts.place or titles.get(facts.manner, "holder not found"), (rate,)))
     return call_graph(boxes, "never released" if traced.taken else "never freed")
@@ -84,7 +91,7 @@ def line_boxes(in_cell: CellLine | None, deeper: SourceLine | None) -> list[Box]
 
 
 def call_graph(boxes: list[Box], growth: str) -> Graph:
-    """Each box calls the next. The last is what grows, and `growth` labels the arrow to it."""
+    """Return a diagram in which each box calls the next. The last is what grows, and `growth` labels its arrow."""
     last = len(boxes) - 1
     arrows = [Arrow(end - 1, end, growth if end == last else "calls", end == last) for end in range(1, last + 1)]
     return Graph(tuple(boxes), tuple(arrows), len(boxes))

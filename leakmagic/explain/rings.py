@@ -1,5 +1,6 @@
 """Explains a ring of references, from the object on it that the user knows best."""
 
+import enum
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -19,25 +20,39 @@ from leakmagic.heap.reach import origins, rings
 from leakmagic.heap.region import Region
 from leakmagic.report import ChainRow
 
-_LIBRARY_OBJECT = 3
+
+class _Familiarity(enum.IntEnum):
+    """How well the user knows an object, the best known first. A ring is spelled from its best known object."""
+
+    USERS_OBJECT = enum.auto()
+    USERS_FUNCTION = enum.auto()
+    CLASS = enum.auto()
+    LIBRARY_OBJECT = enum.auto()
+    TENSOR = enum.auto()
+    LIBRARY_FUNCTION = enum.auto()
+    BUILT_IN = enum.auto()
 
 
-def _familiarity(names: Names, node: int) -> int:
-    """A ring is spelled from the object that the user knows best, which ranks lowest."""
+def _familiarity(names: Names, node: int) -> _Familiarity:
     family = names.snapshot.family(node)
     if family in (Family.FUNCTION, Family.FRAME):
-        return 1 if names.is_users(node) else 5
+        return _Familiarity.USERS_FUNCTION if names.is_users(node) else _Familiarity.LIBRARY_FUNCTION
     if family is Family.CLASS:
-        return 2
+        return _Familiarity.CLASS
     if family is not Family.METHOD and names.is_users(node):
-        return 0
+        return _Familiarity.USERS_OBJECT
     if family is Family.TENSOR:
-        return 4
-    return 6 if names.is_built_in(node) or family in (Family.NODE, Family.ARRAY) else _LIBRARY_OBJECT
+        return _Familiarity.TENSOR
+    if names.is_built_in(node) or family in (Family.NODE, Family.ARRAY):
+        return _Familiarity.BUILT_IN
+    return _Familiarity.LIBRARY_OBJECT
 
 
 def shortest_ring(names: Names, region: Region, component: Sequence[int]) -> list[tuple[int, Step]]:
-    """Nodes, each with its step to the next. `component` has positions in the region."""
+    """Return a ring's nodes, each with its step to the next, or [] if there is none.
+
+    `component` has positions in the region.
+    """
     start = min(component, key=lambda at: _familiarity(names, int(region.nodes[at])))
     before = search(region.edges, [start])
     last = next((at for at in before if start in region.edges[at]), None)
@@ -49,6 +64,7 @@ def shortest_ring(names: Names, region: Region, component: Sequence[int]) -> lis
 
 
 def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]], is_garbage: bool) -> Facts:
+    """Return the facts of a ring, as `shortest_ring` gives it."""
     nodes, steps = [node for node, _ in ring], [step for _, step in ring]
     drawing, name = Drawing(names), names.name(nodes[0])
     facts = Facts("ring", join_path([name, *(_spell_in_ring(names, *link) for link in ring), f" → {name}"]), name)
@@ -63,17 +79,18 @@ def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]], is
         branch.parent, branch.nodes = parent, tree.nodes
     facts.note_contents(names, on_ring)
     facts.steps, facts.pinned, facts.stored_classes = tuple(steps), None, names.classes(nodes)
-    facts.is_in_library = _familiarity(names, nodes[0]) == _LIBRARY_OBJECT
+    facts.is_in_library = _familiarity(names, nodes[0]) is _Familiarity.LIBRARY_OBJECT
     if steps[-1].via is Via.CLOSURE and not facts.captured:
         facts.function, facts.captured = names.name(nodes[-1]), steps[-1].key
-    facts.share = _worth(reached, nodes, steps, is_garbage)
-    facts.first_on_ring = "".join(names.describe(nodes[0]).details[:1])
+    facts.share = _share_freed(reached, nodes, steps, is_garbage)
+    if names.snapshot.family(nodes[0]) is Family.TENSOR:
+        facts.first_on_ring = names.spell(nodes[0])
     facts.patterns = [pattern for link in ring for pattern in reference_patterns(names, *link)]
     if in_graph := [branch.node for branch in on_ring if branch.family is Family.NODE]:
         facts.newest_node = max(names.node_number(node) or 0 for node in in_graph)
         facts.has_pack_hook = any(Trait.PACK_HOOK in names.traits(node) for node in in_graph)
 
-    last = drawing.add_line(drawing.stops(on_ring), None, grows=True)
+    last = drawing.add_line(drawing.hops(on_ring), None, grows=True)
     assert last is not None
     drawing.connect(last, 0, label(steps[-1]), grows=True)
     drawing.add_tree(tree)
@@ -87,8 +104,8 @@ def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]], is
     return facts
 
 
-def _worth(region: Region, nodes: Sequence[int], steps: Sequence[Step], is_garbage: bool) -> float:
-    """Of cutting the reference that the advice would name."""
+def _share_freed(region: Region, nodes: Sequence[int], steps: Sequence[Step], is_garbage: bool) -> float:
+    """Return the share of the region that is freed by cutting the reference that the advice would name."""
 
     def urgency(at: int) -> tuple[int, ...]:
         via, key = steps[at]
@@ -96,12 +113,14 @@ def _worth(region: Region, nodes: Sequence[int], steps: Sequence[Step], is_garba
 
     at = max(range(len(steps)), key=urgency)
     start, end = (region.position(node) for node in (nodes[at], nodes[(at + 1) % len(nodes)]))
-    last = next(one for one in search(region.edges, [start]) if end in region.edges[one])  # such as a dict or a cell
+    last = next(
+        position for position in search(region.edges, [start]) if end in region.edges[position]
+    )  # such as a dict or a cell
     return _share_unlinked(region, last, end, is_garbage)
 
 
 def _share_unlinked(region: Region, source: int, target: int, is_garbage: bool) -> float:
-    """The share of a region that no ring holds, without the edges on rings that are like that between two positions."""
+    """Return the share of a region that no ring holds, once the edges like `source` → `target` are cut."""
     count, kinds, sizes = len(region.nodes), region.rows["kind"], region.rows["size"]
     sources, targets = region.inner_edges
     numbers = rings(count, sources, targets)
@@ -116,7 +135,7 @@ def _share_unlinked(region: Region, source: int, target: int, is_garbage: bool) 
 
 
 def _spell_in_ring(names: Names, node: int, step: Step) -> str:
-    """Autograd nodes are named, since `next_functions[0][0]` tells nobody where they are."""
+    """Return a step as text. Autograd nodes are named, since `next_functions[0][0]` tells nobody where they are."""
     if names.snapshot.family(node) is not Family.NODE:
         return spell_step(step)
     is_input = step.via is Via.ATTRIBUTE and step.key.startswith("next_functions")
@@ -125,7 +144,7 @@ def _spell_in_ring(names: Names, node: int, step: Step) -> str:
 
 
 def reference_patterns(names: Names, node: int, step: Step) -> Iterator[Pattern]:
-    """Of the line that makes this reference."""
+    """Yield bytecode patterns of the line that makes this reference."""
     family = names.snapshot.family(node)
     if family is Family.FUNCTION and (code := names.code(node)):
         yield Pattern("LOAD_CONST", code)

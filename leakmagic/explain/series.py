@@ -27,10 +27,11 @@ class TypeTable:
         self._rows = rows - rows[0]
 
     def total(self, column: int, is_wanted: Callable[[TypeInfo], bool]) -> list[int]:
+        """Return the sum of a column over the wanted classes, at each snapshot."""
         return list(self._rows[:, list(map(is_wanted, self.types)), column].sum(axis=1).tolist())
 
     def changes(self) -> list[TypeChange]:
-        """The classes whose instances grow in number or size, the largest growth first."""
+        """Return the classes whose instances grow in number or size, the largest growth first."""
         by_name: dict[str, Any] = defaultdict(int)
         for number in np.flatnonzero(self._rows[-1, :, BYTES] > 0).tolist():
             by_name[self.types[number].name] += self._rows[:, number]
@@ -49,7 +50,7 @@ class TypeTable:
 def charted_series(
     table: TypeTable, remainders: Mapping[Source, Points], assessment: Assessment, warmups: int
 ) -> Iterator[Series]:
-    """Bytes and objects are counted from the end of the warm-up."""
+    """Yield the lines of a report's charts. Bytes and objects are counted from the end of the warm-up."""
 
     def series(name: str, group: Any, points: Points) -> Series:
         return Series(name, group, tuple(warmups + run for run, _ in points), tuple(value for _, value in points))
@@ -64,13 +65,19 @@ def charted_series(
     yield of_types("Python objects", "bytes", lambda info: not info.is_storage)
     for device in sorted({info.device for info in table.types if info.is_storage}):
         tensors = of_types(f"tensors on {device}", "bytes", lambda info: info.is_storage and info.device == device)  # noqa: B023
-        yield from [tensors] * any(tensors.values)
+        if any(tensors.values):
+            yield tensors
     moving = {growth.source for growth in assessment.growths}
     for source, points in remainders.items():
         if source.kind in ("malloc", "device") or source in moving:
             name = "other native" if source.kind == "malloc" else source.name
             unit = next(
-                (one.bytes_per_run / one.count for one in assessment.growths if one.source == source and one.count), 1
+                (
+                    growth.bytes_per_run / growth.count
+                    for growth in assessment.growths
+                    if growth.source == source and growth.count
+                ),
+                1,
             )
             yield series(name, "bytes", [(run, max(0, round(unit * (value - points[0][1])))) for run, value in points])
     if assessment.cycle:
@@ -80,7 +87,7 @@ def charted_series(
         of_types("autograd nodes", "objects", lambda info: info.is_node),
         of_types("closures", "objects", lambda info: info.is_function),
     ]
-    yield from (one for one in counted if one.values[-1] > 0)
+    yield from (line for line in counted if line.values[-1] > 0)
     charted = {info.name for info in table.types if info.is_node or info.is_function or info.is_storage}
     multiplying = [change.name for change in table.changes() if change.count_per_run > 0]
     for name in [name for name in multiplying if name not in charted][:_CHARTED_TYPES]:

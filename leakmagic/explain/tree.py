@@ -11,9 +11,12 @@ from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names
 from leakmagic.heap.region import Region
 
+NEARLY_AS_HEAVY = 0.9
+"""An object is as good an example as the heaviest of its kind if it has this share of that weight."""
 _MOST_OPENED, _MOST_CHILDREN = 400, 5_000
-_LONGEST_PERIOD = 24
-_FEWEST_REPEATS = 4
+"""Naming a branch is slow, so only the heaviest are opened, and only their heaviest children are kept."""
+_LONGEST_PERIOD, _FEWEST_REPEATS = 24, 4
+"""A pattern of up to so many branches is folded if it comes so many times in a row."""
 
 
 @dataclass(eq=False)
@@ -23,29 +26,29 @@ class Branch:
     node: int
     family: Family
     step: Step | None
-    """From the parent."""
+    """The reference from the parent to this node."""
     size: int
-    """For a tensor, that of its data."""
+    """The node's own bytes or, for a tensor, those of its data."""
     parent: "Branch | None" = None
     children: list["Branch"] = field(default_factory=list)
     """The heaviest first."""
     weight: int = 0
     objects: int = 0
     nodes: int = 0
-    """These three include all that hangs below."""
+    """The number of autograd nodes. Like `weight` and `objects`, it includes all that hangs below."""
     repeats: int = 0
     """Set where a pattern above goes on repeating: this branch stands for that many more of it."""
     period: int = 0
 
     def lineage(self) -> list["Branch"]:
-        """From the root to here."""
+        """Return the branches from the root to this one."""
         line: list[Branch] = [self]
         while line[-1].parent is not None:
             line.append(line[-1].parent)
         return line[::-1]
 
     def unfold(self) -> None:
-        """Of a branch that stands for repeats: moves that mark some periods down."""
+        """Open a branch that stands for repeats, by moving its mark some periods down."""
         periods, later = min(self.repeats, _LONGEST_PERIOD // self.period), self
         for _ in range(periods * self.period):
             if not later.children:
@@ -55,7 +58,7 @@ class Branch:
         self.repeats = 0
 
     def visible(self) -> Iterator["Branch"]:
-        """This branch and those below it, nearest first, without what repeats."""
+        """Yield this branch and those below it, nearest first, without what repeats."""
         level = [self]
         while level:
             yield from level
@@ -69,18 +72,22 @@ class Tree:
         self._names, self._region = names, region
 
     def branch(self, node: int, step: Step | None = None, parent: Branch | None = None) -> Branch:
+        """Return a branch for the node, without its children."""
         region, family = self._region, self._names.snapshot.family(node)
         at = region.position(node)
         size = int(region.rows["size"][at])
-        storages = list(filter(self._is_storage, self._below(node))) if family in (Family.TENSOR, Family.ARRAY) else []
+        storages = self._storages_below(node) if family in (Family.TENSOR, Family.ARRAY) else []
         if storages or family is Family.TENSOR:
-            storages += [one for storage in storages for one in self._below(storage) if self._is_storage(one)]
+            storages += [inner for storage in storages for inner in self._storages_below(storage)]
             size = sum(map(self._names.data_bytes, storages))
         totals = (int(values[at]) for values in (region.weights, region.objects, region.graph_nodes))
         return Branch(node, family, step, size, parent, [], *totals)
 
     def grow(self, start: int) -> Branch:
-        """The heaviest line first, to see if it repeats, and then the heaviest of the rest."""
+        """Return the tree below a node.
+
+        Its heaviest line is opened first, to see if it repeats, and then the rest by weight.
+        """
         line = [self.branch(start)]
         while len(line) < (_FEWEST_REPEATS + 2) * _LONGEST_PERIOD and self._open(line[-1]):
             line.append(line[-1].children[0])
@@ -102,6 +109,9 @@ class Tree:
     def _is_storage(self, node: int) -> bool:
         return self._names.snapshot.family(node) is Family.STORAGE
 
+    def _storages_below(self, node: int) -> list[int]:
+        return list(filter(self._is_storage, self._below(node)))
+
     def _below(self, node: int) -> list[int]:
         region = self._region
         children = region.children[region.position(node)]
@@ -109,11 +119,14 @@ class Tree:
         return list(region.nodes[children][heaviest].tolist())
 
     def _open(self, branch: Branch) -> list[Branch]:
-        """An instance's dict and a closure's cells are looked through, as source code does."""
+        """Set the branch's children and return them.
+
+        An instance's dict and a closure's cells are skipped, as in source.
+        """
         children = [child for child in self._below(branch.node) if not self._is_storage(child)]
         steps = self._names.steps_to(branch.node, children) if children else {}
         while tables := [child for child in children if self._names.is_seen_through(child, steps.get(child))]:
-            inner = [one for table in tables for one in self._below(table)]
+            inner = [entry for table in tables for entry in self._below(table)]
             children = [child for child in children if child not in tables] + inner
             steps |= self._names.steps_to(branch.node, inner)
         branch.children = [self.branch(child, steps.get(child, Step(Via.MEMBER)), branch) for child in children]
@@ -121,7 +134,7 @@ class Tree:
         return branch.children
 
     def _fold_repeats(self, line: list[Branch]) -> int:
-        """Marks the first stretch that keeps repeating, as a chain of sums or of layers does. Gives its end."""
+        """Mark the first stretch that keeps repeating, as a chain of sums or of layers does, and return its end."""
         kinds = [self._names.snapshot.nodes["kind"][branch.node] for branch in line]
         for start in range(min(len(line), _LONGEST_PERIOD)):
             for period in range(1, _LONGEST_PERIOD):
@@ -138,7 +151,7 @@ class Tree:
 
 
 def _turns(siblings: list[Branch], in_copy: bool) -> Iterator[tuple[bool, int, int, Branch]]:
-    """Keys for the order of opening. Copies of a sibling wait, so that one of many heads is seen to its end."""
+    """Yield keys for the order of opening. Copies of a sibling wait, so that one of many heads is seen to its end."""
     seen = set()
     for branch in siblings:
         totals = (branch.family, branch.weight, branch.objects)
@@ -147,7 +160,7 @@ def _turns(siblings: list[Branch], in_copy: bool) -> Iterator[tuple[bool, int, i
 
 
 def spine(root: Branch) -> list[Branch]:
-    """The way to the largest object or, if all are small, to the first node or function."""
+    """Return the way to the largest object or, if all are small, to the first autograd node or function."""
     visible = list(root.visible())
     largest = max(visible, key=lambda branch: branch.size)
     if largest.size >= SHOWN_BYTES and (largest is not root or largest.size >= root.weight / 2):

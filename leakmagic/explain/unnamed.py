@@ -8,7 +8,7 @@ from leakmagic.blame.bytecode import Pattern
 from leakmagic.explain.drawing import Drawing
 from leakmagic.explain.facts import Facts
 from leakmagic.explain.rings import describe_ring, reference_patterns, shortest_ring
-from leakmagic.explain.tree import Branch, Tree, spine
+from leakmagic.explain.tree import NEARLY_AS_HEAVY, Branch, Tree, spine
 from leakmagic.heap.graph import components
 from leakmagic.heap.kinds import Family, Trait
 from leakmagic.heap.links import Via
@@ -18,7 +18,9 @@ from leakmagic.heap.region import Region
 from leakmagic.report import Box, ChainRow
 
 _MOST_OF_IT = 0.7
+"""If the objects that are described are less than this share of the memory, a remark says so."""
 _MOST_COMPARED = 100
+"""The example is chosen among this many of the latest."""
 
 
 @dataclass
@@ -30,20 +32,20 @@ class _Alike:
 
 
 def describe_unnamed(names: Names, region: Region, is_garbage: bool) -> Facts:
-    """By the heaviest sort of object in it."""
+    """Return the facts of a region that no name reaches, going by the heaviest sort of object in it."""
     sorts = _sorts(region)
     if not is_garbage:  # a leak leaves one each run, or one long chain
         sorts = [sort for sort in sorts if len(sort.examples) > 1] or sorts
     if not sorts:
         return Facts("unknown")
-    sort = max(sorts, key=lambda one: sum(one.weights))
-    least = 0.9 * max(sort.weights)
-    heaviest = [one for one, weight in zip(sort.examples, sort.weights, strict=True) if weight >= least]
+    sort = max(sorts, key=lambda alike: sum(alike.weights))
+    least = NEARLY_AS_HEAVY * max(sort.weights)
+    heaviest = [example for example, weight in zip(sort.examples, sort.weights, strict=True) if weight >= least]
     # Only for an autograd node of a measured run can we tell the line.
     in_graph = region.are(Family.NODE)
     component = max(
         heaviest[-_MOST_COMPARED:],
-        key=lambda one: next((names.node_number(region.nodes[at]) or 0 for at in one if in_graph[at]), 0),
+        key=lambda example: next((names.node_number(region.nodes[at]) or 0 for at in example if in_graph[at]), 0),
     )
     # The collector would have freed a ring that it can see, so something outside holds such a one.
     may_be_ring = is_garbage or region.are(Family.NODE, Family.TENSOR, Family.ARRAY)[component].any()
@@ -52,13 +54,14 @@ def describe_unnamed(names: Names, region: Region, is_garbage: bool) -> Facts:
     else:
         facts = _describe_lost(names, region, int(region.nodes[min(component)]))
     share = sum(sort.weights) / max(1, sum(sum(other.weights) for other in sorts))
-    facts.share = share * (1.0 if facts.share is None else facts.share)
+    facts.share = share if facts.share is None else share * facts.share
     if share < _MOST_OF_IT:
         facts.remarks.append(f"objects like this are {share:.0%} of the memory; the rest is in others with no name")
     return facts
 
 
 def _sorts(region: Region) -> list[_Alike]:
+    """Return the region's topmost components, grouped by what they look like."""
     edges = [region.edges[at] for at in range(len(region.nodes))]
     component, kinds, sizes = components(edges), region.rows["kind"].tolist(), region.rows["size"].tolist()
     held = {component[child] for at, row in enumerate(edges) for child in row if component[child] != component[at]}
@@ -83,6 +86,7 @@ def _sorts(region: Region) -> list[_Alike]:
 
 
 def _describe_lost(names: Names, region: Region, node: int) -> Facts:
+    """Return the facts of an object that only C code holds, or of an autograd hook that holds its own graph."""
     drawing = Drawing(names)
     reached = region.from_node(node)
     tree = start = Tree(names, reached).grow(node)
@@ -98,13 +102,13 @@ def _describe_lost(names: Names, region: Region, node: int) -> Facts:
     else:
         facts = Facts("lost", may_be_saved=Trait.MAY_BE_SAVED in names.traits(node))
         origin = Box("native", "no Python object holds it", ("C code has a reference",))
-        if (hider := names.hider(node, reached.nodes)) is not None:
-            facts.hiding, facts.library = names.name(hider), names.library(hider)
+        if (owner := names.find_untraversed_c_owner(node, reached.nodes)) is not None:
+            facts.hiding, facts.library = names.name(owner), names.library(owner)
             origin = Box("native", f"the {facts.hiding} below", ("refers back to it, unseen by the collector",))
     facts.note_contents(names, line)
     facts.patterns = list(_hook_patterns(names, line) if facts.manner == "hook" else _making_patterns(names, line[0]))
-    source = drawing.add_line(drawing.stops(line[:1]), drawing.add(origin), grows=True)
-    last = drawing.add_line(drawing.stops(line[1:]), source)
+    source = drawing.add_line(drawing.hops(line[:1]), drawing.add(origin), grows=True)
+    last = drawing.add_line(drawing.hops(line[1:]), source)
     if facts.manner == "hook" and last is not None:
         drawing.connect(last, 0, "its graph has the hook", grows=True)
     drawing.add_tree(start)
@@ -115,6 +119,7 @@ def _describe_lost(names: Names, region: Region, node: int) -> Facts:
 
 
 def _spelled(names: Names, line: Sequence[Branch]) -> Iterator[str]:
+    """Yield the steps of a hook's path, naming the classes of the instances that it captures."""
     for branch in line[1:]:
         assert branch.step
         is_instance = branch.step.via is Via.CLOSURE or branch.step.key == "__self__"
@@ -123,6 +128,7 @@ def _spelled(names: Names, line: Sequence[Branch]) -> Iterator[str]:
 
 
 def _hook_patterns(names: Names, line: Sequence[Branch]) -> Iterator[Pattern]:
+    """Yield bytecode patterns of the line that makes the hook or registers it."""
     for branch in line[1:]:
         if branch.parent and branch.step:
             yield from reference_patterns(names, branch.parent.node, branch.step)
@@ -131,6 +137,7 @@ def _hook_patterns(names: Names, line: Sequence[Branch]) -> Iterator[Pattern]:
 
 
 def _making_patterns(names: Names, branch: Branch) -> Iterator[Pattern]:
+    """Yield bytecode patterns of the line that makes a lost object."""
     code = names.code(branch.node)
     if code and branch.family is Family.FUNCTION:
         yield Pattern("LOAD_CONST", code)

@@ -10,8 +10,8 @@ from typing import NoReturn
 
 from leakmagic.frontends.api import fails
 from leakmagic.frontends.following import Following
+from leakmagic.frontends.hints import flag_hints
 from leakmagic.render.files import SUFFIXES, with_process, writable_target
-from leakmagic.render.hints import flag_hints
 from leakmagic.render.layout import DrawingError
 from leakmagic.report import load
 from leakmagic.steps.script import MissingScriptError, Script, show_ending
@@ -76,7 +76,7 @@ SHOW.add_argument("--export", metavar="FILE", action="append", default=[], help=
 
 
 def execute(arguments: list[str]) -> int:
-    """Gives the exit status, or lets the script's exception out, for Python to end as it would have."""
+    """Return the exit status, or let the script's exception out, so that Python ends as it would have."""
     flags, unknown = PARSER.parse_known_args(arguments)
     if unknown:
         parser = RUN if flags.command == "run" else SHOW
@@ -145,7 +145,7 @@ class _Messages:
         self._label = "leakmagic" if is_alone else f"leakmagic, rank {rank}"
 
     def say(self, text: str) -> None:
-        """In one piece, since the ranks share the stream, and on a new line, since a progress bar may have this one."""
+        """Write a message in one piece, since ranks share the stream, and on a new line, below any progress bar."""
         if self._encoding:
             with suppress(OSError), open(2, "wb", closefd=False) as stream:
                 stream.write(f"\n{self._label}: {text}\n".encode(self._encoding, "backslashreplace"))

@@ -115,7 +115,10 @@ class _RepeatedTest:
         self._item.add_report_section("call", "no_leaks", repr(report))
 
     def _names(self) -> dict[str, object]:
-        """Its arguments, `self`, then the other fixtures: one that only pytest held would pass for pytest's memory."""
+        """Return the test's arguments, `self` and its other fixtures, by name.
+
+        A fixture that only pytest held would pass for pytest's own memory.
+        """
         request = self._item._request
         fixtures = {name: request.getfixturevalue(name) for name in request.fixturenames}
         arguments = {name: fixtures[name] for name in self._item._fixtureinfo.argnames}

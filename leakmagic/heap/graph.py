@@ -11,13 +11,13 @@ Integers = NDArray[np.signedinteger[Any]]
 
 
 def positions(ordered: Integers, values: Integers) -> Integers:
-    """Of each value in a sorted array; -1 where it is not there."""
+    """Return the position of each value in a sorted array, or -1 where it is not there."""
     found = ordered.searchsorted(values)
     return np.where(np.append(ordered, -2)[found] == values, found, -1)
 
 
 def nearest(parents: Integers, is_marked: Any) -> Integers:
-    """For each vertex of a forest, itself or its nearest ancestor that is marked; else -1."""
+    """Return for each vertex of a forest itself or its nearest ancestor that is marked, or else -1."""
     found = np.where(is_marked, np.arange(len(parents), dtype=parents.dtype), parents)
     pending = np.flatnonzero(~is_marked & (found >= 0))
     while len(pending := pending[~is_marked[found[pending]]]):
@@ -27,7 +27,7 @@ def nearest(parents: Integers, is_marked: Any) -> Integers:
 
 
 def owners(parents: Integers, groups: Sequence[Sequence[int]]) -> Integers:
-    """For each vertex of a shallow forest, the number of the group of its nearest ancestor that is in one; else -1."""
+    """Return for each vertex of a shallow forest the group of its nearest ancestor that is in one, or else -1."""
     numbers = np.full(len(parents) + 1, -1, np.int8)
     for number, vertices in enumerate(groups):
         numbers[list(vertices)] = number
@@ -40,7 +40,7 @@ def owners(parents: Integers, groups: Sequence[Sequence[int]]) -> Integers:
 
 
 def totals_below(parents: Integers, values: Any) -> Integers:
-    """For each vertex of a forest, the sum over it and all below it. Each pass doubles the depth that is summed."""
+    """Return for each vertex of a forest the sum over it and all below it. Each pass doubles the depth summed."""
     totals, jumps = values.astype(np.float64), parents.copy()
     pending = np.flatnonzero(jumps >= 0)
     while len(pending):
@@ -67,7 +67,7 @@ class Adjacency(Sequence[list[int]]):
 def search(
     edges: Sequence[Sequence[int]] | Mapping[int, Sequence[int]], starts: Iterable[int], avoiding: Collection[int] = ()
 ) -> dict[int, int]:
-    """Each vertex that `starts` reach, with the one before it on a shortest way; a start has itself."""
+    """Return each vertex that `starts` reach, with the one before it on a shortest way. A start has itself."""
     before = {start: start for start in starts}
     order = list(before)
     for vertex in order:
@@ -79,7 +79,7 @@ def search(
 
 
 def trail(before: dict[int, int], vertex: int) -> list[int]:
-    """From a start of `search` to `vertex`."""
+    """Return the way from a start of `search` to `vertex`."""
     vertices = [vertex]
     while before[vertices[-1]] != vertices[-1]:
         vertices.append(before[vertices[-1]])
@@ -87,7 +87,7 @@ def trail(before: dict[int, int], vertex: int) -> list[int]:
 
 
 def dominators(parents: Integers, sources: Integers, targets: Integers) -> Integers:
-    """For each vertex the nearest through which all paths to it lead, or -1 if there is none.
+    """Return for each vertex the nearest through which all paths to it lead, or -1 if there is none.
 
     `parents` is a spanning forest. The other edges may come from outside it, which is -1 too.
     """
@@ -108,7 +108,7 @@ def dominators(parents: Integers, sources: Integers, targets: Integers) -> Integ
 
 
 def _lengauer_tarjan(forward: Adjacency, backward: Adjacency) -> list[int]:
-    """Immediate dominators from vertex 0, which must reach all."""
+    """Return the immediate dominators from vertex 0, which must reach all the others."""
     count = len(forward)
     semi, parent, order = [-1] * count, [0] * count, list[int]()
     stack = [(0, 0)]
@@ -125,18 +125,18 @@ def _lengauer_tarjan(forward: Adjacency, backward: Adjacency) -> list[int]:
         path = [vertex]
         while ancestor[path[-1]] >= 0 and ancestor[ancestor[path[-1]]] >= 0:
             path.append(ancestor[path[-1]])
-        for one in path[-2::-1]:
-            if semi[best[ancestor[one]]] < semi[best[one]]:
-                best[one] = best[ancestor[one]]
-            ancestor[one] = ancestor[ancestor[one]]
+        for step in path[-2::-1]:
+            if semi[best[ancestor[step]]] < semi[best[step]]:
+                best[step] = best[ancestor[step]]
+            ancestor[step] = ancestor[ancestor[step]]
         return best[vertex]
 
     for vertex in order[:0:-1]:
-        semi[vertex] = min(semi[vertex], *(semi[lowest(one)] for one in backward[vertex]))
+        semi[vertex] = min(semi[vertex], *(semi[lowest(predecessor)] for predecessor in backward[vertex]))
         buckets.setdefault(order[semi[vertex]], []).append(vertex)
         ancestor[vertex] = parent[vertex]
-        for one in buckets.pop(parent[vertex], ()):
-            dominator[one] = low if semi[low := lowest(one)] < semi[one] else parent[vertex]
+        for waiting in buckets.pop(parent[vertex], ()):
+            dominator[waiting] = low if semi[low := lowest(waiting)] < semi[waiting] else parent[vertex]
     for vertex in order[1:]:
         if dominator[vertex] != order[semi[vertex]]:
             dominator[vertex] = dominator[dominator[vertex]]
@@ -144,7 +144,7 @@ def _lengauer_tarjan(forward: Adjacency, backward: Adjacency) -> list[int]:
 
 
 def components(edges: Sequence[Sequence[int]]) -> list[int]:
-    """For each vertex, a number that it shares with just those on a ring with it (Tarjan's algorithm)."""
+    """Return for each vertex a number that it shares with just those on a ring with it (Tarjan's algorithm)."""
     order, low, component = [-1] * len(edges), [0] * len(edges), [-1] * len(edges)
     unassigned: list[int] = []
     clock = 0

@@ -23,12 +23,12 @@ CellNames = Callable[[str], str | None]
 
 
 def file_name(cell_names: CellNames, code: CodeType) -> str:
-    """A cell's name, a library file's path within its package, or any other file's whole path."""
+    """Return a cell's name, a library file's path within its package, or any other file's whole path."""
     return cell_names(code.co_filename) or within_library(code.co_filename)
 
 
 def short_name(reader: Reader, obj: Any) -> str:
-    """A function's own name, or the class's of anything else."""
+    """Return a function's own name, or the class's name of anything else."""
     match reader.family(obj):
         case Family.FUNCTION:
             return excerpt(obj.__code__.co_name)
@@ -50,6 +50,7 @@ def entry_noun(reader: Reader, container: object) -> str:
 
 
 def describe(reader: Reader, cell_names: CellNames, obj: Any, size: int = 0) -> Box:
+    """Return a diagram's box for the object. It shows `size` if that is large enough."""
     name, family = short_name(reader, obj), reader.family(obj)
     sized = (spell_bytes(size),) if size >= SHOWN_BYTES else ()
     if family in (Family.TENSOR, Family.ARRAY) and (adapter := reader.kind(obj).adapter):
@@ -78,6 +79,7 @@ def describe(reader: Reader, cell_names: CellNames, obj: Any, size: int = 0) -> 
 
 
 def one_line(box: Box) -> str:
+    """Return a box as one line of text."""
     return f"{box.title}{' ' if box.kind == 'tensor' else ', '}{', '.join(box.details)}" if box.details else box.title
 
 

@@ -27,12 +27,13 @@ _MOST_CHECKED = 200_000
 
 
 def owners(snapshot: Snapshot, node: int) -> list[object]:
-    """The object that has this one, and if that is a dict, the one that has the dict."""
-    above = [snapshot.objects[one] for one in snapshot.lineage(node)[-2:-4:-1]]
+    """Return the object that holds this one and, if that is a dict, the object that holds the dict."""
+    above = [snapshot.objects[ancestor] for ancestor in snapshot.lineage(node)[-2:-4:-1]]
     return above if above and type(above[0]) is dict else above[:1]
 
 
 def limit_by_type(region: Region, growth: Growth) -> Limit | None:
+    """Return the limit that the holders' own type puts on a growth, if there is one."""
     snapshot, holders = region.snapshot, region.members.tolist()
     if growth.manner != "entries":
         return _of_a_full_container(region, holders, growth) or _slots(region, holders, growth)
@@ -53,7 +54,10 @@ def limit_by_type(region: Region, growth: Growth) -> Limit | None:
 
 
 def _is_weak_table(snapshot: Snapshot, node: int) -> bool:
-    """Such as a class's subclasses. It grows only as long as something else keeps what it refers to."""
+    """Return whether the node has only live weak references, as a class's table of subclasses has.
+
+    Such a table grows only as long as something else keeps what it refers to.
+    """
     container = snapshot.objects[node]
     entries = snapshot.reader.entries(container) if snapshot.family(node) in (Family.DICT, Family.SET) else []
     return bool(entries) and all(
@@ -67,7 +71,7 @@ def _is_in_c(cls: type) -> bool:
 
 
 def _most_in_all(snapshot: Snapshot, containers: Iterable[int]) -> int | None:
-    """None if any has no limit."""
+    """Return the sum of the containers' limits, or None if any has no limit."""
     total = 0
     for node in containers:
         if node < 0 or (most := _most_entries(snapshot, node)) is None:
@@ -90,7 +94,10 @@ def _most_entries(snapshot: Snapshot, node: int) -> int | None:
 
 
 def _of_a_full_container(region: Region, holders: list[int], growth: Growth) -> Limit | None:
-    """It still grows while heavier entries take the places of lighter ones. The holders may be those entries."""
+    """Return the limit of a full container, which still grows while heavier entries replace lighter ones.
+
+    The holders may be those entries.
+    """
     snapshot = region.snapshot
     if growth.gained is None or growth.is_recursive or len(holders) > _MOST_CHECKED:
         return None
@@ -102,7 +109,7 @@ def _of_a_full_container(region: Region, holders: list[int], growth: Growth) -> 
 
 
 def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
-    """A container of fixed length whose placeholders are being replaced."""
+    """Return the limit of a container of fixed length whose placeholders are being replaced."""
     snapshot = region.snapshot
     family = snapshot.family(holders[0])
     if growth.is_recursive or len(holders) != 1 or family not in (Family.LIST, Family.ARRAY, Family.DICT):
@@ -120,7 +127,7 @@ def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
 
 
 def entries_stand_alone(region: Region) -> bool:
-    """If each entry leads to the one before it, as hidden states do, dropping the oldest frees nothing."""
+    """Return whether dropping an entry frees it. It does not if each leads to the one before, as hidden states do."""
     entries = np.flatnonzero(np.append(region.is_member, False)[region.parents] & ~region.is_member)
     if len(entries) < _FEWEST_LINKED or len(region.nodes) > _MOST_CHECKED:
         return True

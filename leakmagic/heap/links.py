@@ -50,7 +50,10 @@ Link = tuple[Step, Any]
 
 
 def links(reader: Reader, obj: Any) -> Iterator[Link]:
-    """The best name first. Closure cells are looked through, and so is an instance's dict, which that may create."""
+    """Yield the object's references, the best name first.
+
+    Closure cells are looked through, and so is an instance's dict, which that may create.
+    """
     yield from _parts(reader, obj)
     if reader.family(obj) is not Family.NODE or referents(obj):  # only a custom Function's node has more
         yield from _fields(reader, obj)
@@ -59,14 +62,17 @@ def links(reader: Reader, obj: Any) -> Iterator[Link]:
 
 
 def bare_links(reader: Reader, obj: Any) -> Iterator[Link]:
-    """Steps to follow and not to show. Reading them changes nothing, so later snapshots are as they would have been."""
+    """Yield steps that are to be followed and not shown.
+
+    Reading them changes nothing, so later snapshots are as they would have been.
+    """
     yield from _parts(reader, obj)
     yield from (link for link in _entries(reader, obj) if link[0].via is not Via.MEMBER)
     yield from _unnamed(obj)
 
 
 def follow(reader: Reader, obj: Any, step: Step) -> Any:
-    """Where one of `bare_links` leads now; None if nowhere."""
+    """Return where one of `bare_links` leads now, or None if it leads nowhere."""
     layout = reader.kind(obj).layout
     with suppress(LookupError):
         if step.via is Via.KEY:

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ class Route(NamedTuple):
     is_users: bool = True
 
     def stops(self) -> list[tuple[str, int]]:
-        """The root's name and each reference, with the node that it leads to."""
+        """Return the root's name and each reference, with the node that it leads to."""
         return [(text.removeprefix(" → "), self.nodes[taken]) for text, taken in self.path.segments()]
 
 
@@ -53,7 +53,10 @@ class Entry(NamedTuple):
 
 
 def type_counts(objects: Sequence[object], most: int) -> list[tuple[str, int]]:
-    """objgraph's table. It asks each class for its name, which a metaclass could answer, so those are left out."""
+    """Return objgraph's table of the commonest classes.
+
+    It asks each class for its name, which a metaclass could answer, so classes with a metaclass are left out.
+    """
     return list(objgraph.most_common_types(most, objects, filter=lambda obj: type(type(obj)) is type))
 
 
@@ -76,7 +79,7 @@ class Names:
         return labels.describe(self._reader, self._cell_names, self._objects[node], size)
 
     def describe_object(self, obj: object) -> Box:
-        """With all its data, whoever else shares that. It need not be a node."""
+        """Return a box for any object, node or not. Its size includes all its data, whoever else shares that."""
         size = walk.measure(self._reader.kind(obj).rule, obj)[1]
         if storages := self.sharers(obj):
             storages += np.flatnonzero(np.isin(self.snapshot.nodes["parent"], storages)).tolist()
@@ -84,36 +87,16 @@ class Names:
         return labels.describe(self._reader, self._cell_names, obj, size)
 
     def sharers(self, obj: object) -> list[int]:
-        """The storages through which others can keep a tensor's memory."""
+        """Return the storages through which others can keep a tensor's memory."""
         adapter = self._reader.kind(obj).adapter
         found = (self.snapshot.find(id(storage)) for storage in (adapter.sharers(obj) if adapter else ()))
         return [node for node in found if node is not None]
-
-    def instances(self, span: range) -> tuple[Integers, Integers]:
-        """Those whose classes are in the span too, and these classes. The walk has only the first such edge of each."""
-        nodes = np.arange(span.start, span.stop)
-        classes = self.snapshot.find_all(map(id, map(type, islice(self._objects, span.start, span.stop))))
-        is_inside = (classes >= span.start) & (classes < span.stop)
-        return nodes[is_inside], classes[is_inside]
-
-    def mistaken_for_garbage(self) -> list[int]:
-        """The uncollected nodes that a live object holds."""
-        span, found = self.snapshot.spans[Tier.UNCOLLECTED], list[int]()
-        holders, seen = self.snapshot.unentered, set[int]()
-        while holders:
-            children = {id(child): child for child in referents(*holders) if id(child) not in seen}
-            seen.update(children)
-            nodes = self.snapshot.find_all(children).tolist()
-            found += (node for node in nodes if node in span)
-            # An uncollected node may lead to more that the walk has left out, and no edge goes on from there.
-            holders = [one for one, node in zip(children.values(), nodes, strict=True) if node < 0 or node in span]
-        return found
 
     def entry_noun(self, node: int) -> str:
         return labels.entry_noun(self._reader, self._objects[node])
 
     def classes(self, nodes: Sequence[int]) -> frozenset[str]:
-        """As `module.name`, with their bases."""
+        """Return the nodes' classes and their bases, as `module.name`."""
         bases = (cls for node in nodes for cls in mro(type(self._objects[node])))
         return frozenset(f"{class_module(cls)}.{class_name(cls)}" for cls in bases)
 
@@ -121,7 +104,10 @@ class Names:
         return self._reader.traits(self._objects[node])
 
     def has_opaque(self, nodes: Integers, least: int = 1) -> bool:
-        """Whether some may own memory that we cannot weigh. Of each class with `least` of them, the last is asked."""
+        """Return whether some of the nodes may own memory that we cannot weigh.
+
+        The last instance of each class that has `least` instances is asked.
+        """
         kinds = self.snapshot.nodes["kind"][nodes[::-1]]
         _, lasts, counts = np.unique(kinds, return_index=True, return_counts=True)
         examples = nodes[::-1][lasts[counts >= least]].tolist()
@@ -137,8 +123,8 @@ class Names:
         ]
         return any(Trait.OPAQUE in self.traits(node) for node in examples)
 
-    def hider(self, node: int, among: Integers) -> int | None:
-        """An extension's object whose C struct points to this node, and that does not show that to the collector."""
+    def find_untraversed_c_owner(self, node: int, among: Integers) -> int | None:
+        """Return an extension's object whose C struct points to this node without showing that to the collector."""
         wanted = self._objects[node]
         for other in among[self.snapshot.are(among, Family.OTHER)][:_MOST_STRUCTS].tolist():
             obj = self._objects[other]
@@ -148,7 +134,7 @@ class Names:
         return None
 
     def library(self, node: int) -> str:
-        """The installed one that its class is from, with its version."""
+        """Return the installed library that the node's class is from, with its version."""
         package = package_of(type(self._objects[node]))
         return package and with_version(package)
 
@@ -164,7 +150,7 @@ class Names:
         return adapter.shape(self._objects[node]) if adapter else ()
 
     def spell(self, node: int) -> str:
-        """A tensor's or an array's dtype and shape."""
+        """Return a tensor's or an array's dtype and shape."""
         adapter = self._reader.kind(self._objects[node]).adapter
         return adapter.spell(self._objects[node]) if adapter else ""
 
@@ -176,17 +162,17 @@ class Names:
         return type_counts([self._objects[node] for node in nodes.tolist()], most)
 
     def weak_targets(self, nodes: Integers) -> list[int]:
-        """The addresses that these weak references lead to."""
+        """Return the addresses that these weak references lead to."""
         return [id(weakref.ref.__call__(self._objects[node])) for node in nodes.tolist()]
 
     def code(self, node: int) -> CodeType | None:
-        """Of a function, a method or a frame."""
+        """Return the code of a function, a method or a frame."""
         obj, family = self._objects[node], self.snapshot.family(node)
         function = obj.__func__ if family is Family.METHOD else obj
         return obj.f_code if family is Family.FRAME else function.__code__ if type(function) is FunctionType else None
 
     def is_users(self, node: int) -> bool:
-        """Whether the user wrote its code or its class."""
+        """Return whether the user wrote the node's code or its class."""
         code = self.code(node)
         return not is_library(code.co_filename) if code else is_users_class(type(self._objects[node]))
 
@@ -204,7 +190,10 @@ class Names:
         return name in attributes(self._objects[node])
 
     def handles(self, stops: Sequence[tuple[str, int]]) -> list[Handle]:
-        """A handle must start at a root. For what C code holds, the way from there is put before the stops."""
+        """Return a handle for each stop.
+
+        A handle must start at a root, so the way from C code is put first if need be.
+        """
         lead = list(stops[:1])
         if stops and stops[0][1] in self.snapshot.spans.get(Tier.UNNAMED, ()):
             lead = self.route(stops[0][1]).stops()
@@ -212,7 +201,7 @@ class Names:
         return handles_along(self._reader, objects)[len(lead) - 1 :]
 
     def steps_to(self, node: int, others: Sequence[int]) -> dict[int, Step]:
-        """The best name by which a node refers to each of the others, for those that have one."""
+        """Return the best name by which a node refers to each of the others, for those that have one."""
         wanted, steps = {id(self._objects[other]): other for other in others}, {}
         for step, child in links(self._reader, self._objects[node]):
             if (other := wanted.pop(id(child), None)) is not None:
@@ -222,28 +211,32 @@ class Names:
         return steps
 
     def is_seen_through(self, node: int, step: Step | None) -> bool:
-        """Whether source code names what it holds, and not it."""
+        """Return whether source code names what the node holds and not the node, as with an instance's dict."""
         return step in (OWN_DICT, Step(Via.ATTRIBUTE, "__closure__")) or type(self._objects[node]) is CellType
 
     def steps_along(self, nodes: Sequence[int]) -> Iterator[tuple[Step, int]]:
-        """Each of `nodes` holds the next. An attribute's name is preferred to an entry in an instance's dict."""
+        """Yield the steps along nodes of which each holds the next, with the node that each step reaches.
+
+        An attribute's name is preferred to an entry in an instance's dict.
+        """
         at = 0
         while at < len(nodes) - 1:
             if _NAMED_AT_EACH_END <= at < len(nodes) - 2 * _NAMED_AT_EACH_END:
                 at = len(nodes) - _NAMED_AT_EACH_END
                 yield _SKIPPED, nodes[at]
             ahead = nodes[at + 1 : at + 1 + LONGEST_LINK]
-            passes = [id(type(self._objects[one])) in _TABLES for one in ahead]
+            passes = [id(type(self._objects[later])) in _TABLES for later in ahead]
             is_plain = self._reader.is_container(self._objects[nodes[at]]) and not attributes(self._objects[nodes[at]])
             ahead = ahead[: 1 if is_plain else [*passes, False].index(False) + 1]
             steps = self.steps_to(nodes[at], ahead)
-            named = [n for n, one in enumerate(ahead) if one in steps and steps[one].via in NAMED_VIAS]
+            named = [n for n, later in enumerate(ahead) if later in steps and steps[later].via in NAMED_VIAS]
             jump = max(named, default=0)
             # Another thread may have dropped the reference since the walk.
             yield steps.get(ahead[jump], Step(Via.MEMBER)), ahead[jump]
             at += jump + 1
 
     def route(self, node: int) -> Route:
+        """Return the route by which the walk reached the node."""
         nodes = self.snapshot.lineage(node)
         root = self.snapshot.roots[nodes[0]]
         if root.tier > Tier.FRAME:  # a name that the cell gives to a library's object is the better known
@@ -265,11 +258,11 @@ class Names:
             root.is_namespace and is_users_module(name)
         )
         # A library's function, such as `fit`, may be all that holds the user's own object.
-        is_users |= root.code is not None and any(is_users_class(type(self._objects[one])) for one in nodes[-3:])
+        is_users |= root.code is not None and any(is_users_class(type(self._objects[node])) for node in nodes[-3:])
         return Route(Path(name, tuple(steps)), [nodes[0], *(node for _, node in pairs)], is_users)
 
     def as_written(self, route: Route, path: Path) -> Path:
-        """`train() → local 'history'` is `history` to the code that can change it."""
+        """Return the path as the code that can change it spells it: `history` for `train() → local 'history'`."""
         inner = [at for at, step in enumerate(path.steps) if step.via in (Via.LOCAL, Via.CLOSURE)]
         if inner:
             return Path(path.steps[inner[-1]].key, path.steps[inner[-1] + 1 :])
@@ -277,15 +270,18 @@ class Names:
         return path._replace(root=root.variable) if root and root.code else path
 
     def open_dicts(self, node: int) -> bool:
-        """Give those on its path their `__dict__`, as naming will. True if that changes their signatures."""
-        objects = [self._objects[one] for one in self.snapshot.lineage(node)[-_NAMED_AT_EACH_END:]]
+        """Give the objects on the node's path their `__dict__`, as naming will.
+
+        Return whether that changes signatures.
+        """
+        objects = [self._objects[ancestor] for ancestor in self.snapshot.lineage(node)[-_NAMED_AT_EACH_END:]]
         before = [(obj, list(map(id, referents(obj)))) for obj in objects if self._reader.kind(obj).rule.dict_at]
         for obj, _ in before:
             attributes(obj)
         return any(list(map(id, referents(obj))) != held for obj, held in before)
 
     def bare_steps(self, nodes: Sequence[int]) -> list[Step]:
-        """One for each reference, for `links.follow`."""
+        """Return one step for each reference along the nodes, for `links.follow`."""
         objects = [self._objects[node] for node in nodes]
         found = (
             next((step for step, child in bare_links(self._reader, holder) if child is held), Step(Via.MEMBER))
@@ -294,7 +290,7 @@ class Names:
         return list(found)
 
     def entries(self, container: int, children: Integers) -> Iterator[Entry]:
-        """Its entries that are among `children`, and its last few in any case; the last first."""
+        """Yield the container's entries that are among `children`, and its last few in any case, the last first."""
         obj, family = self._objects[container], self.snapshot.family(container)
         by_address = dict(zip(self.snapshot.addresses[children].tolist(), children.tolist(), strict=True))
         entries = self._reader.entries(obj)[::-1]

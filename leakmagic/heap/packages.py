@@ -12,13 +12,13 @@ _PACKAGE = re.compile(r".*[/\\](?:site|dist)-packages[/\\](\w+)")
 
 
 def package_of_file(filename: str) -> str:
-    """Empty for the user's own files, and for Python's."""
+    """Return the installed package that a file is in, or "" for the user's own files and for Python's."""
     found = _PACKAGE.match(filename)
     return found[1] if found else ""
 
 
 def package_of(obj: object) -> str:
-    """Of a module, a function or a class; of anything else, its class's."""
+    """Return the installed package of a module, a function or a class, or of any other object's class."""
     if type(obj) is FunctionType:
         return package_of_file(obj.__code__.co_filename)
     if type(obj) is BuiltinFunctionType:

@@ -23,7 +23,7 @@ class Path(NamedTuple):
         return Path(self.root, self.steps + steps)
 
     def segments(self) -> list[tuple[str, int]]:
-        """As source would spell it, in pieces, each with the number of steps taken so far."""
+        """Return the path as source would spell it, in pieces, each with the number of steps taken so far."""
         pieces = [(self.root, 0)]
         for taken, step in enumerate(self.steps, 1):
             text = spell_step(step)
@@ -39,7 +39,7 @@ class Path(NamedTuple):
 
 
 def common_path(paths: Sequence[Path]) -> Path:
-    """What these share, with `[*]` where only their entries differ."""
+    """Return what the paths share, with `[*]` where only their entries differ."""
     roots = {path.root for path in paths}
     steps = common_steps(path.steps for path in paths)
     return Path(roots.pop() if len(roots) == 1 else "globals()[*]", tuple(steps))
@@ -80,17 +80,18 @@ def spell_step(step: Step) -> str:
 
 
 def label(step: Step | None) -> str:
-    """For an arrow or a row, where the next object is named anyway."""
+    """Return a step's text for an arrow or a row. It may be empty, since the next object is named there anyway."""
     return "" if step is None or step.via is Via.UNNAMED else spell_step(step).removeprefix(" → ")
 
 
 def excerpt(text: str) -> str:
+    """Return the start of a text, on one line."""
     text = _SPACE.sub(" ", text[: _LONGEST_EXCERPT + 1])
     return text if len(text) <= _LONGEST_EXCERPT else text[: _LONGEST_EXCERPT - 1] + "…"
 
 
 def join_path(pieces: Sequence[str]) -> str:
-    """One line within the limit. The ends say most, so the middle gives way."""
+    """Join the pieces, leaving out the middle of a path that is too long. The ends say most."""
     path = "".join(pieces)
     half = (LONGEST_PATH - 3) // 2
     return path if len(path) <= LONGEST_PATH else f"{path[:half]} … {path[-half:]}"

@@ -12,7 +12,7 @@ _PRUNINGS = 4
 
 
 def origins(count: int, sources: Integers, targets: Integers, starts: Integers) -> Integers:
-    """For each vertex, a start that reaches it; -1 if none does."""
+    """Return for each vertex a start that reaches it, or -1 if none does."""
     parents = np.full(count, -1)
     parents[targets[sources < targets]] = sources[sources < targets]
     return _origins(parents, sources, targets, starts)
@@ -32,7 +32,7 @@ def _origins(parents: Integers, sources: Integers, targets: Integers, starts: An
 
 
 def rings(count: int, sources: Integers, targets: Integers) -> Integers:
-    """For each vertex, a number that it shares with just those on a ring with it; -1 if it is on none."""
+    """Return for each vertex a number that it shares with just those on a ring with it, or -1 if it is on none."""
     edges = Adjacency(count, sources, targets)
     numbers = np.array(components([edges[vertex] for vertex in range(count)]), np.int64)
     is_ring = np.bincount(numbers[sources][numbers[sources] == numbers[targets]], minlength=count) > 0
@@ -40,14 +40,17 @@ def rings(count: int, sources: Integers, targets: Integers) -> Integers:
 
 
 def reachable(parents: Integers, sources: Integers, targets: Integers, starts: list[int]) -> Any:
-    """For each vertex, whether `starts` reach it. `parents` is a forest of some of the edges, which may be repeated."""
+    """Return for each vertex whether `starts` reach it.
+
+    `parents` is a forest of some of the edges, which may be repeated.
+    """
     return _origins(parents, sources, targets, starts) >= 0
 
 
 def reached_by(
     parents: Integers, sources: Integers, targets: Integers, starts: Mapping[int, int]
 ) -> tuple[Integers, list[int]]:
-    """For each vertex the number of its mask, and the masks: the bits of all the `starts` that reach it.
+    """Return each vertex's mask by its number, and the masks: the bits of all the `starts` that reach a vertex.
 
     So a vertex is unreachable once just those are cut. The graph is given as for `reachable`.
     """
@@ -69,7 +72,7 @@ def reached_by(
 
 
 def on_cycles(parents: Integers, sources: Integers, targets: Integers, is_marked: Any) -> tuple[Integers, Integers]:
-    """At least one vertex of every cycle; and the same for the cycles through a marked vertex."""
+    """Return at least one vertex of every cycle, and the same for the cycles through a marked vertex."""
     joints, above, ends, tails, heads = _contracted(parents, sources, targets, [])
     # Most edges only share something, and fall away in a few rounds.
     for _ in range(_PRUNINGS):
@@ -86,10 +89,10 @@ def on_cycles(parents: Integers, sources: Integers, targets: Integers, is_marked
 def _contracted(
     parents: Integers, sources: Integers, targets: Integers, kept: Any
 ) -> tuple[Integers, Integers, Integers, Integers, Integers]:
-    """A vertex with only its parent's edge shares its parent's fate, which leaves few others: the joints.
+    """Reduce a graph to its joints. Any other vertex has only its parent's edge, and shares its parent's fate.
 
-    Gives those; each vertex's nearest, by its position among them; and of the edges into them, the source vertices, the
-    sources' joints and the targets.
+    Returns the joints; each vertex's nearest joint, by its position among them; and, for the edges into joints, the
+    source vertices, the sources' joints and the targets.
     """
     is_other = parents[targets] != sources
     is_joint = parents < 0

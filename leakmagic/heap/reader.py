@@ -119,14 +119,17 @@ def _is_an_extensions(cls: type) -> bool:
 
 
 def _is_a_c_container(cls: type) -> bool:
-    """Such as an XML element. We do not call its `__len__`, which could pass the question on to Python code."""
+    """Return whether the class is a container written in C, such as an XML element.
+
+    We do not call its `__len__`, which could pass the question on to Python code.
+    """
     own = members(cls)
     is_sized = type(own.get("__len__")) is WrapperDescriptorType
     return is_sized and type(own.get("clear")) is MethodDescriptorType and bool(class_flags(cls) & _HAS_GC)
 
 
 def _is_a_c_cache(cls: type) -> bool:
-    """It has the interface of `functools.lru_cache`, and an extension keeps its entries."""
+    """Return whether the class has the interface of `functools.lru_cache`, while an extension keeps its entries."""
     return "cache_clear" in members(cls) and _is_an_extensions(cls)
 
 
@@ -147,7 +150,7 @@ class Reader:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """The collector is paused, so that our allocations trigger no finalizer."""
+        """Return a context in which the collector is paused, so that our allocations trigger no finalizer."""
         self.adapters, enabled = self._adapters(), gc.isenabled()
         try:
             gc.disable()
@@ -170,7 +173,7 @@ class Reader:
         return self.kind(obj).layout.family
 
     def length(self, obj: object) -> int:
-        """Entries for a container, characters for a string; else 0."""
+        """Return the number of a container's entries or of a string's characters, or else 0."""
         length = self.kind(obj).layout.length
         return length(obj) if length else 0
 
@@ -179,7 +182,7 @@ class Reader:
         return layout.family in CONTAINERS or (layout.family is Family.ARRAY and self.length(obj) > 0)
 
     def entries(self, container: Any) -> list[Any]:
-        """A container's items, or a dict's values. Each copy is one C call, so no thread can interfere."""
+        """Return a container's items, or a dict's values. Each copy is one C call, so no thread can interfere."""
         layout = self.kind(container).layout
         if layout.entries:
             return layout.entries(container) or []
@@ -190,7 +193,7 @@ class Reader:
         return referents(container) if layout.family is Family.C_CONTAINER else list(layout.base.__iter__(container))
 
     def entry_at(self, container: Any, index: int) -> Any:
-        """Of a list, a tuple or a deque."""
+        """Return an item of a list, a tuple or a deque."""
         is_plain = type(container) is list or type(container) is tuple
         return item_at(container, index) if is_plain else self.kind(container).layout.base.__getitem__(container, index)
 
@@ -227,7 +230,9 @@ class Reader:
     def _classify(self, cls: type) -> Kind:
         (layout, adapter), flags, module = self._layout(cls), class_flags(cls), class_module(cls)
         name = layout.name or class_name(cls)
-        header = _GC_HEADER * bool(flags & _HAS_GC) + _MANAGED_DICT * bool(flags & HAS_MANAGED_DICT)
+        header = _GC_HEADER if flags & _HAS_GC else 0
+        if flags & HAS_MANAGED_DICT:
+            header += _MANAGED_DICT
         size = class_sizes(cls)[0] + header + layout.extra
         measure = layout.measure or _measurer(cls, layout, size, header)
         hidden = _hidden(layout, self.faults) if layout.parts or layout.entries else None
@@ -271,7 +276,7 @@ class Reader:
 
 
 def _measurer(cls: type, layout: Layout, size: int, header: int) -> Callable[[Any], tuple[int, int]] | None:
-    """For a class whose length or size the walk cannot read by itself."""
+    """Return a function that measures instances, for a class whose length or size the walk cannot read itself."""
     length, unit = layout.length, layout.unit
     if layout.mode not in (Mode.LEAF, Mode.FIELDS, Mode.ITEMS):
         return None

@@ -24,7 +24,7 @@ class Region:
 
     @property
     def members(self) -> Integers:
-        """As nodes of the snapshot."""
+        """The holders themselves, as nodes of the snapshot."""
         return self.nodes[self.is_member]
 
     def position(self, node: int) -> int:
@@ -52,27 +52,27 @@ class Region:
 
     @cached_property
     def incoming(self) -> tuple[Integers, Integers]:
-        """As `Snapshot.edges_into`."""
+        """The edges into the region, as `Snapshot.edges_into` gives them."""
         return self.snapshot.edges_into(self.nodes)
 
     @cached_property
     def inner_edges(self) -> tuple[Integers, Integers]:
-        """Their sources and targets."""
+        """The sources and the targets of the edges within the region."""
         sources = positions(self.nodes, self.incoming[0])
         return sources[sources >= 0], self.incoming[1][sources >= 0]
 
     @cached_property
     def edges(self) -> Adjacency:
-        """All of them, and not only the tree's."""
+        """All the edges within the region, and not only the tree's."""
         return Adjacency(len(self.nodes), *self.inner_edges)
 
     def from_node(self, node: int) -> "Region":
-        """What one of its nodes reaches in it, as a tree from there."""
+        """Return what one node reaches in the region, as a tree from there."""
         before = search(self.edges, [self.position(node)])
         reached = np.array(sorted(before))
         region = Region(self.snapshot, self.nodes[reached])
         region.parents = positions(
-            reached, np.array([before[one] if before[one] != one else -1 for one in reached.tolist()])
+            reached, np.array([before[at] if before[at] != at else -1 for at in reached.tolist()])
         )
         return region
 
@@ -83,7 +83,7 @@ class Region:
         return +by_device
 
     def member_weights(self) -> Integers:
-        """What each holder has that is under no other."""
+        """Return the bytes under each holder that are under no nearer holder."""
         holders = nearest(self.parents, self.is_member)
         return np.bincount(holders[holders >= 0], self.rows["size"][holders >= 0], len(holders))[self.is_member].astype(
             np.int64
@@ -91,13 +91,14 @@ class Region:
 
 
 def tier_region(snapshot: Snapshot, tier: Tier) -> Region:
-    """Without the list in which we hand the walk what is uncollected."""
+    """Return a tier's nodes, without the list in which we hand the walk what is uncollected."""
     span = snapshot.spans[tier]
-    return Region(snapshot, np.arange(span.start + (tier is Tier.UNCOLLECTED), span.stop))
+    start = span.start + 1 if tier is Tier.UNCOLLECTED else span.start
+    return Region(snapshot, np.arange(start, span.stop))
 
 
 def regions(snapshot: Snapshot, holders: Sequence[Sequence[int]]) -> list[Region]:
-    """For each list of anchors, the nodes whose signatures lie under those and under no nearer one."""
+    """Return for each list of anchors the nodes whose signatures lie under those, and under no nearer anchor."""
     if not holders:
         return []
     key = tuple(map(tuple, holders))

@@ -11,16 +11,16 @@ from leakmagic.runtime.interpreter import referents
 
 
 class Trail:
-    """It holds the root's scope or, if that has none, its value."""
+    """A root and the steps from it. It keeps the root's scope alive or, if the root has none, its value."""
 
     def __init__(self, reader: Reader, root: Root, steps: Sequence[Step]) -> None:
-        """`steps` are those of `links.bare_links`."""
+        """Remember the path. `steps` are those of `links.bare_links`."""
         self._reader, self._name, self.steps = reader, root.variable or root.name, steps
         self._is_bound = root.scope is not None
         self._scope = root.scope if self._is_bound else root.value
 
     def objects(self) -> list[Any]:
-        """The root's value, and where each step leads now. From where it leads nowhere, they are None."""
+        """Return the root's value, and where each step leads now. From where the path ends, they are None."""
         objects = [self._scope]
         if self._is_bound:
             objects = (

@@ -14,15 +14,15 @@ from leakmagic.runtime.classes import members, mro
 from leakmagic.runtime.origin import is_library, is_our_code
 
 
-class Function(NamedTuple):
-    """One that the user wrote."""
+class UserFunction(NamedTuple):
+    """A function that the user wrote."""
 
     code: CodeType
     shares_globals: bool
 
 
 class Variables:
-    """The global ones."""
+    """The user's global variables in one snapshot."""
 
     def __init__(self, names: Names) -> None:
         self._names, self._snapshot = names, names.snapshot
@@ -39,7 +39,7 @@ class Variables:
         return self._snapshot.find(id(self._roots[name].value)) if name in self._roots else None
 
     def fresh(self) -> list[str]:
-        """Those that each run assigns before it reads them."""
+        """Return the variables that each run assigns before it reads them."""
         return [name for name, root in self._roots.items() if root.tier is Tier.REBOUND]
 
     def name_of_module(self, module: str) -> str | None:
@@ -47,16 +47,16 @@ class Variables:
         return next((name for name, root in self._roots.items() if wanted and root.value is wanted), None)
 
     def method(self, node: int, name: str) -> CodeType | None:
-        """If it is written in Python."""
+        """Return the code of an object's method, if that is written in Python."""
         found = (members(cls)[name] for cls in mro(type(self._snapshot.objects[node])) if name in members(cls))
         return function.__code__ if type(function := next(found, None)) is FunctionType else None
 
-    def functions(self, namespace: object) -> list[Function]:
-        """The user's. `namespace` has the globals of the code under test."""
+    def functions(self, namespace: object) -> list[UserFunction]:
+        """Return the user's functions. `namespace` has the globals of the code under test."""
         nodes = np.flatnonzero(self._snapshot.are(slice(None), Family.FUNCTION)).tolist()
-        found = {id(one.__code__): one for one in map(self._snapshot.objects.__getitem__, nodes)}
+        found = {id(function.__code__): function for function in map(self._snapshot.objects.__getitem__, nodes)}
         return [
-            Function(code, one.__globals__ is namespace)
-            for one in found.values()
-            if not (is_library((code := one.__code__).co_filename) or is_our_code(code))
+            UserFunction(code, function.__globals__ is namespace)
+            for function in found.values()
+            if not (is_library((code := function.__code__).co_filename) or is_our_code(code))
         ]

@@ -47,7 +47,7 @@ Start = tuple[Any, int, int]
 
 
 def measure(rule: WalkRule, obj: Any) -> tuple[int, int, int]:
-    """Its count, bytes and length."""
+    """Return the object's count, bytes and length."""
     asks = rule.mode >= Mode.LEAF and rule.measure is not None
     length = _LENGTHS[rule.mode](obj) if rule.mode in _LENGTHS else 0
     if rule.mode == Mode.INT:
@@ -86,7 +86,10 @@ class PythonWalker:
         self.end()
 
     def begin(self, classify: Callable[[type], WalkRule], wanted: object, limit: int) -> Sequence[Any]:
-        """Gives the nodes' objects, until `end`. `wanted` is a node however small; more than `limit` is an error."""
+        """Start a walk, and return the nodes' objects, which last until `end`.
+
+        `wanted` becomes a node however small it is. More than `limit` nodes are an error.
+        """
         self.end()
         self._marked.update(map(id, [*vars(self).values(), vars(self), *self._signatures]))  # none is the user's
         self._classify, self._wanted, self._limit = classify, wanted, limit
@@ -99,21 +102,23 @@ class PythonWalker:
         self._rules: dict[int, tuple[WalkRule, type]] = {}
         self._nodes: list[list[int]] = []
         self._edges: tuple[list[int], list[int]] = [], []
-        self._totals: dict[int, dict[int, list[int]]] = {one: defaultdict(lambda: [0, 0, 0]) for one in (TOTALS, KINDS)}
+        self._totals: dict[int, dict[int, list[int]]] = {
+            which: defaultdict(lambda: [0, 0, 0]) for which in (TOTALS, KINDS)
+        }
 
     def add_root(self, group: int, room: int) -> int:
-        """A new signature, which keeps `room` keys apart."""
+        """Return a new signature, which keeps `room` keys apart."""
         self._signatures.append([-1, 0, group, len(self._signatures), room, 0])
         return len(self._signatures) - 1
 
     def mark(self, obj: object, to: bool) -> bool:
-        """Whether it was marked. The walk enters no marked object, unless that is a start."""
+        """Set an object's mark, and return whether it was marked. The walk enters no marked object, except a start."""
         was = id(obj) in self._marked
         (self._marked.add if to else self._marked.discard)(id(obj))
         return was
 
     def unmarked(self, objects: list[Any]) -> list[Any]:
-        """Less the tuples: a thread that is building one fails if another holds it."""
+        """Return the objects that have no mark, but no tuples: a thread that is building one fails if another holds it."""
         return [obj for obj in objects if id(obj) not in self._marked and type(obj) is not tuple]
 
     def spread(self, starts: list[Start], tier: int) -> list[Start]:
@@ -130,7 +135,7 @@ class PythonWalker:
         return deferred
 
     def array(self, which: int) -> tuple[bytearray, int]:
-        """A buffer, and how many of its bytes are used. Drop any view of it before the walk goes on."""
+        """Return a buffer, and how many of its bytes are used. Drop any view of it before the walk goes on."""
         rows: list[Any]
         if which in self._totals:
             totals = self._totals[which]

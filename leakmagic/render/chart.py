@@ -24,7 +24,7 @@ _LETTER, _BAR, _BAR_ROW, _TOTAL, _KEY = 6.7, 300, 20, 96, 115
 
 
 def _round_step(span: float, least: float) -> float:
-    """1, 2 or 5 times a power of ten, giving at most five ticks."""
+    """Return the distance between ticks: 1, 2 or 5 times a power of ten, giving at most five ticks."""
     rough = max(span / 4, least)
     power = 10 ** math.floor(math.log10(rough))
     return float(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough))
@@ -40,10 +40,11 @@ class _Plot:
     def __init__(self, series: Sequence[Series], height: int, least_top: int, noun: str) -> None:
         self._noun = noun
         self.group, self.bottom = series[0].group, _TOP + height
-        self.last = max(2, *(max(one.executions) for one in series))
-        values = [value for one in series for value in one.values]
+        self.last = max(2, *(max(line.executions) for line in series))
+        values = [value for line in series for value in line.values]
         lowest, highest = min(0, *values), max(least_top, *values)
-        highest += lowest == highest
+        if lowest == highest:
+            highest += 1
         self.step = _round_step(highest - lowest, 1 if all(value == int(value) for value in values) else 1e-300)
         self.low, self.high = math.floor(lowest / self.step) * self.step, math.ceil(highest / self.step) * self.step
 
@@ -81,28 +82,27 @@ class _Plot:
 def chart_svg(
     series: Sequence[Series], warmups: int, height: int, title: str, ink: str, least_top: int, noun: str
 ) -> str:
-    """`series` are of one group."""
+    """Return one chart for series that are all of one group."""
     series = series[: len(_STYLES)]
     plot = _Plot(series, height, least_top, noun)
     title = title or _TITLES[plot.group]
     parts = [_heading(title), *plot.axes(warmups)]
-    for index, (one, (colour, dashes)) in enumerate(zip(series, _STYLES, strict=False)):
+    for index, (line, (colour, dashes)) in enumerate(zip(series, _STYLES, strict=False)):
         pen = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes or "none"}"'
-        parts += plot.line(one, colour, pen)
+        parts += plot.line(line, colour, pen)
         x, y = _LEFT + index % 2 * 185, plot.bottom + _AXIS + 6 + index // 2 * _LEGEND_ROW
-        name = one.name if len(one.name) <= _LONGEST_NAME else "…" + one.name[1 - _LONGEST_NAME :]
+        name = line.name if len(line.name) <= _LONGEST_NAME else "…" + line.name[1 - _LONGEST_NAME :]
         parts.append(f'<path d="M{x} {y}h20" {pen}/><text x="{x + 25}" y="{y + 4}">{markup(name)}</text>')
     total = plot.bottom + _AXIS + (len(series) + 1) // 2 * _LEGEND_ROW
     return _svg(parts, WIDTH, total, title, ink)
 
 
 def peak_svg(bars: Sequence[peak.Bar], ink: str) -> str:
-    """A bar for each line, stacked by role."""
+    """Return the peak's picture: a bar for each line, stacked by role."""
     left = round(_LETTER * max(len(bar.label) for bar in bars)) + 14
     width, parts = left + _BAR + _TOTAL, [_heading(peak.TITLE)]
     for row, bar in enumerate(bars):
-        total = spell_bytes(bar.total) + " peak" * bar.is_peak
-        x, y, weight = float(left), _TOP + row * _BAR_ROW, ' font-weight="700"' * bar.is_peak
+        x, y, weight = float(left), _TOP + row * _BAR_ROW, ' font-weight="700"' if bar.is_peak else ""
         if bar.is_peak:
             parts.append(f'<rect y="{y - 2}" width="{width}" height="{_BAR_ROW}" opacity=".1"/>')
         font = 'font-family="ui-monospace, monospace" xml:space="preserve" style="white-space:pre"'
@@ -112,7 +112,7 @@ def peak_svg(bars: Sequence[peak.Bar], ink: str) -> str:
             box = f'x="{x:.1f}" y="{y}" width="{share * _BAR:.1f}" height="{_BAR_ROW - 4}" fill="{colour}"'
             parts.append(f"<rect {box}><title>{name}: {spell_bytes(size)}</title></rect>")
             x += share * _BAR
-        parts.append(f'<text x="{x + 6:.1f}" y="{y + 12}"{weight}>{total}</text>')
+        parts.append(f'<text x="{x + 6:.1f}" y="{y + 12}"{weight}>{bar.caption}</text>')
     y = _TOP + len(bars) * _BAR_ROW + 6
     for index, role in enumerate(peak.drawn_roles(bars)):
         (name, colour), (row, column) = peak.ROLES[role], divmod(index, 3)

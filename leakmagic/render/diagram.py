@@ -45,7 +45,7 @@ _LOOKS = {
 }
 
 
-class View(NamedTuple):
+class DiagramView(NamedTuple):
     """One layout of a diagram."""
 
     dot: str
@@ -68,9 +68,11 @@ def _arrow_look(arrow: Arrow) -> dict[str, str]:
 
 
 def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> str:
-    """Gives the name of the lowest box."""
+    """Draw the graph's first `count` boxes, and return the name of the lowest."""
     for index, box in enumerate(graph.boxes[:count]):
-        classes = f"lm-box-{index}" + " lm-name" * (box.kind == "name")  # for viewer.js
+        classes = f"lm-box-{index}"  # for viewer.js
+        if box.kind == "name":
+            classes += " lm-name"
         canvas.node(f"{prefix}{index}", _box_label(box), **_LOOKS[box.kind][1], **{"class": classes})
     arrows = [arrow for arrow in graph.arrows if max(arrow.source, arrow.target) < count]
     fans, depths = Counter(arrow.source for arrow in arrows), Counter({0: 0})
@@ -82,7 +84,9 @@ def _draw(canvas: graphviz.Digraph, graph: Graph, prefix: str, count: int) -> st
             upper, lower, look = lower, upper, {**look, "dir": "back"}
         # A heavy arrow is kept upright. Those of a wide fan give way, so that each branch stands over its own boxes.
         is_in_fan = fans[arrow.source] >= _WIDE_FAN
-        weight, length = 32 if on_path and not graph.is_ring else 1 if is_in_fan else 8, 1 + is_in_fan
+        weight, length = (1, 2) if is_in_fan else (8, 1)
+        if on_path and not graph.is_ring:
+            weight = 32
         canvas.edge(f"{prefix}{upper}", f"{prefix}{lower}", weight=str(weight), minlen=str(length), **look)
         depths[lower] = max(depths[lower], depths[upper] + length)
     return f"{prefix}{depths.most_common(1)[0][0]}"
@@ -100,7 +104,7 @@ def _caption(finding: Finding, number: str, report: Report | None, shown: int) -
 
 
 def caption_lines(finding: Finding, report: Report | None) -> list[str]:
-    """For a picture that the viewer saves."""
+    """Return the caption for a picture that the viewer saves."""
     blamed = (f"{introduction} {code}" for introduction, code in wording.blamed_lines(finding))
     texts = (finding.summary, wording.finding_amount(finding, report), *blamed, f"Fix: {finding.advice}")
     return [line for text in texts for line in textwrap.wrap(wording.printable(text), 80, subsequent_indent="  ")]
@@ -137,23 +141,23 @@ def _canvas() -> graphviz.Digraph:
     )
 
 
-def views(graph: Graph) -> list[View]:
-    """For a page, which has its own captions: the usual view, that of every box, and one with each fold open."""
+def views(graph: Graph) -> list[DiagramView]:
+    """Return the layouts for a page: the usual one, one with every box, and one with each fold open."""
     usual, every = _shown_boxes(graph), len(graph.boxes)
     closed = [_view(graph, count) for count in dict.fromkeys((usual, every))]
     opened = [(_opened(graph, fold, usual if fold.box < usual else every), fold.box) for fold in graph.folds]
-    return closed + [_view(one, len(one.boxes), box) for one, box in opened]
+    return closed + [_view(unfolded, len(unfolded.boxes), box) for unfolded, box in opened]
 
 
-def _view(graph: Graph, count: int, opens: int | None = None) -> View:
+def _view(graph: Graph, count: int, opens: int | None = None) -> DiagramView:
     canvas = _canvas()
     _draw(canvas, graph, "box", count)
     canvas.attr(label=_legend({box.kind for box in graph.boxes[:count]}))
-    return View(str(canvas.source), _left_out_text(graph, count), opens)
+    return DiagramView(str(canvas.source), _left_out_text(graph, count), opens)
 
 
 def _opened(graph: Graph, fold: Fold, count: int) -> Graph:
-    """The first `count` boxes, and those of the fold."""
+    """Return a graph of the first `count` boxes and those of the fold."""
     cut = len(graph.boxes) - count
 
     def moved(position: int) -> int:
@@ -175,7 +179,7 @@ def inventory_dot(inventory: Inventory, is_titled: bool = True) -> str:
 
 
 def captioned_dot(findings: Sequence[Finding], report: Report | None = None) -> str:
-    """A picture that explains itself. The findings share the boxes."""
+    """Return a picture that explains itself. The findings share the usual number of boxes between them."""
     canvas, kinds = _canvas(), set[str]()
     drawn = findings[:_MOST_FINDINGS]
     title = []

@@ -14,7 +14,7 @@ _WRAP = 56
 
 
 def _text(text: str) -> str:
-    """Graphviz expands \\N and its like even in HTML-like labels, and refuses an empty element."""
+    """Escape text for a label. Graphviz expands its backslash codes even there, and refuses an empty element."""
     return wording.markup(text).replace("\\", "\\\\") or " "
 
 

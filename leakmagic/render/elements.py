@@ -18,17 +18,20 @@ _STARTER = f"leakmagic-{zlib.crc32(_CODE.encode()):08x}"
 
 
 def started(html: str) -> str:
-    """The script makes this interactive whenever it enters a page, even in a widget, which runs no script itself."""
+    """Wrap HTML so that our script makes it interactive whenever it enters a page.
+
+    That works even in a widget, which runs no script itself.
+    """
     return f"<div>{html}<{_STARTER}></{_STARTER}></div>"
 
 
 def scripted(html: str) -> str:
-    """As `started`, with the script."""
+    """Wrap HTML as `started` does, and add the script."""
     return f'{started(html)}<script>(() => {{\n"use strict";\n{_CODE}install("{_STARTER}");\n}})();</script>'
 
 
 def image(svg: str, alternative: str) -> str:
-    """Jupyter strips inline SVG from a notebook that is not trusted, but keeps an image."""
+    """Return the SVG as an image, since Jupyter strips inline SVG from a notebook that is not trusted."""
     return (
         f'<img alt="{markup(alternative)}" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}">'
     )

@@ -17,13 +17,16 @@ _RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 
 
 def with_process(path: StrPath) -> str:
-    """With `{rank}` and `{pid}` filled in. The rank is as the launcher gave it, or 0."""
+    """Return the path with `{rank}` and `{pid}` filled in. The rank is as the launcher gave it, or 0."""
     rank = next((os.environ[name] for name in _RANKS if name in os.environ), "0")
     return os.fspath(path).replace("{rank}", rank).replace("{pid}", str(os.getpid()))
 
 
 def writable_target(path: StrPath) -> Path:
-    """Absolute, so that a cell may change the working folder. Raises ValueError or OSError with the cause."""
+    """Return the path as an absolute one, so that a cell may change the working folder.
+
+    Raises ValueError or OSError, with the cause, if we could not export to it.
+    """
     # Unlike these two, Path's methods raise RuntimeError: for an unknown ~user, and for a loop of links.
     target = Path(os.path.expanduser(path)).absolute()
     real = Path(os.path.realpath(target))
@@ -59,7 +62,7 @@ def _content(subject: Report | Finding | Inventory, suffix: str) -> bytes:
 
 
 def _replace(target: Path, content: bytes) -> None:
-    """An existing file is whole until the new one is."""
+    """Write the file in one step, so that an existing one stays whole until the new one is."""
     draft = target.with_name(f".leakmagic-{uuid.uuid4().hex}")
     try:
         draft.write_bytes(content)

@@ -37,7 +37,7 @@ class DrawingError(RuntimeError):
 
 @lru_cache(maxsize=8)  # a live report is exported again and again
 def draw(dot: str, file_format: str) -> bytes:
-    """`file_format` is svg, png or pdf."""
+    """Return the picture of a graph. `file_format` is svg, png or pdf."""
     path = [entry for entry in (*_FIRST_PATH, *sys.path) if type(entry) is str and entry]
     done = _run([sys.executable, "-c", _PROGRAM, file_format, *path], dot)
     if done.returncode == _NO_PYGRAPHVIZ:  # see setup.py
@@ -52,7 +52,7 @@ def draw(dot: str, file_format: str) -> bytes:
 
 
 def draw_each(dots: Sequence[str]) -> list[str]:
-    """As SVG, in one process."""
+    """Return each graph as SVG. One process draws them all."""
     svgs = draw(_BETWEEN.join(dots), "svg").decode() if dots else ""
     return [f"{svg}</svg>" for svg in svgs.split("</svg>")[:-1]]
 

@@ -19,7 +19,7 @@ _NO_KERNEL = "The kernel that made this report has gone. To use the inspector, r
 
 
 def framed(html: str) -> str:
-    """The last two classes keep MathJax away from dollar signs."""
+    """Wrap HTML in our style's scope. The last two classes keep MathJax away from dollar signs."""
     return f'<div class="lm tex2jax_ignore mathjax_ignore">{html}</div>'
 
 
@@ -57,9 +57,9 @@ def watches_html(report: Report, as_images: bool) -> str:
 
 def inventory_html(inventory: Inventory) -> str:
     rows = "".join(
-        f"<tr><td>{number}. <code>{markup(one.path)}</code></td><td>{markup(one.detail)}</td>"
-        f"<td><code>{'<br>'.join(map(markup, one.release.splitlines()))}</code></td></tr>"
-        for number, one in enumerate(inventory.holdings, 1)
+        f"<tr><td>{number}. <code>{markup(holding.path)}</code></td><td>{markup(holding.detail)}</td>"
+        f"<td><code>{'<br>'.join(map(markup, holding.release.splitlines()))}</code></td></tr>"
+        for number, holding in enumerate(inventory.holdings, 1)
     )
     table = f'<table class="lm-left"><tr><th>Held by</th><th></th><th>To let go</th></tr>{rows}</table>' if rows else ""
     notes = _faint(*inventory.notes)
@@ -79,7 +79,9 @@ def charts_html(
     least_top: int = 0,
     unit: str = "",
 ) -> str:
-    groups = [[one for one in series if one.group == group] for group in dict.fromkeys(one.group for one in series)]
+    groups = [
+        [line for line in series if line.group == group] for group in dict.fromkeys(line.group for line in series)
+    ]
     ink = _GREY if as_images else "inherit"
     charts = [chart_svg(group, warmups, height, title, ink, least_top, run_noun(unit)) for group in groups]
     if as_images:
@@ -91,7 +93,7 @@ def overview_html(report: Report, as_images: bool) -> str:
     if report.peak and not report.findings:  # a flat line would only push the peak down
         return ""
     if report.verdict == "clean":
-        series = [one for one in report._series if one.group == "bytes"]
+        series = [line for line in report._series if line.group == "bytes"]
         return charts_html(
             series, report._warmups, as_images=as_images, height=56, least_top=_CLEAN_CHART_BYTES, unit=report._run_unit
         )
@@ -99,7 +101,7 @@ def overview_html(report: Report, as_images: bool) -> str:
 
 
 def _listing(rows: Iterable[tuple[str, str, str]]) -> str:
-    """Each row has a margin, its code and a class. A long one wraps."""
+    """Return lines of code, in which a long one wraps. Each row has a margin, its code and a class."""
     lines = (
         f'<span class="lm-code-line {style}">{margin}{markup(code.expandtabs(4))}</span>'
         for margin, code, style in rows
@@ -113,9 +115,10 @@ def _source_html(lines: Iterable[tuple[str, str]], in_cell: CellLine | None, sou
         yield _faint(introduction)
         if index == 0 and 0 < blamed <= len(source):
             numbers = range(max(1, blamed - _CONTEXT_LINES), min(len(source), blamed + 2) + 1)
-            rows = (
-                (f"{'▶' if n == blamed else ' '}{n:3}  ", source[n - 1], "lm-blamed" * (n == blamed)) for n in numbers
-            )
+            rows = []
+            for number in numbers:
+                marker, style = ("▶", "lm-blamed") if number == blamed else (" ", "")
+                rows.append((f"{marker}{number:3}  ", source[number - 1], style))
             yield _listing(rows)
         elif code:
             yield f"<pre>{markup(code)}</pre>"
@@ -131,15 +134,15 @@ def _diff_html(finding: Finding, report: Report | None) -> Iterator[str]:
 def _chain_html(finding: Finding) -> str:
     marker = f' <b class="lm-grows">← {"closes the ring" if finding._graph.is_ring else "grows here"}</b>'
     rows = (
-        f'<div><code style="margin-left:{max(0, depth - 1)}ch">{"└ " * bool(depth)}{markup(row.reference)}</code> '
-        f"<span>{markup(row.description)}{marker * row.grows}</span></div>"
+        f'<div><code style="margin-left:{max(0, depth - 1)}ch">{"└ " if depth else ""}{markup(row.reference)}</code> '
+        f"<span>{markup(row.description)}{marker if row.grows else ''}</span></div>"
         for depth, row in enumerate(finding._chain)
     )
     return f'{_faint("held by:")}<div class="lm-chain">{"".join(rows)}</div>'
 
 
 def finding_html(finding: Finding, report: Report | None, as_images: bool) -> str:
-    """All but the diagram."""
+    """Return all of a finding but its diagram."""
     amount = f'<span class="lm-faint lm-amount">{markup(wording.finding_amount(finding, report))}</span>'
     parts = [f'<p><b class="lm-title">{markup(finding.summary)}</b> {amount}</p>']
     parts += _source_html(wording.blamed_lines(finding), finding.cell_line, report._source if report else ())
@@ -162,13 +165,15 @@ def finding_html(finding: Finding, report: Report | None, as_images: bool) -> st
 
 def _parts_html(top: Peak) -> str:
     parts, rest = peak.rows(top)
+    if not parts:
+        return ""
     rows = "".join(
         f'<tr><td>{spell_bytes(part.bytes)}</td><td><span style="color:{peak.ROLES[part.role][1]}">■</span>&nbsp;'
         f"{peak.ROLES[part.role][0]}</td><td><code>{markup(part.path)}</code>"
         f' <span class="lm-faint">{markup(part._detail)}</span></td></tr>'
         for part in parts
     )
-    return f'<p>{markup(peak.alive(top))}</p><table class="lm-left lm-parts">{rows}</table>{_faint(rest)}' * bool(parts)
+    return f'<p>{markup(peak.alive(top))}</p><table class="lm-left lm-parts">{rows}</table>{_faint(rest)}'
 
 
 def _peak_html(report: Report, as_images: bool) -> str:
@@ -177,7 +182,7 @@ def _peak_html(report: Report, as_images: bool) -> str:
     badge = f'<b class="lm-verdict lm-{"leak" if top._error else "bounded"}">{peak.badge(top)}</b>'
     title = f'<span class="lm-headline">{badge} {markup(peak.headline(top, report._run_unit))}</span>'
     lines = "".join(_source_html(peak.lines(top), top.cell_line, report._source))
-    advice = "".join(f'<p class="lm-fix"><b>To lower it:</b> {markup(one)}</p>' for one in top.advice)
+    advice = "".join(f'<p class="lm-fix"><b>To lower it:</b> {markup(text)}</p>' for text in top.advice)
     advice = re.sub("`([^`<]+)`", r"<code>\1</code>", advice)
     chart = peak_svg(bars, _GREY if as_images else "inherit") if (bars := peak.bars(top)) else ""
     chart = image(chart, peak.TITLE) if chart and as_images else chart
@@ -187,8 +192,8 @@ def _peak_html(report: Report, as_images: bool) -> str:
 
 def _types_html(changes: Sequence[TypeChange]) -> str:
     rows = "".join(
-        f"<tr><td>{markup(one.name)}</td><td>{one.count_per_run:+,g}</td><td>{spell_bytes(one.bytes_per_run)}</td></tr>"
-        for one in changes
+        f"<tr><td>{markup(change.name)}</td><td>{change.count_per_run:+,g}</td><td>{spell_bytes(change.bytes_per_run)}</td></tr>"
+        for change in changes
     )
     table = (
         f'<table class="lm-types"><tr><th>Type</th><th>Objects per run</th><th>Bytes per run</th></tr>{rows}</table>'
@@ -204,7 +209,7 @@ def _findings_html(findings: Sequence[Finding], report: Report | None, as_images
 
 
 def _body(report: Report, as_images: bool, offers_choice: bool = True) -> str:
-    """All but the notes. With a choice, the script shows one finding at a time."""
+    """Return all of a report but its notes. With `offers_choice`, the script shows one finding at a time."""
     findings = _findings_html(report.findings, report, as_images)
     if offers_choice and len(report.findings) > 1:
         findings = f'<div class="lm-findings">{findings}</div>'
@@ -214,18 +219,18 @@ def _body(report: Report, as_images: bool, offers_choice: bool = True) -> str:
 
 
 def report_html(report: Report) -> str:
-    """For a notebook's output."""
+    """Return the report for a notebook's output."""
     return STYLESHEET + framed(scripted(_body(report, as_images=True) + notes_html(report)))
 
 
 def panel_html(report: Report) -> str:
-    """For the panel's first widget. The script comes with the copy."""
+    """Return the content of the panel's first widget. The script comes with the copy."""
     warning = f'<p class="lm-notice lm-no-kernel">{_NO_KERNEL}</p>' if report.findings else ""
     return STYLESHEET + started(warning + _body(report, as_images=False))
 
 
 def copy_html(report: Report, panel_class: str) -> str:
-    """What a saved notebook shows. It hides while the panel of that class is there."""
+    """Return the copy that a saved notebook shows. It hides while the panel of that class is there."""
     panel, copy = f".{panel_class}", f".{panel_class}-copy"
     # One page of JupyterLab may show this output in two notebooks, of which only one has the panel.
     in_lab = f".jp-OutputArea-child:has({panel}) ~ :has({copy})"
@@ -235,16 +240,16 @@ def copy_html(report: Report, panel_class: str) -> str:
 
 
 def live_html(report: Report) -> str:
-    """While the job runs. It has no diagrams, which are slow to draw."""
+    """Return the report of a job that is still running. It has no diagrams, which are slow to draw."""
     findings = "".join(
-        f'<div class="lm-finding">{finding_html(one, report, True)}</div>' for one in report.findings[:3]
+        f'<div class="lm-finding">{finding_html(finding, report, True)}</div>' for finding in report.findings[:3]
     )
     overview = overview_html(report, as_images=True)
     return STYLESHEET + framed(headline_html(report) + overview + findings + _peak_html(report, as_images=True))
 
 
 def document(subject: Report | Finding | Inventory) -> str:
-    """One file that fetches nothing."""
+    """Return a whole page that fetches nothing."""
     if isinstance(subject, Report):
         versions = ", ".join(f"{name} {version}" for name, version in subject._versions.items())
         title = wording.verdict_label(subject)

@@ -31,6 +31,11 @@ class Bar(NamedTuple):
     total: int
     is_peak: bool
 
+    @property
+    def caption(self) -> str:
+        """The text at the end of the bar."""
+        return f"{spell_bytes(self.total)} peak" if self.is_peak else spell_bytes(self.total)
+
 
 def badge(peak: Peak) -> str:
     return "OUT OF MEMORY" if peak._error else "PEAK"
@@ -45,7 +50,7 @@ def headline(peak: Peak, unit: str) -> str:
 
 
 def lines(peak: Peak) -> Iterator[tuple[str, str]]:
-    """Each line's introduction and its code."""
+    """Yield the introduction and the code of each line at the peak."""
     if peak.cell_line:
         yield f"at line {peak.cell_line.line}:", peak.cell_line.code
     if deeper := peak.source_line:
@@ -55,7 +60,7 @@ def lines(peak: Peak) -> Iterator[tuple[str, str]]:
 
 
 def alive(peak: Peak) -> str:
-    """All the parts, by role."""
+    """Return a sentence that sums up all the parts by role."""
     totals = Counter[str]()
     for part in peak.parts:
         totals[part.role] += part.bytes
@@ -65,7 +70,7 @@ def alive(peak: Peak) -> str:
 
 
 def rows(peak: Peak) -> tuple[list[PeakPart], str]:
-    """The parts that are worth a row, and a sentence on the rest."""
+    """Return the parts that are worth a row, and a sentence on the rest."""
     least = _LEAST_SHARE * sum(part.bytes for part in peak.parts)
     shown = [part for part in peak.parts[:_MOST_ROWS] if part.bytes >= least]
     rest = peak.parts[len(shown) :]
@@ -93,6 +98,6 @@ def drawn_roles(found: Sequence[Bar]) -> list[str]:
 
 
 def _label(stage: PeakStage) -> str:
-    """A line of a function is set off from the cell's own."""
+    """Return a bar's label. A line of a function is set off from the cell's own."""
     text = f"{stage.line.line:>3} {'' if stage.line.file == THIS_CELL else '↳ '}{stage.line.code}"
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"

@@ -28,8 +28,11 @@ def _bar_row(bar: peak.Bar) -> list[str]:
     # Graphviz would spread a short bar's blocks over the column.
     rest = _LONGEST_BAR + len(peak.ROLES) - sum(width for width, _ in blocks)
     stack = _table([[*(_block(*block) for block in blocks), _block(rest)]])
-    total = spell_bytes(bar.total) + " peak" * bar.is_peak
-    return [_cell(bar.label, bold=bar.is_peak, font=CODE_FONT), f"<TD>{stack}</TD>", _cell(total, bold=bar.is_peak)]
+    return [
+        _cell(bar.label, bold=bar.is_peak, font=CODE_FONT),
+        f"<TD>{stack}</TD>",
+        _cell(bar.caption, bold=bar.is_peak),
+    ]
 
 
 def peak_label(top: Peak, unit: str) -> str:
@@ -41,7 +44,9 @@ def peak_label(top: Peak, unit: str) -> str:
         rows += [" ", *text_rows(peak.TITLE, 11, INK, bold=True), _table(map(_bar_row, bars))]
         rows += [_table([[*keys, _block(1)]])]
     parts, rest = peak.rows(top)
-    listed = [list(map(_cell, (spell_bytes(one.bytes), peak.ROLES[one.role][0], peak.holder(one)))) for one in parts]
+    listed = [
+        list(map(_cell, (spell_bytes(part.bytes), peak.ROLES[part.role][0], peak.holder(part)))) for part in parts
+    ]
     if listed:
         rows += [
             " ",
@@ -50,5 +55,5 @@ def peak_label(top: Peak, unit: str) -> str:
             *text_rows(rest, 10, FAINT_INK),
             " ",
         ]
-    rows += (row for one in top.advice for row in text_rows(f"To lower it: {one}", 11, FIX_INK, wrap=100))
+    rows += (row for advice in top.advice for row in text_rows(f"To lower it: {advice}", 11, FIX_INK, wrap=100))
     return label(rows, "LEFT")

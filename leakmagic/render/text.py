@@ -29,7 +29,8 @@ def inventory_text(inventory: Inventory) -> str:
     blocks = [[inventory.title]]
     for number, holding in enumerate(inventory.holdings, 1):
         release = [f"   to let go:  {statement}" for statement in holding.release.splitlines()]
-        blocks.append([f"{number}. {holding.path}", *[f"   {holding.detail}"] * bool(holding.detail), *release])
+        detail = [f"   {holding.detail}"] if holding.detail else []
+        blocks.append([f"{number}. {holding.path}", *detail, *release])
     return _joined([*blocks, list(inventory.notes)])
 
 
@@ -54,7 +55,7 @@ def _details(finding: Finding, report: Report) -> Iterator[str]:
     if stack := wording.stack_lines(finding):
         yield from ("allocated in:", *(f"  {line}" for line in stack))
     yield f"fix: {finding.advice}"
-    is_first = finding is next((one for one in report.findings if one.fixed_cell), None)  # they share the cell
+    is_first = finding is next((other for other in report.findings if other.fixed_cell), None)  # they share the cell
     if is_first and (changed := diff.changed_lines(finding, report)):
         yield from (f"  {line.sign} {line.code.expandtabs(4)}" for line in changed)
         yield f"  {diff.HOW_TO_APPLY}"
@@ -62,7 +63,7 @@ def _details(finding: Finding, report: Report) -> Iterator[str]:
 
 def peak_lines(top: Peak, unit: str) -> list[str]:
     parts, rest = peak.rows(top)
-    rows = (f"  {spell_bytes(one.bytes):>7}  {peak.ROLES[one.role][0]:15}  {peak.holder(one)}" for one in parts)
+    rows = (f"  {spell_bytes(part.bytes):>7}  {peak.ROLES[part.role][0]:15}  {peak.holder(part)}" for part in parts)
     lines = [f"{introduction}  {code}" for introduction, code in peak.lines(top)]
     lines += filter(None, (peak.alive(top), *rows, rest and f"  {rest}"))
     lines += (*(f"to lower it: {advice}" for advice in top.advice), *top._notes)

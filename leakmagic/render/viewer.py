@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from leakmagic.render import diagram
-from leakmagic.render.diagram import View
+from leakmagic.render.diagram import DiagramView
 from leakmagic.render.elements import image, scripted
 from leakmagic.render.layout import DrawingError, draw_each
 from leakmagic.render.wording import markup
@@ -15,16 +15,16 @@ from leakmagic.report import Finding, Inventory, Report
 
 
 def finding_viewers(findings: Sequence[Finding], report: Report | None, as_images: bool) -> list[str]:
-    diagrams = [(diagram.views(one._graph), diagram.caption_lines(one, report)) for one in findings]
+    diagrams = [(diagram.views(finding._graph), diagram.caption_lines(finding, report)) for finding in findings]
     return _viewers(diagrams, as_images)
 
 
 def inventory_viewer(inventory: Inventory) -> str:
-    view = View(diagram.inventory_dot(inventory, is_titled=False))
+    view = DiagramView(diagram.inventory_dot(inventory, is_titled=False))
     return scripted(_viewers([([view], [inventory.title])], as_images=True)[0])
 
 
-def _viewers(diagrams: Sequence[tuple[list[View], list[str]]], as_images: bool) -> list[str]:
+def _viewers(diagrams: Sequence[tuple[list[DiagramView], list[str]]], as_images: bool) -> list[str]:
     try:
         svgs = map(_bare, draw_each([view.dot for views, _ in diagrams for view in views]))
     except DrawingError as error:
@@ -33,12 +33,12 @@ def _viewers(diagrams: Sequence[tuple[list[View], list[str]]], as_images: bool) 
 
 
 def _bare(svg: str) -> str:
-    """Without Graphviz's names for things, which would show as tooltips, and its ids, which a page would have twice."""
+    """Strip Graphviz's names for things, which would show as tooltips, and its ids, which a page would have twice."""
     svg = re.sub(r"<title>[^<]*</title>|<!--.*?-->", "", svg[svg.index("<svg") :], flags=re.DOTALL)
     return re.sub(r'<g id="[^"]*"', "<g", svg)
 
 
-def _viewer(views: list[View], svgs: list[str], caption: list[str], as_images: bool) -> str:
+def _viewer(views: list[DiagramView], svgs: list[str], caption: list[str], as_images: bool) -> str:
     content = {
         "caption": caption,
         "views": [

@@ -10,17 +10,17 @@ from leakmagic.units import plural, run_noun, spell_by_device
 
 
 def printable(text: str) -> str:
-    """Control characters would act on a terminal, and make XML invalid."""
+    """Escape control characters, which would act on a terminal and make XML invalid."""
     return "".join(ascii(char)[1:-1] if _is_hidden(char) else char for char in text)
 
 
 def _is_hidden(char: str) -> bool:
-    """The two joiners are part of Persian, Indic and emoji spelling."""
+    """Return whether the character must be escaped. The two joiners are part of Persian, Indic and emoji spelling."""
     return unicodedata.category(char) in ("Cc", "Cs", "Cn", "Zl", "Zp", "Cf") and char not in "\u200c\u200d"
 
 
 def markup(text: str) -> str:
-    """For HTML, SVG and Graphviz's HTML-like labels."""
+    """Escape text for HTML, SVG and Graphviz's HTML-like labels."""
     return html.escape(printable(text))
 
 
@@ -44,10 +44,10 @@ def report_amount(report: Report) -> str:
 
 
 def headline(report: Report) -> str:
-    """What follows the verdict."""
+    """Return the text that follows the verdict."""
     size = report.bytes_per_run or 0
     amount = report_amount(report)
-    run, so_far = run_noun(report._run_unit), " so far" * report._is_live
+    run, so_far = run_noun(report._run_unit), " so far" if report._is_live else ""
     runs = f"({plural(report.executions - report._warmups, run)}{so_far} after {plural(report._warmups, 'warm-up')})"
     match report.verdict:
         case "leak":
@@ -84,7 +84,7 @@ def finding_amount(finding: Finding, report: Report | None = None) -> str:
 
 
 def blamed_lines(finding: Finding) -> Iterator[tuple[str, str]]:
-    """Each line's introduction and its code."""
+    """Yield the introduction and the code of each line that is blamed."""
     verb = finding._verb or ("made" if finding.kind in ("native", "cycle") or not finding.path else "stored")
     if finding.cell_line:
         yield f"{verb} by line {finding.cell_line.line}:", finding.cell_line.code
@@ -98,7 +98,7 @@ def blamed_lines(finding: Finding) -> Iterator[tuple[str, str]]:
 
 
 def stack_lines(finding: Finding) -> list[str]:
-    """As a traceback reads, the innermost last."""
+    """Return the native stack as a traceback reads, the innermost call last."""
     width = max((len(frame.function) for frame in finding.native_stack), default=0)
     return [f"{frame.function:{width}}  {frame.library}".rstrip() for frame in reversed(finding.native_stack)]
 
@@ -107,11 +107,14 @@ def ignored_lines(report: Report) -> list[str]:
     return [f"Ignored: {finding.path} ({finding_amount(finding)})." for finding in report._ignored]
 
 
+def _spell_watched(value: float | None) -> str:
+    if value is None:
+        return "?"
+    return f"{value:,.6g}" if isinstance(value, float) else f"{value:,}"
+
+
 def watch_summary(watch: Watch) -> str:
-    values = [
-        "?" if value is None else f"{value:,.6g}" if isinstance(value, float) else f"{value:,}"
-        for value in watch.values
-    ]
+    values = list(map(_spell_watched, watch.values))
     if len(values) > 8:
         values[4:-3] = ["…"]
     problem = f" ({watch.problem})" if watch.problem else ""

@@ -20,7 +20,8 @@ from leakmagic.steps.cell import Cell
 
 SHELL = """
         from IPython.core.interactiveshell import InteractiveShell
-        from leakmagic.heap.handle import Handle, Query
+        from leakmagic.heap.handle import Handle
+        from leakmagic.features.inspector.pages import Query
         from leakmagic import libraries
         from leakmagic.features.inspector.views import Inspector
         shell = InteractiveShell.instance()

@@ -13,8 +13,12 @@ from leakmagic.heap.links import Step
 from leakmagic.heap.names import Names
 from leakmagic.heap.region import Region
 
-_DEEPEST, _MOST_PARTS, _MOST_EXAMPLES = 3, 16, 200
+_DEEPEST, _MOST_PARTS = 3, 16
+"""An entry is searched to this depth, for at most so many parts."""
+_MOST_EXAMPLES = 200
+"""A part's lighter forms are judged on this many of its instances, spread over the runs."""
 _FLOAT_BYTES, _TEXT_BYTES, _STORAGE_BYTES = 32, 112, 176
+"""What the lighter forms take: a float, an error's text, and an empty storage."""
 ITEM, TEXT = "{}.item()", "str({})"
 _PLAIN = (Family.LIST, Family.TUPLE, Family.DICT, Family.OTHER)
 
@@ -28,20 +32,21 @@ class Form(NamedTuple):
 
     @property
     def keeps_type(self) -> bool:
+        """Whether the lighter form is still a tensor or an array."""
         return self.template not in (ITEM, TEXT)
 
 
 class Part(NamedTuple):
-    """An object in an entry."""
+    """An object in an entry, and the lighter forms that it has."""
 
     steps: tuple[Step, ...]
-    """From the entry."""
+    """The references from the entry to the object."""
     forms: tuple[Form, ...]
     """The lightest first."""
 
 
 def lighter_parts(names: Names, region: Region, entry: Branch) -> list[Part]:
-    """One for each signature."""
+    """Return the parts of the entry that have a lighter form, one for each signature."""
     found: dict[int, Part] = {}
     for branch, steps in _parts(names, entry, ()):
         signature = int(names.snapshot.nodes["signature"][branch.node])
@@ -57,14 +62,17 @@ def _is_error(names: Names, branch: Branch) -> bool:
 
 
 def _parts(names: Names, branch: Branch, steps: tuple[Step, ...]) -> Iterator[tuple[Branch, tuple[Step, ...]]]:
+    """Yield the tensors, arrays and exceptions in a branch, each with the steps to it."""
     if branch.family in (Family.TENSOR, Family.ARRAY) or _is_error(names, branch):
         yield branch, steps
     elif branch.family in _PLAIN and len(steps) < _DEEPEST:
         for child in branch.children[:_MOST_PARTS]:
-            yield from _parts(names, child, (*steps, child.step)) if child.step else ()
+            if child.step:
+                yield from _parts(names, child, (*steps, child.step))
 
 
 def _forms(names: Names, region: Region, branch: Branch, signature: int) -> Iterator[Form]:
+    """Yield the forms that suit all the objects of this signature, the lightest first."""
     if _is_error(names, branch):
         yield Form(TEXT, Replacement(signature, _TEXT_BYTES))
         return
@@ -79,9 +87,9 @@ def _forms(names: Names, region: Region, branch: Branch, signature: int) -> Iter
         if 0 < elements * PINNING < region.weights[is_alike].mean() - own:
             yield Form("{}.copy()", Replacement(signature, own + elements))
         return
-    if all(Trait.SCALAR in one for one in traits):
+    if all(Trait.SCALAR in found for found in traits):
         yield Form(ITEM, Replacement(signature, _FLOAT_BYTES))
-    detached = "{}.detach()" if any(Trait.NEEDS_GRAD in one for one in traits) else "{}"
+    detached = "{}.detach()" if any(Trait.NEEDS_GRAD in found for found in traits) else "{}"
     # Many views may share one storage, and then pin little each.
     data = region.weights[region.are(Family.STORAGE) & np.append(is_alike, False)[region.parents]].sum() / len(alike)
     if 0 < elements * PINNING < data - _STORAGE_BYTES:

@@ -25,7 +25,7 @@ from leakmagic.features.fixes.stores import (
     store_in_line,
     written_as,
 )
-from leakmagic.features.fixes.syntax import Edit, Place, Source
+from leakmagic.features.fixes.syntax import AccessPath, CellSyntax, Edit
 from leakmagic.features.fixes.thresholds import FIX_FREES, FIX_LEAVES
 from leakmagic.features.fixes.whatif import Replacement, WhatIf
 from leakmagic.heap.links import Step, Via
@@ -37,50 +37,61 @@ from leakmagic.steps.target import Target
 
 
 class FixPlanner:
-    """For the findings of one snapshot."""
+    """Plans the fixes for the findings of one snapshot."""
 
     def __init__(self, names: Names, target: Target, gains: Any) -> None:
-        """`gains` are by signature, as `History.gains` gives them."""
+        """Prepare to plan. `gains` are by signature, as `History.gains` gives them."""
         self.names, self.target, self.gains, self.variables = names, target, gains, Variables(names)
 
     @cached_property
-    def source(self) -> Source | None:
+    def source(self) -> CellSyntax | None:
+        """The cell's syntax, or None if the code under test is no cell that we can parse."""
         with suppress(SyntaxError):  # only the shell's own transformers may have made it valid
-            return Source(self.target.python, self.target.lines) if self.target.python else None
+            return CellSyntax(self.target.python, self.target.lines) if self.target.python else None
         return None
 
     @cached_property
     def flow(self) -> Flow:
         assert self.source
         functions = self.variables.functions(self.target.namespaces[0])
-        return Flow(self.source, [one for one in functions if one.code.co_filename != self.target.filename])
+        return Flow(
+            self.source, [function for function in functions if function.code.co_filename != self.target.filename]
+        )
 
     def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> WeighedRemedy:
-        """`size` is the finding's growth per run."""
+        """Return the weighed advice for one cause, which grows by `size` bytes per run."""
         return _Planning(self, cause, facts, advice, site, size).plan()
 
 
 class _Planning:
-    """Of one finding."""
+    """The planning of one finding's fixes."""
 
     def __init__(
         self, planner: FixPlanner, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int
     ) -> None:
         self._planner, self._cause, self._facts, self._advice, self._site = planner, cause, facts, advice, site
-        self._named = [one for one in (cause, *cause.joined) if one.holder and one.region] * bool(cause.holder)
-        seen = sum(one.growth.bytes_per_run for one in self._named or [cause])
+        members = (cause, *cause.joined) if cause.holder else ()
+        self._named = [member for member in members if member.holder and member.region]
+        """The causes in this finding that have a holder."""
+        seen = sum(member.growth.bytes_per_run for member in self._named or [cause])
         self._seen = min(1.0, seen / size) if size else 1.0
         """The share of the finding that is in those regions."""
         self._deeper = deeper_spot(site)
 
     @cached_property
     def _what_if(self) -> WhatIf:
-        names, regions = self._planner.names, {one: one.region for one in self._named if one.region}
+        names, regions = self._planner.names, {member: member.region for member in self._named if member.region}
         region, *others = regions.values()
         if others:
-            anchors = [anchor for one in regions for anchor in one.growth.anchors]
-            region = Region(names.snapshot, np.unique(np.concatenate([one.nodes for one in regions.values()])), anchors)
-        own = [it.members for one, it in regions.items() if one is self._cause or are_siblings(self._cause, one)]
+            anchors = [anchor for member in regions for anchor in member.growth.anchors]
+            region = Region(
+                names.snapshot, np.unique(np.concatenate([region.nodes for region in regions.values()])), anchors
+            )
+        own = [
+            part.members
+            for member, part in regions.items()
+            if member is self._cause or are_siblings(self._cause, member)
+        ]
         # What is closed or removed leaves the libraries' tables by itself, and a thread that ends drops its locals.
         closes = self._advice.rule.kind in ("resource", "notebook") or self._advice.rule.release is not None
 
@@ -95,7 +106,7 @@ class _Planning:
         return WhatIf(names, region, np.concatenate(own), self._planner.gains, is_excused)
 
     def _whole(self) -> Fix:
-        """The rule's own fix, by which the holder lets go of all."""
+        """Return the rule's own fix, by which the holder lets go of everything."""
         text, frees, share = self._advice.text, self._advice.rule.frees, self._facts.share
         if frees != "what is cut":
             return Fix(text, 1.0 if frees == "all" else None)
@@ -104,6 +115,7 @@ class _Planning:
         return Fix(text) if share is None else Fix(text, share * self._seen, share * (1 - self._seen), keepers)
 
     def _partial(self, text: str, replacements: Sequence[Replacement]) -> Fix:
+        """Return a fix by which lighter objects take the place of some that are kept."""
         share, nodes = self._what_if.replaced(replacements)
         return Fix(text, share * self._seen, (1 - self._seen) * nodes, self._what_if.keepers)
 
@@ -139,29 +151,27 @@ class _Planning:
             return lighter_parts(self._planner.names, region, facts.kept)
         return []
 
-    # In words:
+    # The fix in words
 
     @cached_property
-    def _place(self) -> Place:
-        """The holder's."""
-        keys = (
-            str(step.key) if step.via is Via.ATTRIBUTE else repr(step.key) if type(step.key) is str else None
-            for step in self._facts.name.steps
-        )
-        return (self._facts.name.root, *keys)
+    def _holder_path(self) -> AccessPath:
+        """The holder, as the cell's code would spell it."""
+        return (self._facts.name.root, *map(_as_key, self._facts.name.steps))
 
     def _is_in_cell(self, spot: Spot | None) -> bool:
         return spot is not None and spot.code.co_filename == self._planner.target.filename
 
     @cached_property
     def _store(self) -> Store | None:
+        """The statement that stores, or None if it is not one that we recognise."""
         spot, source = self._deeper or (self._site.top if self._site else None), self._planner.source
         if spot and source and self._is_in_cell(spot):
-            return store_among(source.on_line(spot.line), self._place)
+            return store_among(source.on_line(spot.line), self._holder_path)
         line = source_line(self._planner.target, spot)
-        return store_in_line(line.code, self._place) if line else None
+        return store_in_line(line.code, self._holder_path) if line else None
 
     def _spell(self, parts: Sequence[Part], forms: Sequence[Form]) -> str:
+        """Return the advice to store these forms of these parts."""
         store, name, pairs = self._store, self._facts.name.spell(), list(zip(parts, forms, strict=True))
         if not self._facts.has_entry:
             return _spell_chain(self._facts, store, forms[0])
@@ -176,14 +186,14 @@ class _Planning:
         )
         return f"apply {', and '.join(ways)}"
 
-    # As edits:
+    # The fix as edits
 
     def _stored(self, parts: Sequence[Part]) -> tuple[list[Edit], list[Form]]:
-        """The edits of the store, and the forms that they give the parts."""
+        """Return the edits that make the store keep lighter forms, and those forms."""
         planner, store, site = self._planner, self._store, self._site
         if not (planner.source and store and site and self._cause.blamed.is_sole and self._is_in_cell(site.top)):
             return [], []
-        editor = StoreEditor(planner.source, planner.flow, self._place)
+        editor = StoreEditor(planner.source, planner.flow, self._holder_path)
         with suppress(LookupError):
             if self._deeper is None or self._is_in_cell(self._deeper):
                 if self._facts.below:
@@ -194,18 +204,19 @@ class _Planning:
             assert site.top
             calls, forms = planner.source.on_line(site.top.line), [part.forms[-1] for part in parts]
             is_direct = len(calls) == 1 and site.calls[0] == self._deeper and not self._facts.below
-            if is_direct and all(one.replacement.keeps_data for one in forms):
+            if is_direct and all(form.replacement.keeps_data for form in forms):
                 edits = editor.arguments(calls[0], store, self._deeper.code, planner.names, planner.variables)
-                return edits, forms * bool(edits)
+                return edits, forms if edits else []
         return [], []
 
     def _released(self) -> list[Edit]:
+        """Return the edits that give back what the blamed statement takes."""
         planner, release, top = self._planner, self._advice.rule.release, self._site.top if self._site else None
         if not (release and planner.source and top and self._is_in_cell(top) and self._cause.blamed.is_sole):
             return []
         statements, names = planner.source.on_line(top.line), planner.names
-        regions = [one.region for one in self._named if one.region]
-        examples = (it.nodes[np.unique(it.rows["kind"], return_index=True)[1]].tolist() for it in regions)
+        regions = [member.region for member in self._named if member.region]
+        examples = (region.nodes[np.unique(region.rows["kind"], return_index=True)[1]].tolist() for region in regions)
         classes = names.classes([node for nodes in examples for node in nodes])
         found: list[list[Edit]] = []
         for statement in statements:
@@ -215,7 +226,15 @@ class _Planning:
         return found[0] if len(found) == 1 else []
 
 
+def _as_key(step: Step) -> str | None:
+    """Return the step as a part of an `AccessPath`."""
+    if step.via is Via.ATTRIBUTE:
+        return str(step.key)
+    return repr(step.key) if type(step.key) is str else None
+
+
 def _spell_chain(facts: Facts, store: Store | None, form: Form) -> str:
+    """Return the advice for a holder that is itself a tensor with a growing graph."""
     name = facts.name.spell()
     if facts.below:
         how = f", with {name} = {DETACH_EACH.format(name)}" if facts.is_in_tuple else ""

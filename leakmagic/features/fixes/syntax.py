@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-Place = tuple[str | None, ...]
+AccessPath = tuple[str | None, ...]
 """A variable and the attributes and keys that follow it. None is a key that is not constant."""
-_ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
+"""Expressions that need no brackets before an attribute or an operator."""
 _COMPOUND = (ast.stmt, ast.excepthandler, ast.match_case)
 
 
@@ -19,11 +20,14 @@ class Edit(NamedTuple):
     text: str
 
 
-class Source:
-    """Python source, and the lines that were typed for it. They differ where there is a magic, or a common indent."""
+class CellSyntax:
+    """A cell's tree, and the lines that were typed for it.
+
+    The typed lines differ from the Python source where there is a magic, or a common indent.
+    """
 
     def __init__(self, python: str, typed: Sequence[str] = ()) -> None:
-        """Raises SyntaxError."""
+        """Parse the source. Raises SyntaxError."""
         self._python = python.split("\n")
         self._typed, self.tree = typed or self._python, ast.parse(python)
         self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
@@ -41,17 +45,21 @@ class Source:
             yield (node := self._parents[node])
 
     def block(self, statement: ast.AST) -> list[ast.stmt]:
-        """The statements among which it stands."""
+        """Return the list of statements in which this one stands."""
         lists = (value for _, value in ast.iter_fields(self._parents[statement]) if isinstance(value, list))
-        return next(one for one in lists if statement in one)
+        return next(block for block in lists if statement in block)
 
     def on_line(self, line: int) -> list[ast.stmt]:
-        """The simple statements that it is part of."""
-        simple = (one for one in self.statements if not hasattr(one, "body") and not isinstance(one, ast.Match))
-        return [one for one in simple if one.lineno <= line <= (one.end_lineno or 0)]
+        """Return the simple statements that the line is part of."""
+        simple = (
+            statement
+            for statement in self.statements
+            if not hasattr(statement, "body") and not isinstance(statement, ast.Match)
+        )
+        return [statement for statement in simple if statement.lineno <= line <= (statement.end_lineno or 0)]
 
     def _position(self, line: int, offset: int) -> tuple[int, int]:
-        """Raises LookupError in a line that IPython has rewritten."""
+        """Return a position in the typed text. Raises LookupError in a line that IPython has rewritten."""
         python, typed = self._python[line - 1], self._typed[line - 1]
         if not typed.endswith(python) or typed.removesuffix(python).strip():
             raise LookupError
@@ -70,10 +78,11 @@ class Source:
         return Edit(*self.span(node), text)
 
     def wrap(self, node: ast.expr, template: str) -> Edit:
+        """Return an edit that puts the expression into a template such as `{}.item()`."""
         return self.replace(node, filled(template, node, self.text(node)))
 
     def _indent(self, statement: ast.stmt) -> str:
-        """Raises LookupError for a block that is on its header's line."""
+        """Return the indent of the statement's block. Raises LookupError for a block that is on its header's line."""
         first = self.block(statement)[0]
         typed = self._typed[first.lineno - 1]
         if self._python[first.lineno - 1].encode()[: first.col_offset].strip():
@@ -81,14 +90,15 @@ class Source:
         return typed[: len(typed) - len(typed.lstrip())]
 
     def add_after(self, statement: ast.stmt, lines: Iterable[str]) -> Edit:
-        """Below the line on which it ends, so that a comment stays with it."""
+        """Return an edit that adds lines below the statement's last line, so that its comment stays with it."""
         indent, last = self._indent(statement), statement.end_lineno or 0
-        if any(one.lineno == last < (one.end_lineno or 0) for one in self.block(statement)):
+        if any(sibling.lineno == last < (sibling.end_lineno or 0) for sibling in self.block(statement)):
             raise LookupError
         end = last, len(self._typed[last - 1])
         return Edit(end, end, "".join(f"\n{indent}{line}" for line in lines))
 
     def add_before(self, statement: ast.stmt, lines: Iterable[str]) -> Edit:
+        """Return an edit that adds lines above the statement. Raises LookupError unless that begins its line."""
         indent, start = self._indent(statement), (statement.lineno, 0)
         if self._python[statement.lineno - 1].encode()[: statement.col_offset].strip():
             raise LookupError
@@ -96,12 +106,13 @@ class Source:
 
 
 def filled(template: str, node: ast.expr, text: str) -> str:
-    """`text` is the node's source."""
-    return template.replace("{}", f"({text})" if template.startswith("{}") and not isinstance(node, _ATOMS) else text)
+    """Return the template with the node's source, `text`, filled in."""
+    needs_brackets = template.startswith("{}") and not isinstance(node, ATOMS)
+    return template.replace("{}", f"({text})" if needs_brackets else text)
 
 
 def edited(typed: Sequence[str], edits: Iterable[Edit]) -> str | None:
-    """All but the first line, which is the magic's. None if two edits overlap."""
+    """Return the edited cell without its first line, which is the magic's. Return None if two edits overlap."""
     ordered, lines = sorted(dict.fromkeys(edits), key=lambda edit: edit[:2]), list(typed)
     if any(earlier.end > later.start for earlier, later in pairwise(ordered)):
         return None
@@ -111,15 +122,15 @@ def edited(typed: Sequence[str], edits: Iterable[Edit]) -> str | None:
 
 
 def own_nodes(statement: ast.AST) -> Iterator[ast.AST]:
-    """Its expressions, without those of the statements in it."""
+    """Yield the statement and its expressions, without the statements that are nested in it."""
     pending = [statement]
     while pending:
         yield (node := pending.pop())
         pending += (child for child in ast.iter_child_nodes(node) if not isinstance(child, _COMPOUND))
 
 
-def place_of(node: ast.AST) -> Place:
-    """Empty if it does not start at a variable."""
+def access_path(node: ast.AST) -> AccessPath:
+    """Return the path that an expression spells, or () if it does not start at a variable."""
     steps: list[str | None] = []
     while isinstance(node, ast.Attribute | ast.Subscript):
         if isinstance(node, ast.Attribute):
@@ -131,15 +142,15 @@ def place_of(node: ast.AST) -> Place:
     return (node.id, *steps[::-1]) if isinstance(node, ast.Name) else ()
 
 
-def overlap(first: Place, second: Place) -> bool:
-    """Whether one may be the other, or be in it."""
+def overlap(first: AccessPath, second: AccessPath) -> bool:
+    """Return whether one path may lead to the other's object, or into it."""
     pairs = zip(first, second, strict=False)
-    return bool(first and second) and all(one == other or None in (one, other) for one, other in pairs)
+    return bool(first and second) and all(step == other or None in (step, other) for step, other in pairs)
 
 
 def callee(call: ast.AST) -> str:
-    """The last name of what it calls."""
+    """Return the last name of what a call calls, or "" for any other node."""
     function = call.func if isinstance(call, ast.Call) else None
-    return (
-        function.attr if isinstance(function, ast.Attribute) else function.id if isinstance(function, ast.Name) else ""
-    )
+    if isinstance(function, ast.Attribute):
+        return function.attr
+    return function.id if isinstance(function, ast.Name) else ""

@@ -17,7 +17,8 @@ from leakmagic.heap.region import Region
 from leakmagic.heap.roots import Tier
 
 _MOST_KEEPERS = 4
-# What these hold, they hold of the last run only, or not for the user.
+"""The advice names at most this many other holders."""
+# These tiers hold only the last run's objects, or hold nothing on the user's behalf.
 _PASSING = (Tier.REBOUND, Tier.SHOWN, Tier.PLUMBING, Tier.OURS, Tier.GARBAGE, Tier.UNCOLLECTED)
 
 
@@ -26,22 +27,22 @@ class Replacement(NamedTuple):
 
     signature: int
     size: float
-    """Of each new object."""
+    """The bytes of each new object."""
     keeps_data: bool = False
-    """It shares the old one's storage."""
+    """Whether the new object shares the old one's storage."""
 
 
 class WhatIf:
-    """Of the region of one finding.
+    """Works out what a fix would free in the region of one finding.
 
-    A node counts as far as its signature has grown, so what was there all along, such as a weight that a graph
-    refers to, changes no figure.
+    A node counts as far as its signature has grown, so what was there all along, such as a weight that a graph refers
+    to, changes no figure.
     """
 
     def __init__(
         self, names: Names, region: Region, holders: Integers, gains: Any, is_excused: Callable[[int], bool]
     ) -> None:
-        """`holders` are the nodes that a fix acts on. `is_excused` says if another node lets go when they do."""
+        """Prepare for fixes that act on the nodes in `holders`. `is_excused` says if another node lets go with them."""
         snapshot = names.snapshot
         self._names, self._region, self._gains = names, region, gains
         self._holders = positions(region.nodes, holders)
@@ -62,20 +63,26 @@ class WhatIf:
         self._all = self._by_signature(self._reach() < 0)
 
     def _by_signature(self, is_counted: Any) -> Any:
-        return np.bincount(self._groups, self._region.rows["size"] * is_counted, len(self._signatures))
+        """Return the bytes of the counted nodes, summed by signature."""
+        return np.bincount(self._groups, np.where(is_counted, self._region.rows["size"], 0), len(self._signatures))
 
     def _reach(self, starts: Sequence[Integers] = (), is_cut: Any = None) -> Integers:
+        """Return for each node a start that reaches it, or -1 if it is freed. All outside references are starts."""
         kept = slice(None) if is_cut is None else ~is_cut
         every_start = np.concatenate([self._outer[1], *starts])
         return origins(len(self._region.nodes), self._sources[kept], self._targets[kept], every_start)
 
     def _share(self, freed: Any, most: Any) -> float:
-        """Both by signature. If `most` can go, and that is all that was gained, the rest was there before."""
+        """Return the share of the growth that `freed` is.
+
+        Both arguments are bytes by signature. `most` is all that could be freed: where that is more than was gained,
+        the rest was there before.
+        """
         parts = self._gained * freed / np.maximum(np.maximum(most, self._gained), 1)
         return float(np.clip(parts.sum() / max(1, self._gained.sum()), 0, 1))
 
     def _take_out_keepers(self, is_excused: Callable[[int], bool]) -> list[Keeper]:
-        """The others that hold a good part of the growth. From here on we suppose that they let go."""
+        """Return the other holders of a good part of the growth, and suppose from here on that they let go."""
         snapshot, keepers = self._names.snapshot, list[Keeper]()
         for _ in range(4 * _MOST_KEEPERS):
             found = self._reach()
@@ -100,7 +107,7 @@ class WhatIf:
         return list(dict.fromkeys(keepers))
 
     def _holder_on(self, way: Sequence[int]) -> int:
-        """The first tensor on it, or the last node whose signature has no more objects than it had."""
+        """Return the node to name on a way: its first tensor, or the last whose signature has not multiplied."""
         snapshot, region = self._names.snapshot, self._region
         at = region.position(way[-1])
         if region.is_member[at] and region.rows["parent"][at] == way[-2]:
@@ -111,11 +118,11 @@ class WhatIf:
         return way[-2]
 
     def emptied(self) -> float:
-        """The share that goes if the holders let go of all."""
+        """Return the share that is freed if the holders let go of everything."""
         return self._share(self._all, self._all)
 
     def _alike(self, signature: int) -> list[int]:
-        """Those that lie below any of the holders as this one lies below its own."""
+        """Return the signatures that lie below any of the holders as this one lies below its own."""
         table, found = self._names.snapshot.totals.table, np.unique(self._region.rows["signature"][self._holders])
         rows, steps = table[self._signatures], []
         while signature not in found and signature >= 0:
@@ -127,19 +134,25 @@ class WhatIf:
         return list(found.tolist())
 
     def replaced(self, replacements: Sequence[Replacement]) -> tuple[float, float]:
-        """The share that goes, and the share of the autograd nodes that do."""
+        """Return the share of the growth that the replacements free, and the share of the autograd nodes."""
         region, signatures = self._region, self._region.rows["signature"]
-        replacements = [one._replace(signature=other) for one in replacements for other in self._alike(one.signature)]
-        is_old = np.isin(signatures, [one.signature for one in replacements])
-        shares_data = np.isin(signatures, [one.signature for one in replacements if one.keeps_data])
+        replacements = [
+            replacement._replace(signature=other)
+            for replacement in replacements
+            for other in self._alike(replacement.signature)
+        ]
+        is_old = np.isin(signatures, [replacement.signature for replacement in replacements])
+        shares_data = np.isin(
+            signatures, [replacement.signature for replacement in replacements if replacement.keeps_data]
+        )
         data = self._targets[shares_data[self._sources] & region.are(Family.STORAGE)[self._targets]]
         # A graph may hold such a tensor too, and that is not ours to replace.
         is_cut = is_old[self._targets] & ~region.are(Family.NODE, Family.TENSOR)[self._sources]
         is_freed = self._reach([self._holders[~is_old[self._holders]], data], is_cut) < 0
         freed = self._by_signature(is_freed)
         counts = np.bincount(self._groups)
-        for one in replacements:
-            at = self._signatures.searchsorted(one.signature)
-            freed[at] -= one.size * counts[at]
+        for replacement in replacements:
+            at = self._signatures.searchsorted(replacement.signature)
+            freed[at] -= replacement.size * counts[at]
         nodes = is_freed[region.are(Family.NODE)]
         return self._share(freed, self._all), float(nodes.mean()) if len(nodes) else 0.0

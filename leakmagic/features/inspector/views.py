@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 import objgraph
 
-from leakmagic.features.inspector.places import Place, locate, place_of, references, spelled
+from leakmagic.features.inspector.locating import Located, locate, located_at, references, spelled
+from leakmagic.features.inspector.pages import PAGE, Neighbour, Order, Page, Query, View
 from leakmagic.heap import walk
 from leakmagic.heap.graph import Integers, nearest, positions, totals_below
-from leakmagic.heap.handle import PAGE, Handle, Neighbour, Order, Page, Query, View
+from leakmagic.heap.handle import Handle
 from leakmagic.heap.kinds import Adapter, Family, Mode
 from leakmagic.heap.labels import CellNames, one_line, short_name
 from leakmagic.heap.links import NAMED_VIAS, OWN_DICT, Step, Via
@@ -33,7 +34,7 @@ _FIRST_PAGES = Query()
 
 
 class Inspector:
-    """Each look takes a snapshot, so nothing is kept alive in between."""
+    """Looks at the live heap. Each look takes a new snapshot, so nothing is kept alive in between."""
 
     def __init__(
         self,
@@ -45,6 +46,7 @@ class Inspector:
         self._cell_names, self._namespace, self._adapters, self._room = cell_names, namespace, adapters, room
 
     def look(self, handle: Handle, query: Query = _FIRST_PAGES) -> View:
+        """Return the view around a handle's object."""
         gc.collect()  # objgraph would, while we read
         try:
             return Heap(Reader(self._adapters, Faults())).look(
@@ -70,11 +72,14 @@ def _view(names: Names, handle: Handle, query: Query) -> View:
         return _missing(names, handle, successor)
     entries = list(_entries(names, place.obj))
     retained = _Retained(snapshot, [*(child for _, child in entries), place.obj])
-    notes = [f"It is no longer at {handle.name}."] * (has_moved and handle.name != place.handle.name)
+    notes = []
+    if has_moved and handle.name != place.handle.name:
+        notes.append(f"It is no longer at {handle.name}.")
     if (node := snapshot.find(id(place.obj))) is not None:
         nodes = retained.under(node)
         types = ", ".join(f"{count:,} {name}" for name, count in names.type_counts(nodes, _MOST_TYPES))
-        notes.append(f"It alone keeps {spell_bytes(retained.sizes[-1])} alive{': ' * bool(types)}{types}.")
+        keeps = f"It alone keeps {spell_bytes(retained.sizes[-1])} alive"
+        notes.append(f"{keeps}: {types}." if types else f"{keeps}.")
     return View(
         place.handle.name,
         _describe(names, place.obj),
@@ -84,22 +89,24 @@ def _view(names: Names, handle: Handle, query: Query) -> View:
     )
 
 
-def _missing(names: Names, handle: Handle, successor: Place | None) -> View:
+def _missing(names: Names, handle: Handle, successor: Located | None) -> View:
+    """Return the view for an object that is no longer where its handle leads."""
     stop, snapshot = handle.stops[-1], names.snapshot
     others = [successor] if successor else []
     node = snapshot.find(stop.address)
     if stop.weak is not None:
         notes = ["The object that was here has been freed."]
     elif node is not None and stop.fits(snapshot.objects[node]):
-        others.append(place_of(names, node))
+        others.append(located_at(names, node))
         notes = [
             "The object that was here is no longer here.",
             f"{others[-1].handle.name} has its address and type: it is that object, or a new one made in its place.",
         ]
     else:
         notes = ["The object that was here is no longer here, and no other holder of it was found."]
-    notes += [f"{one.handle.name} now leads to another object." for one in others[:1] if one is successor]
-    rows = [Neighbour(one.handle.name, _describe(names, one.obj), one.handle) for one in others]
+    if successor:
+        notes.append(f"{successor.handle.name} now leads to another object.")
+    rows = [Neighbour(other.handle.name, _describe(names, other.obj), other.handle) for other in others]
     return View(handle.name, "", notes, contents=Page(rows, 0, len(rows)))
 
 
@@ -108,6 +115,7 @@ def _describe(names: Names, obj: object) -> str:
 
 
 def _names(snapshot: Snapshot) -> list[Root]:
+    """Return the roots that the user knows by name."""
     return [root for root in (*snapshot.roots.values(), *snapshot.aliases) if root.tier in _NAMES]
 
 
@@ -117,7 +125,7 @@ def _is_a_variable(names: Names, root: Root) -> bool:
 
 
 def _stretch(items: Sequence[T], start: int) -> tuple[Sequence[T], int]:
-    """A page and its start. The list may have shrunk since the page was chosen."""
+    """Return a page of the items, and where it starts. The list may have shrunk since the page was chosen."""
     start = max(0, min(start, (len(items) - 1) // PAGE * PAGE))
     return items[start : start + PAGE], start
 
@@ -137,11 +145,12 @@ class _Retained:
         """-1 for an object that is no node."""
 
     def under(self, node: int) -> Integers:
+        """Return the nodes that would be freed with this one."""
         return self._nodes[nearest(self._dominators, self._nodes == node) >= 0]
 
 
 def _entries(names: Names, obj: Any) -> Iterator[tuple[str, Any]]:
-    """What it holds, less Python's own workings."""
+    """Yield what the object holds, each with its reference, leaving out Python's own workings."""
     reader = names.snapshot.reader
     keys = dict.keys(obj) if reader.family(obj) is Family.DICT else ()
     plain_keys = {id(key) for key in keys if type(key) is str or type(key) is int}
@@ -163,6 +172,7 @@ def _entries(names: Names, obj: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _contents(names: Names, handle: Handle, entries: list[tuple[str, Any]], retained: _Retained, query: Query) -> Page:
+    """Return the page of entries that the query asks for."""
     reader, wanted = names.snapshot.reader, query.text.strip().casefold()
     order: Sequence[int] = range(len(entries))
     if wanted:
@@ -183,13 +193,14 @@ def _contents(names: Names, handle: Handle, entries: list[tuple[str, Any]], reta
     return Page(rows, start, len(order))
 
 
-def _referrers(names: Names, place: Place, start: int) -> Page:
+def _referrers(names: Names, place: Located, start: int) -> Page:
+    """Return a page of the object's holders: variables first, then the holder on its own path, then the rest."""
     snapshot, obj = names.snapshot, place.obj
-    holders: list[Root | Place | int] = [root for root in _names(snapshot) if root.value is obj]
+    holders: list[Root | Located | int] = [root for root in _names(snapshot) if root.value is obj]
     nodes = _holding_nodes(snapshot, obj)
     if place.holder is not None:
         # The path's own holder is known even where the collector and the walk record none, as for a number in a dict.
-        holders.append(Place(place.holder, Handle(place.handle.stops[:-1])))
+        holders.append(Located(place.holder, Handle(place.handle.stops[:-1])))
         own, parents = snapshot.find(id(place.holder)), np.append(snapshot.nodes["parent"], np.int64(-1))
         near = nodes[(nodes == own) | (parents[nodes] == own) | (parents[parents[nodes]] == own)]
         nodes = nodes[~np.isin(nodes, [node for node in near.tolist() if _owner(names, node, obj) == own])]
@@ -199,7 +210,10 @@ def _referrers(names: Names, place: Place, start: int) -> Page:
 
 
 def _holding_nodes(snapshot: Snapshot, obj: Any) -> Integers:
-    """objgraph's, which also hold numbers and short strings, and the snapshot's, which also has autograd's."""
+    """Return the nodes that refer to an object.
+
+    objgraph also finds those that hold numbers and short strings, and the snapshot also has autograd's.
+    """
     addresses, node = list[int](), snapshot.find(id(obj))
     objgraph.find_backref_chain(obj, lambda referrer: addresses.append(id(referrer)), max_depth=1)
     nodes = snapshot.find_all(addresses[1:])
@@ -211,7 +225,7 @@ def _step(names: Names, holder: Any, obj: Any) -> Step | None:
 
 
 def _owner(names: Names, holder: int, obj: Any) -> int:
-    """An instance's dict or a closure's cell means nothing by itself, so we name its owner."""
+    """Return the node to name for a holder. An instance's dict or a closure's cell means nothing without its owner."""
     snapshot = names.snapshot
     if snapshot.family(holder) is Family.DICT or type(snapshot.objects[holder]) is CellType:
         for node in snapshot.lineage(holder)[-3:-1]:
@@ -222,12 +236,12 @@ def _owner(names: Names, holder: int, obj: Any) -> int:
     return holder
 
 
-def _referrer(names: Names, holder: Root | Place | int, obj: Any) -> Neighbour:
+def _referrer(names: Names, holder: Root | Located | int, obj: Any) -> Neighbour:
     if isinstance(holder, Root):
         return Neighbour(
             spell_root(holder), "a variable", Handle().then(names.snapshot.reader, spell_root(holder), obj)
         )
-    place = holder if isinstance(holder, Place) else place_of(names, _owner(names, holder, obj))
+    place = holder if isinstance(holder, Located) else located_at(names, _owner(names, holder, obj))
     step = _step(names, place.obj, obj)
     reference = join_path([place.handle.name, spell_step(step) if step else ""])
     return Neighbour(reference, f"in {_describe(names, place.obj)}", place.handle)

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from leakmagic.explain.drawing import Drawing
-from leakmagic.features.why.shares import DATA, GARBAGE, NOTABLE, Freed, Releases, Shares, is_of_error, prerequisites
+from leakmagic.features.why.ownership import (
+    DATA,
+    GARBAGE,
+    NOTABLE,
+    Freed,
+    Ownership,
+    Statements,
+    is_of_error,
+    prerequisites,
+)
 from leakmagic.heap.graph import Integers, nearest
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import SHOWN_BYTES, one_line
@@ -21,8 +30,11 @@ from leakmagic.report import Box, Holding, Inventory
 from leakmagic.units import plural, spell_by_device, spell_bytes
 
 _MOST_STEPS, _MOST_OTHERS = 12, 4
+"""The most rows that are listed with a statement, and without one."""
 _MOST_NAMES = 4
+"""A row names at most this many holders."""
 _DEEPEST_PART = 16
+"""A row's largest part is looked for this many references below its holder."""
 # A library's code and tables are not the user's to free, and any kernel has some garbage. Only this much data is
 # worth a row.
 _NOTABLE_UNNAMED = 4_000_000
@@ -38,10 +50,11 @@ class _Row(NamedTuple):
     nodes: Integers | None = None
 
 
-def inventory(names: Names, releases: Releases, resident: int) -> Inventory:
-    shares = Shares(names, releases)
-    sizes, rows = shares.sizes(), list[_Row]()
-    steps, others = list(_steps(shares, sizes)), sorted(_kept_by_others(shares), key=lambda row: -row.size)
+def inventory(names: Names, statements: Statements, resident: int) -> Inventory:
+    """Return the largest holders in the snapshot. `resident` is the size of the process."""
+    ownership = Ownership(names, statements)
+    sizes, rows = ownership.sizes(), list[_Row]()
+    steps, others = list(_steps(ownership, sizes)), sorted(_kept_by_others(ownership), key=lambda row: -row.size)
     for row in steps[:_MOST_STEPS] + others[:_MOST_OTHERS]:
         at = len(rows)  # the largest first, but never before a row that it depends on
         while at and rows[at - 1].size < row.size and not rows[at - 1].freed.released & row.freed.needs:
@@ -50,19 +63,21 @@ def inventory(names: Names, releases: Releases, resident: int) -> Inventory:
 
     drawing, holdings, name_boxes = Drawing(names), [], dict[str, int]()
     for at, row in enumerate(rows):
-        region = Region(names.snapshot, _nodes(shares, [row]))
+        region = Region(names.snapshot, _nodes(ownership, [row]))
         amount = spell_by_device(region.bytes_by_device())
         part, size = _largest_part(names, region)
-        path, described = shares.route(part, row.freed.released).path, _describe(names, part, size)
-        holders = _holders(shares, row, path)
-        box, detail = Box("object", amount), amount + prerequisites(row.freed, [one.freed for one in rows[:at]])
+        path, described = ownership.route(part, row.freed.released).path, _describe(names, part, size)
+        holders = _holders(ownership, row, path)
+        box, detail = Box("object", amount), amount + prerequisites(row.freed, [earlier.freed for earlier in rows[:at]])
         if size >= SHOWN_BYTES:
             box = Box(described.kind, amount, (f"largest: {one_line(described)}",))
             is_placed = path.steps and row.freed.released != GARBAGE and path.spell() not in holders
-            detail += f"; the largest part is {one_line(described)}" + (f", at {path.spell()}" if is_placed else "")
+            detail += f"; the largest part is {one_line(described)}"
+            if is_placed:
+                detail += f", at {path.spell()}"
         else:
             detail += ", in small objects"
-        detail = "; ".join([detail, *shares.doubts(row.freed, sizes)])
+        detail = "; ".join([detail, *ownership.doubts(row.freed, sizes)])
         holdings.append(Holding(_listed(holders), detail, row.freed.statements))
         total = drawing.add(box)
         for name in holders[:_MOST_NAMES]:
@@ -76,29 +91,33 @@ def inventory(names: Names, releases: Releases, resident: int) -> Inventory:
     if rest := steps[_MOST_STEPS:] + others[_MOST_OTHERS:]:
         more = spell_bytes(sum(row.size for row in rest))
         notes.append(f"Not listed: {more} more, in {plural(len(rest), 'smaller holder')}.")
-    counted = spell_by_device(Region(names.snapshot, _nodes(shares, rows + rest)).bytes_by_device())
+    counted = spell_by_device(Region(names.snapshot, _nodes(ownership, rows + rest)).bytes_by_device())
     title = f"Names hold {counted}; the process has {spell_bytes(resident)} resident"
     return Inventory(title, tuple(holdings), drawing.whole(), tuple(notes))
 
 
-def _steps(shares: Shares, sizes: list[int]) -> Iterator[_Row]:
-    """Each lets go of the most memory that has the same holders left. Garbage is first: any collection takes it."""
-    garbage = shares.let_go(GARBAGE)
+def _steps(ownership: Ownership, sizes: list[int]) -> Iterator[_Row]:
+    """Yield rows, each of which lets go of the most memory that has the same holders left.
+
+    Garbage comes first, since any collection takes it.
+    """
+    garbage = ownership.let_go(GARBAGE)
     if (size := sum(sizes[group] for group in garbage.groups)) >= _NOTABLE_UNNAMED:
         yield _Row(size, garbage)
     while True:
         left = Counter[int]()
         for group, size in enumerate(sizes):
-            left[shares.remaining(group)] += size
+            left[ownership.remaining(group)] += size
         del left[0]
         if not left or max(left.values()) < NOTABLE:
             return
-        freed = shares.let_go(left.most_common(1)[0][0])
+        freed = ownership.let_go(left.most_common(1)[0][0])
         yield _Row(sum(sizes[group] for group in freed.groups), freed)
 
 
-def _kept_by_others(shares: Shares) -> Iterator[_Row]:
-    snapshot = shares.snapshot
+def _kept_by_others(ownership: Ownership) -> Iterator[_Row]:
+    """Yield a row for each library, running function or C reference that keeps much data."""
+    snapshot = ownership.snapshot
     parents, unnamed = snapshot.nodes["parent"], snapshot.spans[Tier.UNNAMED]
     nodes = np.r_[: snapshot.spans[Tier.USER].start, unnamed.start : unnamed.stop]
     data = nodes[snapshot.are(nodes, *DATA)]
@@ -108,13 +127,17 @@ def _kept_by_others(shares: Shares) -> Iterator[_Row]:
         yield _Row(int(sizes[root]), _NOTHING, root, data[tops == root])
 
 
-def _nodes(shares: Shares, rows: Sequence[_Row]) -> Integers:
-    freed = shares.nodes[np.isin(shares.groups, [group for row in rows for group in row.freed.groups])]
+def _nodes(ownership: Ownership, rows: Sequence[_Row]) -> Integers:
+    """Return the nodes that these rows account for."""
+    freed = ownership.nodes[np.isin(ownership.groups, [group for row in rows for group in row.freed.groups])]
     return np.sort(np.concatenate([freed, *(row.nodes for row in rows if row.nodes is not None)]))
 
 
 def _largest_part(names: Names, region: Region) -> tuple[int, int]:
-    """A node, and the bytes under it: the deepest that has most of what is above it, such as a list of many tensors."""
+    """Return the part of a row to name, and the bytes under it.
+
+    That is the deepest node that has most of what is above it, such as a list of many tensors.
+    """
     snapshot, weights = names.snapshot, region.weights
     tops = np.flatnonzero(region.parents < 0)
     at = int(tops[weights[tops].argmax()])
@@ -136,20 +159,23 @@ def _largest_part(names: Names, region: Region) -> tuple[int, int]:
 
 
 def _describe(names: Names, part: int, size: int) -> Box:
-    """A tensor's bytes may be mostly those of its gradient or its graph."""
+    """Return the part's box. A tensor's says so if its bytes are mostly those of its gradient or its graph."""
     box = names.describe(part, size)
     if box.kind == "tensor" and size > 1.5 * names.element_bytes(part) + SHOWN_BYTES:
         return replace(box, details=(*box.details[:-1], f"{spell_bytes(size)} with what it holds"))
     return box
 
 
-def _holders(shares: Shares, row: _Row, path: Path) -> list[str]:
-    if row.freed.released in (0, GARBAGE):
-        return ["garbage, which waits for a collection" if row.freed.released else path.root]
+def _holders(ownership: Ownership, row: _Row, path: Path) -> list[str]:
+    """Return the names to list for a row."""
     mask = row.freed.released
-    holders = shares.names(mask) + shares.names(row.freed.needs & ~mask)
+    if not mask:
+        return [path.root]
+    if mask == GARBAGE:
+        return ["garbage, which waits for a collection"]
+    holders = ownership.names(mask) + ownership.names(row.freed.needs & ~mask)
     # An error has a root for each frame. The variable with the largest part speaks for them all.
-    of_error = {root.name for root, _ in shares.starts if is_of_error(root)}
+    of_error = {root.name for root, _ in ownership.starts if is_of_error(root)}
     error = Path(path.root, path.steps[:1]).spell() if path.root in of_error else "last traceback"
     return list(dict.fromkeys(error if name in of_error else name for name in holders))
 

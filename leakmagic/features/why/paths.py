@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leakmagic.explain.drawing import Drawing
-from leakmagic.features.why.shares import (
+from leakmagic.features.why.ownership import (
     DATA,
     NOTABLE,
     Freed,
-    Releases,
-    Shares,
+    Ownership,
+    Statements,
     is_of_error,
     prerequisites,
     short_route,
@@ -43,18 +43,19 @@ class _Way(NamedTuple):
     nodes: list[int]
 
 
-def inventory(names: Names, releases: Releases, expression: str, target: object) -> Inventory:
+def inventory(names: Names, statements: Statements, expression: str, target: object) -> Inventory:
+    """Return the paths to `target`, which the user typed as `expression`, each with its statement."""
     snapshot, node = names.snapshot, names.snapshot.find(id(target))
-    shares, box = Shares(names, releases, node), names.describe_object(target)
+    ownership, box = Ownership(names, statements, node), names.describe_object(target)
     # A tensor's memory stays for as long as any tensor shares it.
     own = [goal for goal in (node, *names.sharers(target)) if goal is not None]
-    heap = _Heap(shares, own)
+    heap = _HoldingEdges(ownership, own)
     under = heap.under()
-    places = positions(shares.nodes, under)
-    sizes = shares.sizes(places[places >= 0])
-    parts = under[_matter(shares, under, places, sizes)]
+    places = positions(ownership.nodes, under)
+    sizes = ownership.sizes(places[places >= 0])
+    parts = under[_are_notable(ownership, under, places, sizes)]
     ways = list(heap.ways(parts))
-    has_garbage = any(size and shares.is_nameless(group) for group, size in enumerate(sizes))
+    has_garbage = any(size and ownership.is_nameless(group) for group, size in enumerate(sizes))
     ways = [way for way in ways if way.root.tier is not Tier.UNCOLLECTED or has_garbage]
 
     drawing, rows, steps = Drawing(names), dict[str, Holding](), list[Freed]()
@@ -67,23 +68,26 @@ def inventory(names: Names, releases: Releases, expression: str, target: object)
         if (path := route.path.spell()) in rows:  # a frame has each variable twice, once its traceback was shown
             continue
         is_direct, is_shared = route.nodes[-1] == node, way[-1] in own
-        held = sum(size for size, mask in zip(sizes, shares.masks, strict=True) if mask & shares.bit(root))
+        held = sum(size for size, mask in zip(sizes, ownership.masks, strict=True) if mask & ownership.bit(root))
         part = f"holds {spell_bytes(held) if held >= NOTABLE else 'a part'} of it"
         clauses = [] if is_direct else ["shares its storage" if is_shared else part]
-        freed = shares.let_go(shares.bit(root))
-        rows[path] = Holding(path, "; ".join(clauses + _effect(shares, root, freed, steps, sizes)), freed.statements)
+        freed = ownership.let_go(ownership.bit(root))
+        rows[path] = Holding(path, "; ".join(clauses + _effect(ownership, root, freed, steps, sizes)), freed.statements)
         steps.append(freed)
         last = _draw(drawing, names, root, route, node)
         if not is_direct:
             drawing.connect(last, end, "same storage" if is_shared else "part of", grows=True)
 
     holdings = list(rows.values())
-    count = plural(len(holdings), "path") + " or more" * bool(unlisted)
+    count = plural(len(holdings), "path")
     if unlisted:
-        freed = shares.let_go(reduce(or_, map(shares.bit, unlisted)))
-        detail = "; ".join(_effect(shares, unlisted[0], freed, steps, sizes) * bool(freed.statements))
+        count += " or more"
+        freed = ownership.let_go(reduce(or_, map(ownership.bit, unlisted)))
+        detail = "; ".join(_effect(ownership, unlisted[0], freed, steps, sizes)) if freed.statements else ""
         holdings.append(Holding(f"and {plural(len(unlisted), 'more path')}", detail, freed.statements))
-    note = "It is freed only when all of these let go." + " Run the statements from the top." * (len(holdings) > 1)
+    note = "It is freed only when all of these let go."
+    if len(holdings) > 1:
+        note += " Run the statements from the top."
     if not ways:
         note = "No name leads to it. It is a temporary value, or C code holds it."
     total = int(snapshot.nodes["size"][np.union1d(parts, under[places >= 0])].sum())
@@ -92,43 +96,47 @@ def inventory(names: Names, releases: Releases, expression: str, target: object)
     return Inventory(f"{title} is kept alive by {count}", tuple(holdings), drawing.whole(), (note,))
 
 
-def _matter(shares: Shares, under: Integers, places: Integers, sizes: list[int]) -> Any:
-    """Which of these nodes are worth a path. A shared function, dtype or setting is not."""
-    snapshot = shares.snapshot
-    is_large = np.append(np.array(sizes, np.int64)[shares.groups], 0)[places] >= NOTABLE
+def _are_notable(ownership: Ownership, under: Integers, places: Integers, sizes: list[int]) -> Any:
+    """Return for each node whether it is worth a path. A shared function, dtype or setting is not."""
+    snapshot = ownership.snapshot
+    is_large = np.append(np.array(sizes, np.int64)[ownership.groups], 0)[places] >= NOTABLE
     is_large_data = snapshot.are(under, *DATA) & (snapshot.nodes["size"][under] >= NOTABLE)
     return is_large | is_large_data | (snapshot.are(under, Family.STORAGE) & (places >= 0))
 
 
-def _effect(shares: Shares, root: Root, freed: Freed, earlier: list[Freed], sizes: list[int]) -> list[str]:
+def _effect(ownership: Ownership, root: Root, freed: Freed, earlier: list[Freed], sizes: list[int]) -> list[str]:
+    """Return clauses that say what a row's statement frees, or why it has none."""
     if root.tier in _NO_STATEMENT and not freed.released:
         return [_NO_STATEMENT[root.tier]]
     if not freed.released:
-        return [f"goes with row {next(n for n, one in enumerate(earlier, 1) if one.released & shares.bit(root))}"]
+        row = next(number for number, step in enumerate(earlier, 1) if step.released & ownership.bit(root))
+        return [f"goes with row {row}"]
     size = sum(sizes[group] for group in freed.groups)
     if not size:
         return ["frees none of it yet"]
     amount = spell_bytes(size) if size >= SHOWN_BYTES else f"only {spell_bytes(size)}"
-    return [f"frees {amount} of it{prerequisites(freed, earlier)}", *shares.doubts(freed, sizes)]
+    return [f"frees {amount} of it{prerequisites(freed, earlier)}", *ownership.doubts(freed, sizes)]
 
 
 def _draw(drawing: Drawing, names: Names, root: Root, route: Route, target: int | None) -> int:
+    """Draw a route, and return the position of its last box."""
     last = drawing.add(Box("name", root.name))
-    for text, taken in route.path.segments()[root.is_namespace :]:
+    segments = route.path.segments()
+    for text, taken in segments[1:] if root.is_namespace else segments:
         step, reached = text.removeprefix(" → ") if taken else "", route.nodes[taken]
         last = drawing.add_object(reached, names.describe(reached), last, step, grows=reached == target)
     return last
 
 
-class _Heap:
+class _HoldingEdges:
     """The edges along which one object can be held, or hold something."""
 
-    def __init__(self, shares: Shares, own: list[int]) -> None:
-        """`own` are its node, and those of its storages."""
-        self._snapshot = snapshot = shares.snapshot
+    def __init__(self, ownership: Ownership, own: list[int]) -> None:
+        """Collect the edges. `own` has the object's node, and the nodes of its storages."""
+        self._snapshot = snapshot = ownership.snapshot
         self._own, self._count, first = own, len(snapshot.nodes), snapshot.spans[Tier.USER].start
-        self._starts = shares.starts
-        sources, targets = shares.edges_into(np.arange(self._count))
+        self._starts = ownership.starts
+        sources, targets = ownership.edges_into(np.arange(self._count))
         # Every function leads to its module, and many objects to a library's class. Those have names of their own.
         is_closed = np.zeros(self._count, bool)
         is_closed[[node for node, root in snapshot.roots.items() if root.is_barrier and node < first]] = True
@@ -138,7 +146,10 @@ class _Heap:
         self._sources, self._targets = sources[is_open], targets[is_open]
 
     def under(self) -> Integers:
-        """What it leads to. A class is not its instance's memory, nor is a weight that of a graph which uses it."""
+        """Return the nodes that the object leads to.
+
+        A class is not its instance's memory, nor is a weight the memory of a graph that uses it.
+        """
         snapshot, sources, targets = self._snapshot, self._sources, self._targets
         is_own = ~snapshot.are(targets, Family.CLASS, Family.MODULE, Family.NODE) | np.isin(targets, self._own)
         parents = np.where(
@@ -147,7 +158,7 @@ class _Heap:
         return np.flatnonzero(reachable(parents, sources[is_own], targets[is_own], self._own))
 
     def ways(self, parts: Integers) -> Iterator[_Way]:
-        """A shortest way from each name that leads to it or to a part, and one through each of its other referrers."""
+        """Yield a shortest way from each name to the object or a part of it, and one through each other referrer."""
         referrers = Adjacency(self._count, self._targets, self._sources)
         onward: dict[int, int] = {}
         for goal in self._own:
@@ -164,10 +175,11 @@ class _Heap:
             onward |= new
 
     def _shortest(self, among: dict[int, int], onward: dict[int, int]) -> Iterator[_Way]:
+        """Yield the way from each root that is in `among`. `onward` gives each node's next on the way to a goal."""
         found = [_Way(root, trail(onward, node)[::-1]) for root, node in self._starts if node in among]
         of_error = {node for root, node in self._starts if is_of_error(root)}
         through_libraries: set[int] = set()
-        for root, way in sorted(found, key=lambda one: (one.root.tier, len(one.nodes))):
+        for root, way in sorted(found, key=lambda way: (way.root.tier, len(way.nodes))):
             if is_of_error(root) and not of_error.isdisjoint(way[1:]):
                 continue  # one frame leads to another
             if root.tier > Tier.FRAME:
@@ -179,6 +191,7 @@ class _Heap:
     def _through_other_referrers(
         self, referrers: Adjacency, onward: dict[int, int], known: list[_Way]
     ) -> Iterator[_Way]:
+        """Yield a way through each referrer of the object that the `known` ways do not pass."""
         covered = {node for way in known for node in way.nodes[-2:]} | set(self._own)
         on_a_way = np.zeros(self._count, bool)
         on_a_way[list(onward)] = True

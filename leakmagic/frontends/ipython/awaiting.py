@@ -31,7 +31,7 @@ class AwaitTransformer:
 
 
 def finish(coroutine: Coroutine[Any, Any, object]) -> object:
-    """Run one that never suspends. This needs no event loop, so the cell finds the loop as it would be."""
+    """Run a coroutine that never suspends. This needs no event loop, so the cell finds the loop as it would be."""
     try:
         coroutine.send(None)
     except StopIteration as end:

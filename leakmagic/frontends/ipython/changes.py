@@ -20,7 +20,7 @@ _TRACE = 0.1
 
 
 @dataclass
-class _Tally:
+class _Account:
     """All that grows under one name in one report."""
 
     finding: Finding
@@ -39,12 +39,12 @@ class _Tally:
     def rate(self) -> str:
         return finding_amount(self.finding) + {"limited": " until then", "ignored": ", ignored"}.get(self.state, "")
 
-    def spell(self, before: "_Tally | None" = None) -> str:
+    def spell(self, before: "_Account | None" = None) -> str:
         was = f", was {before.rate}" if before else ""
         return f"{self.finding.summary} ({self.rate}{was})"
 
 
-class _Change(NamedTuple):
+class _Fate(NamedTuple):
     """One line of the comparison."""
 
     fate: str
@@ -67,12 +67,12 @@ def _spell_verdict(report: Report) -> str:
     return {"leak": size, "cycle": f"a cycle of {size}"}.get(report.verdict, report.verdict)
 
 
-def _tallies(report: Report) -> dict[str, _Tally]:
+def _accounts(report: Report) -> dict[str, _Account]:
     """Return the report's growth by holder, and not by line, since a line may have moved."""
-    tallies: dict[str, _Tally] = {}
+    accounts: dict[str, _Account] = {}
 
     def add(name: str, finding: Finding, state: str) -> None:
-        amounts = tallies.setdefault(name, _Tally(finding, state)).amounts
+        amounts = accounts.setdefault(name, _Account(finding, state)).amounts
         amounts[_BYTES] += finding.bytes_per_run
         for resource in finding._resource_counts:
             amounts[resource.name] += round(1000 * resource.per_run)
@@ -87,15 +87,15 @@ def _tallies(report: Report) -> dict[str, _Tally]:
             add(_GARBAGE, finding, "growing")
         else:
             add(_name(finding), finding, finding.kind)
-    return tallies
+    return accounts
 
 
 def _name(finding: Finding) -> str:
     return finding._holder or f"<{finding.kind}: {finding._subject}>"
 
 
-def _changes(before: Report, after: Report) -> Iterator[_Change]:
-    old, new = _tallies(before), _tallies(after)
+def _changes(before: Report, after: Report) -> Iterator[_Fate]:
+    old, new = _accounts(before), _accounts(after)
     gains = {name: now.amounts - _earlier_amounts(name, old) for name, now in new.items()}
     leaks = {name: was for name, was in old.items() if was.state == "growing" and was.finding in before.findings}
     told = set(leaks)
@@ -108,12 +108,12 @@ def _changes(before: Report, after: Report) -> Iterator[_Change]:
         if name in told or now.state != "growing" or now.finding not in after.findings:
             continue
         if name in old and old[name].state != "limited":
-            yield _Change("Remains", f"{now.spell(old[name])}.")
+            yield _Fate("Remains", f"{now.spell(old[name])}.")
         else:
-            yield _Change("New", f"{now.spell()}.")
+            yield _Fate("New", f"{now.spell()}.")
 
 
-def _earlier_amounts(name: str, old: dict[str, _Tally]) -> Counter[str]:
+def _earlier_amounts(name: str, old: dict[str, _Account]) -> Counter[str]:
     """Return what grew under this name before. Growth that was not listed is named only by the root of its path."""
     if name in old:
         return old[name].amounts
@@ -121,11 +121,11 @@ def _earlier_amounts(name: str, old: dict[str, _Tally]) -> Counter[str]:
     return sum((was.amounts for was in related if was.state in ("limited", "doubtful")), Counter())
 
 
-def _share(now: _Tally, was: _Tally) -> float:
+def _share(now: _Account, was: _Account) -> float:
     return max(now.amounts[unit] / max(1, was.amounts[unit]) for unit in was.units)
 
 
-def _take_heirs(own_name: str, was: _Tally, now: _Tally | None, gains: dict[str, Counter[str]]) -> list[str]:
+def _take_heirs(own_name: str, was: _Account, now: _Account | None, gains: dict[str, Counter[str]]) -> list[str]:
     """Return the names that have gained what `was` has lost, the closest in size first, and take it off `gains`."""
     heirs = []
     for unit in was.units:
@@ -138,27 +138,27 @@ def _take_heirs(own_name: str, was: _Tally, now: _Tally | None, gains: dict[str,
     return list(dict.fromkeys(heirs))
 
 
-def _fate(was: _Tally, now: _Tally | None, heirs: list[_Tally], after: Report) -> _Change:
+def _fate(was: _Account, now: _Account | None, heirs: list[_Account], after: Report) -> _Fate:
     """Return what became of a leak, given what now grows under its name and under its heirs'."""
     rest = [now, *heirs] if now else heirs
-    left = "; ".join(tally.spell() for tally in rest)
+    left = "; ".join(account.spell() for account in rest)
     runs, period = after.executions - after._warmups, was.finding._period or 1
     if not rest and runs < period:
         seen = plural(runs, run_noun(after._run_unit))
-        return _Change("Not seen", f"{was.spell()}. This check measured only {seen}: too few to call it fixed.")
-    if all(_is_negligible(tally, was) for tally in rest):
-        return _Change("Fixed", f"{was.finding.summary}." + (f" What is left: {left}." if rest else ""))
-    if all(tally.state == "limited" for tally in rest):
-        return _Change("Behind a limit", f"{was.spell()}. Now {left}.")
+        return _Fate("Not seen", f"{was.spell()}. This check measured only {seen}: too few to call it fixed.")
+    if all(_is_negligible(account, was) for account in rest):
+        return _Fate("Fixed", f"{was.finding.summary}." + (f" What is left: {left}." if rest else ""))
+    if all(account.state == "limited" for account in rest):
+        return _Fate("Behind a limit", f"{was.spell()}. Now {left}.")
     if heirs or not now:
-        return _Change("Moved", f"{was.spell()}. Now {left}.")
+        return _Fate("Moved", f"{was.spell()}. Now {left}.")
     share, text = _share(now, was), f"{now.spell(was)}."
     if share < _SAME:
-        return _Change("Reduced", text)
-    return _Change("Grown" if share > 1 / _SAME else "Remains", text)
+        return _Fate("Reduced", text)
+    return _Fate("Grown" if share > 1 / _SAME else "Remains", text)
 
 
-def _is_negligible(left: _Tally, was: _Tally) -> bool:
+def _is_negligible(left: _Account, was: _Account) -> bool:
     """Return whether `left` is what a fix leaves, such as numbers in place of tensors, or files that are closed."""
     size, before = left.amounts[_BYTES], was.amounts[_BYTES]
     if left.units != [_BYTES]:

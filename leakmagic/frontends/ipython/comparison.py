@@ -21,7 +21,7 @@ class Comparisons:
         self._last: list[tuple[str | None, Report]] = []
 
     def add(self, report: Report, cell_id: str | None) -> Report:
-        """The report, with its changes."""
+        """Remember the report, and return it with its changes since the cell's last check."""
         if report.verdict == "inconclusive":
             return report
         others = self._last[:]
@@ -35,7 +35,10 @@ class Comparisons:
         return report
 
     def _earlier(self, report: Report, cell_id: str | None) -> int | None:
-        """A new cell, or one with no id, is taken for the latest of those that it is most like."""
+        """Return the position of the cell's last report.
+
+        A new cell, or one with no id, is taken for the latest of the cells that it is most like.
+        """
         ids = [known for known, _ in self._last]
         if cell_id and cell_id in ids:
             return ids.index(cell_id)
@@ -45,10 +48,10 @@ class Comparisons:
 
 
 def _likeness(old: Report, new: Report) -> float:
-    """To the old cell, or to a fix that was offered for it."""
+    """Return how like the new cell is to the old one, or to a fix that was offered for it, from 0 to 1."""
     matcher = SequenceMatcher(None, b=_words("\n".join(new._source[1:])))
     ratios = []
-    for body in {"\n".join(old._source[1:]), *filter(None, (one.fixed_cell for one in old.findings))}:
+    for body in {"\n".join(old._source[1:]), *filter(None, (finding.fixed_cell for finding in old.findings))}:
         matcher.set_seq1(_words(body))
         ratios.append(matcher.ratio())
     return max(ratios)

@@ -13,7 +13,10 @@ from leakmagic.report import Inventory, Report
 def deliver(
     keep: Callable[[], Report], targets: Sequence[Path], show: Callable[[Report], None] | None
 ) -> tuple[Report, str]:
-    """Gives the report, and what went wrong with the exports. After an interrupt, only the quick parts are done."""
+    """Keep, export and show the report. Return it, and what went wrong with the exports.
+
+    After an interrupt, only the quick parts are done.
+    """
     report, problems, unwritten = None, [], list(targets)
     try:
         report = keep()
@@ -26,14 +29,14 @@ def deliver(
         report = report or keep()
         if show:
             print(report_text(report))
-        for problem in filter(None, [*problems, *(_unwritten(one, "you interrupted") for one in unwritten)]):
+        for problem in filter(None, [*problems, *(_unwritten(target, "you interrupted") for target in unwritten)]):
             print(problem, file=sys.stderr)
         raise
     return report, "\n".join(filter(None, problems))
 
 
 def export_problem(report: Report | Inventory, target: Path) -> str:
-    """Writes the file. Gives the reason if it could not."""
+    """Write the file. Return the reason if that failed, and otherwise ""."""
     try:
         export(report, target)
     except (OSError, DrawingError) as error:

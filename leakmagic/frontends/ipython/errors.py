@@ -17,7 +17,7 @@ _pending: dict[int, tuple[int, ExitStack]] = {}
 
 @contextmanager
 def plain_interrupts(shell: InteractiveShell) -> Iterator[None]:
-    """Stop, pressed during our own work, shows none of our frames."""
+    """Return a context in which an interrupt's traceback shows none of our frames."""
     try:
         yield
     except KeyboardInterrupt as error:
@@ -27,7 +27,7 @@ def plain_interrupts(shell: InteractiveShell) -> Iterator[None]:
 
 
 def show_from_cell(shell: InteractiveShell, error: BaseException, codes: Sequence[CodeType]) -> None:
-    """Call before raising `error` on. IPython will then leave out the frames above those of `codes`."""
+    """Make IPython leave out the frames above those of `codes`. Call this before raising `error` on."""
     if earlier := _pending.pop(id(shell), None):  # the cell caught an error of ours before this one
         earlier[1].close()
     original, address = shell.showtraceback, id(error)
@@ -59,7 +59,10 @@ def show_from_cell(shell: InteractiveShell, error: BaseException, codes: Sequenc
 
 
 def _cut_our_frames(error: BaseException) -> None:
-    """We also work inside the cell: at a traced line, at a loop's iteration and at a job's step."""
+    """Take our frames out of a traceback.
+
+    We also work inside the cell: at a traced line, at a loop's iteration and at a job's step.
+    """
     last, entry = None, error.__traceback__
     while entry and (below := entry.tb_next):
         if is_our_code(below.tb_frame.f_code):

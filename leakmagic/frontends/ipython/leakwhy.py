@@ -10,11 +10,9 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from leakmagic import libraries
 from leakmagic.counters import headroom
-from leakmagic.features.inspector.drilldown import Look
-from leakmagic.features.inspector.views import Inspector
 from leakmagic.features.why import largest
 from leakmagic.features.why import paths as why
-from leakmagic.features.why.shares import TIERS, Releases
+from leakmagic.features.why.ownership import TIERS, Statements
 from leakmagic.frontends.ipython import namespace
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import excerpt
@@ -26,26 +24,22 @@ from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import Faults, pinning_nothing
 from leakmagic.steps.cell import cell_names
 
-_Question = Callable[[Names, Releases, Any], Inventory]
-
-
-def inspector(shell: InteractiveShell) -> Look:
-    return Inspector(cell_names(shell), shell.user_ns, libraries.loaded, headroom.host_free).look
+_Question = Callable[[Names, Statements, Any], Inventory]
 
 
 def largest_holders(shell: InteractiveShell) -> Inventory:
     resident = psutil.Process().memory_info().rss
     return pinning_nothing(
-        lambda: _ask(shell, lambda names, releases, _: largest.inventory(names, releases, resident), None)
+        lambda: _ask(shell, lambda names, statements, _: largest.inventory(names, statements, resident), None)
     )
 
 
 def why_alive(shell: InteractiveShell, expression: str) -> Inventory:
-    def question(names: Names, releases: Releases, target: object) -> Inventory:
-        return why.inventory(names, releases, excerpt(expression), target)
+    def question(names: Names, statements: Statements, target: object) -> Inventory:
+        return why.inventory(names, statements, excerpt(expression), target)
 
     def ask() -> Inventory | str:
-        """Or a name in the expression that is not defined."""
+        """Return the inventory, or the name in the expression that is not defined."""
         try:
             code = compile(expression, "<string>", "eval")
             target = eval(code, shell.user_global_ns, shell.user_ns)
@@ -77,10 +71,10 @@ def _ask(shell: InteractiveShell, question: _Question, wanted: Any) -> Inventory
 
 
 def _look(shell: InteractiveShell, reader: Reader, question: _Question, wanted: Any, since: list[object]) -> Inventory:
-    roots, barriers, releases = namespace.read(shell)
+    roots, barriers, statements = namespace.read(shell)
     return Heap(reader).look(
         lambda: [*roots, Root("the question", Tier.GARBAGE, wanted)],
-        lambda snapshot: question(Names(snapshot, cell_names(shell)), releases, wanted),
+        lambda snapshot: question(Names(snapshot, cell_names(shell)), statements, wanted),
         room=headroom.host_free(),
         tiers=TIERS,
         barriers=barriers,

@@ -101,7 +101,7 @@ class LeakMagics(Magics):
             raise
 
     async def _check(self, cell: Cell, options: Options) -> object:
-        """Gives the cell's result, if it was followed."""
+        """Run the check and deliver its report. Return the cell's result, if it was followed."""
         driver = (FollowedCell if options.follows else RepeatedCell)(cell, options, self.screen.is_notebook)
         try:
             result = await driver.run()
@@ -137,7 +137,7 @@ class LeakMagics(Magics):
 
 
 def _cell_id(shell: InteractiveShell) -> str | None:
-    """As JupyterLab sends it, or as Colab does."""
+    """Return the id of the running cell, as JupyterLab sends it or as Colab does."""
     match (getattr(shell, "parent_header", None) or {}).get("metadata"):
         case {"cellId": str(cell_id)} | {"colab": {"cell_id": str(cell_id)}}:
             return cell_id

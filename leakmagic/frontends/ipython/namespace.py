@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from leakmagic.features.why.shares import Releases
+from leakmagic.features.why.ownership import Statement, Statements
 from leakmagic.heap.roots import RESULT_NAME, Root, Tier
 from leakmagic.runtime.classes import attributes, is_a, members
 
@@ -27,29 +27,30 @@ class Namespace(NamedTuple):
     roots: list[Root]
     barriers: list[Any]
     """Objects that only lead to what the roots have better names for."""
-    releases: Releases
+    statements: Statements
 
 
 def read(shell: InteractiveShell) -> Namespace:
+    """Return the roots of the shell's namespace, and the statements that let go of them."""
     named, of_error = list(_variables(shell)), list(_error_roots(shell))
     roots = [Root(name, Tier.USER, value) for name, value, _ in named] + of_error
-    statements = {name: statement for name, _, statement in named}
-    statements |= dict.fromkeys((root.name for root in of_error), _forgetting_the_error(shell))
+    by_name = {name: statement for name, _, statement in named}
+    by_name |= dict.fromkeys((root.name for root in of_error), Statement(_forgetting_the_error(shell)))
     imports, collector = _importing(shell, gc)
     owners = [sys, *(getattr(shell, owner) for owner, _ in _SHOWN_ERROR)]
     # Without its last semicolon, the collection's count would go into Out, and push the results in `_` along.
-    releases = Releases(statements, f"{imports}{collector}.collect();", list(map(id, _with_dicts(owners))))
+    statements = Statements(by_name, f"{imports}{collector}.collect();", list(map(id, _with_dicts(owners))))
     tables = [*shell.all_ns_refs, shell.user_ns.get("_oh"), sys.modules]
     results = _with_dicts([shell.last_execution_result])  # the next cell replaces it
-    return Namespace([Root("get_ipython()", Tier.SHELL, shell, is_barrier=True), *roots], tables + results, releases)
+    return Namespace([Root("get_ipython()", Tier.SHELL, shell, is_barrier=True), *roots], tables + results, statements)
 
 
 def _with_dicts(objects: list[Any]) -> list[Any]:
     return [*objects, *map(attributes, objects)]
 
 
-def _variables(shell: InteractiveShell) -> Iterator[tuple[str, Any, str]]:
-    """Names, their values, and the statements that let go of those."""
+def _variables(shell: InteractiveShell) -> Iterator[tuple[str, Any, Statement]]:
+    """Yield each name, its value, and the statement that lets go of that value."""
     hidden, copies = shell.user_ns_hidden, dict[int, list[tuple[str, Any]]]()
     for source, value in _copies(shell):
         copies.setdefault(id(value), []).append((source, value))
@@ -60,15 +61,19 @@ def _variables(shell: InteractiveShell) -> Iterator[tuple[str, Any, str]]:
     ]
     own = {name: value for name, value in variables if name not in hidden or hidden[name] is not value}
     # `%xdel` drops every name for a value, and IPython's copies. `_` comes last, since the next result takes it.
-    spellable = sorted(filter(lambda one: _is_plain(one[0]), variables), key=lambda one: not one[0].strip("_"))
-    handles = {id(value): name for name, value in sorted(spellable, key=lambda one: one[0] not in own)[::-1]}
+    spellable = sorted(
+        filter(lambda variable: _is_plain(variable[0]), variables), key=lambda variable: not variable[0].strip("_")
+    )
+    handles = {id(value): name for name, value in sorted(spellable, key=lambda variable: variable[0] not in own)[::-1]}
 
-    def everywhere(address: int) -> str:
-        return f"%xdel {handles[address]}" if address in handles else f"_held = {copies[address][0][0]}\n%xdel _held"
+    def everywhere(address: int) -> Statement:
+        if address in handles:
+            return Statement(f"%xdel {handles[address]}")
+        return Statement(f"_held = {copies[address][0][0]}\n%xdel _held")
 
     for name, value in own.items():
         source = name if _is_plain(name) else f"globals()[{name!r}]"
-        yield source, value, everywhere(id(value)) if id(value) in copies else f"del {source}"
+        yield source, value, everywhere(id(value)) if id(value) in copies else Statement(source, is_deletion=True)
     users = set(map(id, own.values()))
     for address, ((source, value), *_) in copies.items():
         if source.startswith("_oh["):
@@ -78,7 +83,7 @@ def _variables(shell: InteractiveShell) -> Iterator[tuple[str, Any, str]]:
 
 
 def _copies(shell: InteractiveShell) -> Iterator[tuple[str, Any]]:
-    """The results that IPython keeps, and the variables of the scripts that `%run` ran, as source."""
+    """Yield the source and the value of each result that IPython keeps, and of each variable that `%run` left."""
     yield from ((f"_oh[{number}]", value) for number, value in list(shell.user_ns.get("_oh", {}).items()))
     for name, value in list(shell.user_ns_hidden.items()):
         if RESULT_NAME.fullmatch(name):
@@ -95,17 +100,26 @@ def _is_plain(name: str) -> bool:
 
 
 def _importing(shell: InteractiveShell, module: ModuleType) -> tuple[str, str]:
-    """The start of a line, and the module's source on it. No variable of the user's is overwritten."""
+    """Return the start of a line that imports the module, and the module's name on that line.
+
+    No variable of the user's is overwritten.
+    """
     name = module.__name__
     return (f"import {name}; ", name) if shell.user_ns.get(name, module) is module else ("", f"__import__({name!r})")
 
 
 def _forgetting_the_error(shell: InteractiveShell) -> str:
-    """Clearing its frames would not do: that leaves their functions' closures, and the error's own attributes."""
+    """Return the statements that drop the last error.
+
+    Clearing its frames would not do: that leaves their functions' closures, and the error's own attributes.
+    """
     imports, module = _importing(shell, sys)
     last = ", ".join(f"{module}.{name}" for name in _LAST_ERROR if name in vars(sys))
     shown = "".join(f"get_ipython().{source} = " for source, _ in _shown_errors(shell))
-    return "\n".join([f"{imports}del {last}"] * bool(last) + [f"{shown}None"] * bool(shown))
+    lines = [f"{imports}del {last}"] if last else []
+    if shown:
+        lines.append(f"{shown}None")
+    return "\n".join(lines)
 
 
 def _shown_errors(shell: InteractiveShell) -> Iterator[tuple[str, Any]]:
@@ -115,7 +129,10 @@ def _shown_errors(shell: InteractiveShell) -> Iterator[tuple[str, Any]]:
 
 
 def _error_roots(shell: InteractiveShell) -> Iterator[Root]:
-    """The last error, and its frames with those of the errors that led to it. No library's path may claim them."""
+    """Return the last error, and its frames with those of the errors that led to it.
+
+    They are barriers, so that no library's path claims them.
+    """
     places = [(f"sys.{name}", vars(sys).get(name)) for name in _LAST_ERROR[1:]]
     places += ((f"get_ipython().{source}", value) for source, value in _shown_errors(shell))
     found = {id(value): (name, value) for name, value in places[::-1] if value is not None}
@@ -129,6 +146,6 @@ def _error_roots(shell: InteractiveShell) -> Iterator[Root]:
             earlier = [
                 members(BaseException)[name].__get__(link) for name in ("__traceback__", "__cause__", "__context__")
             ]
-            chain += (one for one in earlier if id(one) not in seen)
+            chain += (linked for linked in earlier if id(linked) not in seen)
             seen.update(map(id, earlier))
     return (Root(name, Tier.USER, value, is_barrier=True) for name, value in found.values())

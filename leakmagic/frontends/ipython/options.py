@@ -16,8 +16,8 @@ from leakmagic.detect.ignore import DOUBLE_QUOTES, QUOTES, SINGLE_QUOTES
 from leakmagic.detect.thresholds import DEFAULT_WARMUP
 from leakmagic.engine.schedule import Plan
 from leakmagic.frontends.features import standard_features
+from leakmagic.frontends.hints import DASHES, flag_hints
 from leakmagic.render.files import SUFFIXES, with_process, writable_target
-from leakmagic.render.hints import DASHES, flag_hints
 from leakmagic.render.wording import printable
 from leakmagic.units import parse_bytes
 
@@ -95,7 +95,10 @@ class Options:
 
 
 def split_words(line: str) -> list[str]:
-    """Quotes around a word group it, and # starts a comment. In `cache['k']` or a Windows path, all stays as typed."""
+    """Split a magic's line. Quotes around a word group it, and # starts a comment.
+
+    In `cache['k']` or a Windows path, everything stays as it was typed.
+    """
     words = []
     for word in _WORD.finditer(line):
         if word[0].startswith("#"):
@@ -114,7 +117,7 @@ def _export_target(word: str) -> Path:
 
 
 def parse_export(line: str) -> Path:
-    """Of `%leakexport`."""
+    """Return the file that a `%leakexport` line names."""
     words = split_words(line)
     is_flag = any(_DASH.match(word) and not Path(word).suffix for word in words)
     if len(words) != 1 or is_flag:

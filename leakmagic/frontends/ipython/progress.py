@@ -21,7 +21,7 @@ class Progress:
         self._width = 0
 
     def start(self, of: int | None) -> None:
-        """At once, since nothing tells how long the first run will take."""
+        """Show the line at once, since nothing tells how long the first run will take."""
         text = f"leakcheck: {_run(1, of)}"
         if self._is_shown and self._in_notebook:
             self._show(text)

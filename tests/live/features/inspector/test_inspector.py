@@ -11,8 +11,9 @@ from support import needs_torch
 
 from leakmagic import libraries
 from leakmagic.features.inspector.drilldown import DrillDown
+from leakmagic.features.inspector.pages import PAGE, Order, Query
 from leakmagic.features.inspector.views import Inspector
-from leakmagic.heap.handle import PAGE, Handle, Order, Query, handles_along
+from leakmagic.heap.handle import Handle, handles_along
 from leakmagic.heap.reader import Reader
 from leakmagic.runtime.faults import Faults
 

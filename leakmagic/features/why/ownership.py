@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
-from itertools import takewhile
+from itertools import islice, takewhile
 from operator import or_
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names, Route
 from leakmagic.heap.reach import on_cycles, reached_by
 from leakmagic.heap.roots import Root, Tier
+from leakmagic.heap.snapshot import Snapshot
+from leakmagic.runtime.interpreter import referents
 from leakmagic.units import spell_bytes
 
 # What a library or a running function reaches is its own, whoever else does: no `del` would free it. The tiers that
@@ -22,8 +24,9 @@ from leakmagic.units import spell_bytes
 PASSING = (Tier.CALLED, Tier.PLUMBING, Tier.OURS)
 TIERS = (Tier.LIBRARY, Tier.FRAME, Tier.SHELL, Tier.USER, *PASSING, Tier.UNNAMED, Tier.UNCOLLECTED, Tier.GARBAGE)
 NOTABLE = 10_000
+"""Fewer bytes than this are not worth a row or a figure."""
 DATA = (Family.STORAGE, Family.ARRAY, Family.BUFFER)
-GARBAGE, _FOREIGN, _HIDDEN_CYCLE = 1, 2, 4
+GARBAGE, _FOREIGN, _HIDDEN_CYCLE, _FIRST_STATEMENT = 1, 2, 4, 8
 """The first bits of a mask. Each of the others stands for a statement."""
 _DOUBTS = {
     _FOREIGN: "C code or a library holds it too",
@@ -32,12 +35,21 @@ _DOUBTS = {
 _UNNAMED_BITS = GARBAGE | _FOREIGN | _HIDDEN_CYCLE
 
 
-class Releases(NamedTuple):
-    """How to let go, in one namespace."""
+class Statement(NamedTuple):
+    """The source that makes one of the user's roots let go."""
 
-    by_name: Mapping[str, str]
-    """The statements for each of the user's roots. Those with the same statements go together."""
+    source: str
+    is_deletion: bool = False
+    """If so, `source` is only the target of a `del`, so that several can share one statement."""
+
+
+class Statements(NamedTuple):
+    """The statements that let go of memory in one namespace."""
+
+    by_name: Mapping[str, Statement]
+    """The statement for each of the user's roots. Roots with the same statement go together."""
     collect: str
+    """The statement that runs the garbage collector."""
     cleared: Collection[int] = ()
     """The addresses of libraries' objects whose references to those roots the statements drop."""
 
@@ -48,22 +60,22 @@ class Freed(NamedTuple):
     statements: str
     groups: list[int]
     released: int
-    """The holders that let go in this step."""
+    """A mask of the holders that let go in this step."""
     needs: int
-    """With those of earlier steps that held the same memory."""
+    """That mask, with the holders of earlier steps that held the same memory."""
 
 
 def is_of_error(root: Root) -> bool:
-    """Whether it is the last error, or one of that error's frames."""
+    """Return whether the root is the last error, or one of that error's frames."""
     return root.tier is Tier.USER and root.is_barrier
 
 
-class Shares:
-    """The nodes that no library keeps, in groups: each has those with the same holders."""
+class Ownership:
+    """The nodes that no library keeps, grouped by their holders. A mask stands for a set of holders."""
 
-    def __init__(self, names: Names, releases: Releases, asked: int | None = None) -> None:
-        """`asked` is a node that the question holds, so that it looks as if C code did."""
-        self._names, self._releases = names, releases
+    def __init__(self, names: Names, statements: Statements, asked: int | None = None) -> None:
+        """Group the nodes. `asked` is a node that our own question holds, so that it looks as if C code did."""
+        self._names, self._statements = names, statements
         self.snapshot = snapshot = names.snapshot
         self._is_passing = np.zeros(len(snapshot.nodes), bool)
         for tier in PASSING:
@@ -81,11 +93,14 @@ class Shares:
             for root in snapshot.aliases
             if root.tier in (Tier.USER, Tier.FRAME) and (node := snapshot.find(id(root.value))) is not None
         ]
-        self._bits = {text: 8 << n for n, text in enumerate(dict.fromkeys(releases.by_name.values()))}
+        self._bits = {
+            statement: _FIRST_STATEMENT << number
+            for number, statement in enumerate(dict.fromkeys(statements.by_name.values()))
+        }
 
         sources, targets = self.edges_into(nodes)
         sources, parents = positions(nodes, sources), positions(nodes, snapshot.nodes["parent"][nodes])
-        foreign = np.append(targets[sources < 0], nodes.searchsorted(names.mistaken_for_garbage()))
+        foreign = np.append(targets[sources < 0], nodes.searchsorted(_mistaken_for_garbage(snapshot)))
         masks: dict[int, int] = defaultdict(int, dict.fromkeys(foreign.tolist(), _FOREIGN))
         places = positions(nodes, np.array([node for _, node in self.starts], np.int64))
         for (root, _), place in zip(self.starts, places.tolist(), strict=True):
@@ -104,27 +119,32 @@ class Shares:
         self._released = 0
 
     def bit(self, root: Root) -> int:
+        """Return the root's bit in a mask, or 0 if nothing that the user can run makes it let go."""
         if root.tier is Tier.USER:
-            return self._bits[self._releases.by_name[root.name]]
+            return self._bits[self._statements.by_name[root.name]]
         return {Tier.UNCOLLECTED: GARBAGE, Tier.UNNAMED: _FOREIGN}.get(root.tier, 0)
 
     def names(self, mask: int) -> list[str]:
-        return [name for name, text in self._releases.by_name.items() if self._bits[text] & mask]
+        """Return the names of the user's roots in a mask."""
+        return [name for name, statement in self._statements.by_name.items() if self._bits[statement] & mask]
 
     def edges_into(self, nodes: Integers) -> tuple[Integers, Integers]:
-        """As the snapshot's, but only those that last, and with the two sorts that it leaves out."""
+        """Return the edges into these nodes, as `Snapshot.edges_into` does, but only those that last.
+
+        It adds two sorts that the snapshot leaves out: borrowed references, and those from instances to their classes.
+        """
         snapshot, span = self.snapshot, self.snapshot.spans[Tier.USER]
         sources, targets = snapshot.edges_into(nodes)
         borrowed = np.array(list(snapshot.borrowed.items()), np.int64).reshape(-1, 2).T
-        holders, held = np.concatenate([np.stack(self._names.instances(span)), borrowed], axis=1)
+        holders, held = np.concatenate([np.stack(_instances(snapshot, span)), borrowed], axis=1)
         held = positions(nodes, held)
         sources, targets = np.append(sources, holders[held >= 0]), np.append(targets, held[held >= 0])
-        is_cleared = np.isin(snapshot.addresses[sources], np.array(list(self._releases.cleared), np.uint64))
+        is_cleared = np.isin(snapshot.addresses[sources], np.array(list(self._statements.cleared), np.uint64))
         lasts = ~self._is_passing[sources] & ~(is_cleared & (nodes[targets] >= span.start))
         return sources[lasts], targets[lasts]
 
     def route(self, node: int, mask: int) -> Route:
-        """The walk's, if that is from one of these holders. Or from the first of them that leads there."""
+        """Return a route to the node from one of the holders in `mask`, or else the walk's own route."""
         if mask and not self.bit(self.snapshot.roots[self.snapshot.lineage(node)[0]]) & mask:
             sources, targets = self._edges
             onward = search(Adjacency(len(self.nodes), targets, sources), [int(self.nodes.searchsorted(node))])
@@ -134,12 +154,12 @@ class Shares:
         return self._names.route(node)
 
     def sizes(self, counted: Integers | slice = slice(None)) -> list[int]:
-        """Each group's bytes, among the nodes at these positions."""
+        """Return each group's bytes, among the nodes at these positions."""
         sizes = self.snapshot.nodes["size"][self.nodes[counted]]
         return list(map(int, np.bincount(self.groups[counted], sizes, len(self.masks))))
 
     def remaining(self, group: int) -> int:
-        """The holders that have yet to let go of it. Garbage counts only where nothing else holds it."""
+        """Return the holders that have yet to let go of a group. Garbage counts only where nothing else holds it."""
         mask = self.masks[group]
         return (mask if mask == GARBAGE else mask & ~_UNNAMED_BITS) & ~self._released
 
@@ -147,22 +167,20 @@ class Shares:
         return not self.masks[group] & ~_UNNAMED_BITS
 
     def let_go(self, mask: int) -> Freed:
-        """After all the earlier steps."""
+        """Suppose that these holders let go, after all the earlier steps, and return what that frees."""
         mask &= ~(self._released | _FOREIGN | _HIDDEN_CYCLE)
         groups = [group for group in range(len(self.masks)) if (left := self.remaining(group)) and not left & ~mask]
         self._released |= mask
         needs = reduce(or_, (self.masks[group] for group in groups), mask)
         if needs & _FOREIGN or not self._cyclic.isdisjoint(groups):  # C code may hide a cycle
             needs |= GARBAGE
-        statements = [text for text, bit in self._bits.items() if bit & mask]
-        deleted = [text.removeprefix("del ") for text in statements if text.startswith("del ")]
-        lines = [f"del {', '.join(deleted)}"] * bool(deleted) + [
-            one for one in statements if not one.startswith("del ")
-        ]
-        return Freed("\n".join(lines + [self._releases.collect] * (needs & GARBAGE)), groups, mask, needs)
+        lines = _source_lines([statement for statement, bit in self._bits.items() if bit & mask])
+        if needs & GARBAGE:
+            lines.append(self._statements.collect)
+        return Freed("\n".join(lines), groups, mask, needs)
 
     def doubts(self, freed: Freed, sizes: list[int]) -> list[str]:
-        """Clauses on what may stay in spite of the statements."""
+        """Return clauses on what may stay in spite of the statements."""
         amounts = Counter[str]()
         for group in freed.groups:
             amounts.update({reason: sizes[group] for bit, reason in _DOUBTS.items() if self.masks[group] & bit})
@@ -170,14 +188,51 @@ class Shares:
         return [f"{spell_bytes(size)} may stay, as {reason}" for reason, size in amounts.items() if size >= least]
 
 
+def _instances(snapshot: Snapshot, span: range) -> tuple[Integers, Integers]:
+    """Return the span's nodes whose classes are in it too, and those classes.
+
+    The walk records only the first edge to each class.
+    """
+    nodes = np.arange(span.start, span.stop)
+    classes = snapshot.find_all(map(id, map(type, islice(snapshot.objects, span.start, span.stop))))
+    is_inside = (classes >= span.start) & (classes < span.stop)
+    return nodes[is_inside], classes[is_inside]
+
+
+def _mistaken_for_garbage(snapshot: Snapshot) -> list[int]:
+    """Return the uncollected nodes that a live object holds."""
+    span, found = snapshot.spans[Tier.UNCOLLECTED], list[int]()
+    holders, seen = snapshot.unentered, set[int]()
+    while holders:
+        children = {id(child): child for child in referents(*holders) if id(child) not in seen}
+        seen.update(children)
+        nodes = snapshot.find_all(children).tolist()
+        found += (node for node in nodes if node in span)
+        # An uncollected node may lead to more that the walk has left out, and no edge goes on from there.
+        holders = [child for child, node in zip(children.values(), nodes, strict=True) if node < 0 or node in span]
+    return found
+
+
+def _source_lines(statements: Sequence[Statement]) -> list[str]:
+    """Return the statements as source, with all the deletions in one `del`, which comes first."""
+    deleted = [statement.source for statement in statements if statement.is_deletion]
+    others = [statement.source for statement in statements if not statement.is_deletion]
+    return [f"del {', '.join(deleted)}", *others] if deleted else others
+
+
 def prerequisites(freed: Freed, earlier: list[Freed]) -> str:
-    """A clause that names the earlier rows on which this one depends; empty if there is none."""
-    rows = [str(number) for number, one in enumerate(earlier, 1) if one.released & freed.needs & ~GARBAGE]
-    return f" after row{'s' * (len(rows) > 1)} {', '.join(rows)}" if rows else ""
+    """Return a clause that names the earlier rows on which this one depends, or "" if there is none."""
+    rows = [str(number) for number, step in enumerate(earlier, 1) if step.released & freed.needs & ~GARBAGE]
+    if not rows:
+        return ""
+    return f" after {'rows' if len(rows) > 1 else 'row'} {', '.join(rows)}"
 
 
 def short_route(names: Names, root: Root, way: Sequence[int]) -> Route:
-    """Of a stretch of autograd nodes, the first and the last say enough. A tensor stands for its storage."""
+    """Return a route along `way`, with only the ends of each stretch of autograd nodes.
+
+    A tensor stands for its storage.
+    """
     nodes = [way[0], *takewhile(lambda node: names.snapshot.family(node) is not Family.STORAGE, way[1:])]
     in_graph = [names.snapshot.family(node) is Family.NODE for node in nodes]
     nodes = [node for at, node in enumerate(nodes) if not (0 < at < len(nodes) - 1 and all(in_graph[at - 1 : at + 2]))]

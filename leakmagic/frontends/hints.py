@@ -11,7 +11,7 @@ _FLAG = re.compile(rf"(?P<dashes>[-{DASHES}]*)(?P<name>[A-Za-z][-\w{DASHES}]*)(?
 
 
 def flag_hints(words: Iterable[str], parser: argparse.ArgumentParser, synonyms: Mapping[str, str]) -> Iterator[str]:
-    """A sentence for each word that is no flag of `parser`, but resembles one."""
+    """Yield a sentence for each word that is no flag of `parser`, but resembles one."""
     flags = [flag for action in parser._actions for flag in action.option_strings]
     meant = {**{flag.lstrip("-"): flag for flag in flags}, **synonyms}
     for word in words:
@@ -19,6 +19,6 @@ def flag_hints(words: Iterable[str], parser: argparse.ArgumentParser, synonyms: 
         if not found or not (found["dashes"] or found["value"]) or word.partition("=")[0] in flags:
             continue
         name = re.sub(f"[_{DASHES}]", "-", found["name"]).lower()
-        if close := get_close_matches(name, meant, 1, 0.7) or [one for one in meant if one.startswith(name)]:
+        if close := get_close_matches(name, meant, 1, 0.7) or [known for known in meant if known.startswith(name)]:
             why = " has a dash that is not a plain hyphen" if re.search(f"[{DASHES}]", word) else " is not a flag"
             yield f"{word.partition('=')[0]}{why}: did you mean {meant[close[0]]}?"
