@@ -118,7 +118,10 @@ class PythonWalker:
         return was
 
     def unmarked(self, objects: list[Any]) -> list[Any]:
-        """Return the objects that have no mark, but no tuples: a thread that is building one fails if another holds it."""
+        """Return the objects that have no mark.
+
+        Tuples are left out: a thread that is building one fails if another holds it.
+        """
         return [obj for obj in objects if id(obj) not in self._marked and type(obj) is not tuple]
 
     def spread(self, starts: list[Start], tier: int) -> list[Start]:

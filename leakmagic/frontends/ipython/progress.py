@@ -1,10 +1,11 @@
 """Shows that a check is getting on."""
 
 import sys
-import time
 import uuid
 
 from IPython.display import display
+
+from leakmagic.runtime import clock
 
 _QUIET_SECONDS = 1.0
 
@@ -15,7 +16,8 @@ class Progress:
     def __init__(self, in_notebook: bool, is_quiet: bool) -> None:
         self._in_notebook = in_notebook
         self._is_shown = not is_quiet and (in_notebook or sys.stderr.isatty())
-        self._started = time.monotonic()
+        self._now = clock.system.now
+        self._started = self._now()
         self._next = _QUIET_SECONDS
         self._display_id = uuid.uuid4().hex
         self._width = 0
@@ -29,7 +31,7 @@ class Progress:
             print(text, file=sys.stderr, flush=True)
 
     def update(self, stage: str, execution: int, of: int | None) -> None:
-        elapsed = time.monotonic() - self._started
+        elapsed = self._now() - self._started
         if self._is_shown and elapsed >= self._next:
             # Ever more rarely, since the kernel keeps a record of each message.
             self._next = elapsed + max(_QUIET_SECONDS, elapsed / 10)

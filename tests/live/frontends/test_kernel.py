@@ -91,7 +91,7 @@ def test_top_level_await(kernel):
 
 @pytest.mark.mechanism
 def test_progress_shows_from_the_first_run_and_is_then_removed(kernel):
-    result = kernel.ok("%%leakcheck -n 3 --text\ndisplay('ran')\nimport time; time.sleep(0.6)")
+    result = kernel.ok("%%leakcheck -n 3 --text\ndisplay('ran')\nimport simulated_clock; simulated_clock.sleep(0.6)")
 
     assert [data["text/plain"] for data in result.displays] == ["leakcheck: run 1 of 5", "'ran'"]
     assert result.updates[0]["text/plain"].startswith("leakcheck: ")

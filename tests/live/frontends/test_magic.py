@@ -192,9 +192,8 @@ def test_question_that_comes_again_says_why(check, monkeypatch):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_progress_is_written_only_to_a_terminal(shell, capsys, monkeypatch, is_terminal):
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
-    monkeypatch.setattr("leakmagic.frontends.ipython.progress._QUIET_SECONDS", 0)
 
-    shell.run_cell("%%leakcheck -n 3\npass").raise_error()
+    shell.run_cell("%%leakcheck -n 3\nimport simulated_clock; simulated_clock.sleep(1)").raise_error()
 
     written = capsys.readouterr().err
     assert written.startswith("leakcheck: run 1 of 5\n\rleakcheck: warming up") if is_terminal else written == ""
