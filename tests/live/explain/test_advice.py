@@ -324,7 +324,12 @@ ELSEWHERE = (
 # These stand behind a lighter form of what is stored, which the rows above follow, and say to drop it instead.
 BEHIND_LIGHTER = ("keep the text of the error", "keep no graph in", "remove the views from")
 NOT_IN_THE_SNAPSHOT = ("C or C++ code keeps", "close what the line opens", "C code made them", "a DataLoader's workers")
-ROWS = [pytest.param(start, PLAIN + setup, *cells, id=start) for start, setup, *cells in WITHOUT_TORCH]
+# One row for each way of explaining: a counter, a lost object and a ring.
+MECHANISMS = ("C or C++ code keeps", "C code or a running function", "the collector cannot see into")
+ROWS = [
+    pytest.param(start, PLAIN + setup, *cells, id=start, marks=pytest.mark.mechanism if start in MECHANISMS else ())
+    for start, setup, *cells in WITHOUT_TORCH
+]
 SINCE = {
     "the collector cannot see this cycle": "2.0",
     "call remove() on the hook's handle": "2.1",
@@ -362,7 +367,7 @@ def test_following_the_advice_ends_the_leak(kernel, start, setup, leaky, followe
         assert after.verdict not in (before.verdict, "inconclusive"), after
 
 
-@pytest.mark.fast
+@pytest.mark.mechanism
 def test_every_rule_is_followed_above():
     starts = (*POINTERS, *ELSEWHERE, *BEHIND_LIGHTER, *(row[0] for row in WITHOUT_TORCH + WITH_TORCH))
 

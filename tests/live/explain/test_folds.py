@@ -35,6 +35,7 @@ def titles(boxes):
     return [box.title for box in boxes]
 
 
+@pytest.mark.mechanism
 def test_siblings_fold_into_one_and_open_with_their_own_names_and_sizes(check, tmp_path):
     report = check(LAYERS, "kept.append({f'k{n}': Layer(10_000 * (n + 1)) for n in range(5)})", "-n 4")
 
@@ -55,6 +56,7 @@ def test_siblings_fold_into_one_and_open_with_their_own_names_and_sizes(check, t
     assert leakmagic.load(tmp_path / "a.json") == report
 
 
+@pytest.mark.mechanism
 def test_a_pair_and_unlike_siblings_do_not_fold(check):
     graph = graph_of(check, LAYERS, "[Layer(9000), Layer(9000), Link(None), bytearray(9000)]")
 
@@ -68,6 +70,7 @@ def test_open_fold_counts_the_members_that_it_has_no_room_for(check):
     assert (titles(fold.boxes).count("Layer"), fold.boxes[-1].title) == (31, "68 more")
 
 
+@pytest.mark.mechanism
 def test_chain_opens_some_links_further_and_counts_the_rest(check):
     graph = graph_of(check, LAYERS + "from functools import reduce", "reduce(lambda rest, _: Link(rest), range(40), 0)")
 

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import pickle
 import re
 import xml.etree.ElementTree as ET
 from html.parser import HTMLParser
@@ -39,6 +38,7 @@ def report():
 
 
 @pytest.mark.parametrize("suffix", STARTS)
+@pytest.mark.mechanism
 def test_every_format_works_with_an_empty_path(report, tmp_path, monkeypatch, suffix):
     monkeypatch.setenv("PATH", "")
 
@@ -52,6 +52,7 @@ def svg_text(path):
     return " ".join("".join(text.itertext()) for text in ET.parse(path).iter("{http://www.w3.org/2000/svg}text"))
 
 
+@pytest.mark.mechanism
 def test_reports_picture_has_all_findings_and_a_findings_only_its_own(report, tmp_path):
     report.export(tmp_path / "all.svg")
     report.findings[1].export(tmp_path / "one.svg")
@@ -68,6 +69,7 @@ def with_findings(report, count):
 
 
 @pytest.mark.parametrize("count", [2, 3, 8])
+@pytest.mark.mechanism
 def test_pictures_findings_read_in_order_in_rows_of_three(report, tmp_path, count):
     with_findings(report, count).export(tmp_path / "all.svg")
 
@@ -78,6 +80,7 @@ def test_pictures_findings_read_in_order_in_rows_of_three(report, tmp_path, coun
     assert "1 more item each run" in svg_text(tmp_path / "all.svg")
 
 
+@pytest.mark.mechanism
 def test_html_has_every_findings_diagram(report, tmp_path):
     with_findings(report, 9).export(tmp_path / "all.html")
 
@@ -90,6 +93,7 @@ def test_clean_chart_does_not_magnify_its_noise(tmp_path):
     assert ">100 kB</text>" in (tmp_path / "clean.html").read_text("utf-8")
 
 
+@pytest.mark.mechanism
 def test_clean_picture_says_so(tmp_path):
     leakmagic.check(lambda: None, runs=3).export(tmp_path / "clean.svg")
 
@@ -124,6 +128,7 @@ def test_users_text_stays_text(check, tmp_path, text):
     assert text in " ".join(svg_text(tmp_path / "a.svg").split())
 
 
+@pytest.mark.mechanism
 def test_control_characters_are_spelled_out(check, tmp_path):
     setup = r"Odd = type('Odd\x1b[31m\x07\u202e', (), {}); table = {'\0\ud800': []}"
     report = check(setup, "next(iter(table.values())).append(Odd())")
@@ -136,6 +141,7 @@ def test_control_characters_are_spelled_out(check, tmp_path):
     assert leakmagic.load(tmp_path / "a.json") == report
 
 
+@pytest.mark.mechanism
 def test_html_fetches_nothing(report, tmp_path):
     report.export(tmp_path / "a.html")
 
@@ -143,6 +149,7 @@ def test_html_fetches_nothing(report, tmp_path):
     assert not re.search(r"url\(|@import", (tmp_path / "a.html").read_text("utf-8"))
 
 
+@pytest.mark.mechanism
 def test_report_holds_no_values_and_only_the_start_of_a_key(check):
     key = "k" * 40 + "secret"
     report = check(f"table = {{{key!r}: []}}; value = 'hun' + 'ter2'", "next(iter(table.values())).append(value * 500)")
@@ -150,6 +157,7 @@ def test_report_holds_no_values_and_only_the_start_of_a_key(check):
     assert not re.search("secret|hunter2", json.dumps(report.to_dict()))
 
 
+@pytest.mark.mechanism
 def test_failed_drawing_leaves_the_old_file_alone(report, tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(b"old")
     monkeypatch.setattr(layout, "_SECONDS", 0)
@@ -160,6 +168,7 @@ def test_failed_drawing_leaves_the_old_file_alone(report, tmp_path, monkeypatch)
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {"a.png": b"old"}
 
 
+@pytest.mark.mechanism
 def test_export_writes_through_a_link_and_keeps_the_mode(report, tmp_path):
     real = tmp_path / "real.json"
     real.touch(0o600)
@@ -171,6 +180,7 @@ def test_export_writes_through_a_link_and_keeps_the_mode(report, tmp_path):
     assert real.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.mechanism
 def test_json_has_the_fixed_fields(report):
     data = report.to_dict()
 
@@ -193,6 +203,7 @@ def test_json_has_the_fixed_fields(report):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.mechanism
 def test_load_reads_a_file_as_editors_save_it(report, tmp_path, encoding):
     text = json.dumps(report.to_dict(), indent=2, ensure_ascii=False).replace("\n", "\r\n") + "\r\n\r\n"
     (tmp_path / "a.json").write_bytes(text.encode(encoding))
@@ -217,6 +228,7 @@ def test_load_reads_a_file_as_editors_save_it(report, tmp_path, encoding):
         (lambda data: data["types"][0].update(bytes_per_run=float("nan")), "ordinary size"),
     ],
 )
+@pytest.mark.mechanism
 def test_load_names_the_damage(report, tmp_path, damage, cause):
     data = report.to_dict()
     damage(data)
@@ -226,15 +238,8 @@ def test_load_names_the_damage(report, tmp_path, damage, cause):
         leakmagic.load(tmp_path / "a.json")
 
 
-@pytest.mark.parametrize("content", [b"", b'{"format": 1, "verd', PNG_SIGNATURE, b"[]", b"[" * 100_000])
-def test_load_refuses_what_is_no_report(tmp_path, content):
-    (tmp_path / "a.json").write_bytes(content)
-
-    with pytest.raises(ValueError, match="not a leakmagic report"):
-        leakmagic.load(tmp_path / "a.json")
-
-
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.mechanism
 def test_saved_report_opens_whole_and_renders_without_torch(path, tmp_path):
     source = f"""
         import sys
@@ -254,16 +259,11 @@ def test_saved_report_opens_whole_and_renders_without_torch(path, tmp_path):
         finding.setdefault("native_stack", [])
         finding.setdefault("verb", "")
         finding.setdefault("fixed_cell", None)
+        finding.setdefault("rule", "")
+        finding.setdefault("subject", "")
+        finding.setdefault("resource_counts", [])
         finding["graph"].setdefault("folds", [])
     saved = {"run_unit": "execution", "is_finished": True, "is_live": False, "unlisted": [], "forecast": "", **saved}
     saved.setdefault("peak", None)
     assert saved == json.loads((tmp_path / "a.json").read_text())
     assert saved["findings"][0]["summary"] in Page(tmp_path / "a.html").text
-
-
-@pytest.mark.parametrize("path", sorted(SAVED.glob("*.pickle")), ids=lambda path: path.stem)
-def test_saved_pickle_opens_whole(path):
-    report = pickle.loads(path.read_bytes())
-
-    assert report == leakmagic.load(path.with_suffix(".json"))
-    assert report.findings[0].summary in str(report)

@@ -31,6 +31,7 @@ meter = Meter()
 """
 LOSS = "out = model(x)\nloss = out.pow(2).mean()\n"
 with_torch = needs_torch(SHOWS_SAVED)
+mechanism = pytest.mark.mechanism
 
 
 def claimed(finding):
@@ -55,9 +56,12 @@ def torch_edit(rows, setup="", options="-n 6"):
 
 
 EDITS = [
-    edit("row = np.ones(50_000)\n-kept.append(('é', row[:8]))  # début\n+kept.append(('é', row[:8].copy()))  # début"),
+    edit(
+        "row = np.ones(50_000)\n-kept.append(('é', row[:8]))  # début\n+kept.append(('é', row[:8].copy()))  # début",
+        marks=mechanism,
+    ),
     edit("try:\n\tfail()\nexcept ValueError as error:\n-\tkept.append(error)\n+\tkept.append(str(error))"),
-    edit("fd, path = tempfile.mkstemp()\nos.remove(path)\n+os.close(fd)\n\n# done"),
+    edit("fd, path = tempfile.mkstemp()\nos.remove(path)\n+os.close(fd)\n\n# done", marks=mechanism),
     edit(
         """
         -log.addHandler(logging.FileHandler(os.devnull))
@@ -83,8 +87,10 @@ class Worker:
 """,
         "-n 10",
     ),
-    torch_edit(
-        LOSS + "-kept.append(loss)  # for the plot\n+kept.append(loss.item())  # for the plot\nprint(len(kept))"
+    edit(
+        LOSS + "-kept.append(loss)  # for the plot\n+kept.append(loss.item())  # for the plot\nprint(len(kept))",
+        TORCH,
+        marks=(with_torch, mechanism),
     ),
     torch_edit(LOSS + "loss.backward()\n-table[len(table)] = loss / 2\n+table[len(table)] = (loss / 2).item()"),
     torch_edit(LOSS + "-kept.append(loss)\n+kept.append(loss.detach())\nmean = torch.stack(kept).mean()"),
@@ -145,7 +151,8 @@ def test_offered_cell_ends_the_leak(kernel, setup, cell, fixed, options):
     assert before.findings[0].fixed_cell == fixed, before
 
     # A holder that the cell does not reset keeps the graph that it has, as the advice says.
-    kernel.ok("meter = Meter()" * ("meter." in cell))
+    if "meter." in cell:
+        kernel.ok("meter = Meter()")
     after = kernel.check(fixed, options)
     assert after.verdict in ("clean", "bounded") or after.bytes_per_run < before.bytes_per_run / 10, after
 
@@ -161,13 +168,13 @@ def torch_refusal(cell, setup=""):
 @pytest.mark.parametrize(
     ("setup", "cell"),
     [
-        refusal("row = np.ones(50_000)\nkept.append(row[:8])\nrow *= 2"),
+        refusal("row = np.ones(50_000)\nkept.append(row[:8])\nrow *= 2", marks=mechanism),
         refusal("row = np.ones(50_000)\nstart = row[:8]\nkept.append(start)\nrow[0] = 2"),
         refusal("kept.append(np.ones(50_000)[:8])\nothers.append(bytes(90_000))"),
         refusal("try: fail()\nexcept ValueError as error: kept.append(error)\nwhy = kept[-1].args"),
         refusal("log.addHandler(logging.StreamHandler())"),
         refusal("fd, path = tempfile.mkstemp()\nos.remove(path)\nkept.append(fd)"),
-        torch_refusal(LOSS + "kept.append(loss)\nsum(kept).backward(retain_graph=True)"),
+        refusal(LOSS + "kept.append(loss)\nsum(kept).backward(retain_graph=True)", TORCH, (with_torch, mechanism)),
         torch_refusal(LOSS + "total += loss\nmean = total / 2\nmean.backward(retain_graph=True)"),
         torch_refusal(LOSS + "kept.append(loss)", "def finish_episode(): torch.stack(kept).sum().backward()"),
         torch_refusal(LOSS + "total += loss\nlearn(total)", "def learn(value): value.backward(retain_graph=True)"),
@@ -225,6 +232,7 @@ def test_state_that_holds_the_same_graph_is_named(check):
     assert half_done.bytes_per_run > 0.9 * before.bytes_per_run
 
 
+@pytest.mark.mechanism
 def test_second_container_of_the_same_objects_is_named(check):
     report = check(PLAIN, "row = np.ones(9000)\nkept.append(row)\nothers.append(row)")
     alone = check("", "kept.append(np.ones(9000))\nothers.append(np.ones(9))")
@@ -234,6 +242,7 @@ def test_second_container_of_the_same_objects_is_named(check):
     assert "same memory" not in str(alone)
 
 
+@pytest.mark.mechanism
 def test_cycle_that_is_one_of_two_is_not_said_to_free_all(check):
     setup = """
         class Inner:
@@ -275,6 +284,7 @@ def test_advice_has_a_functions_own_name_for_its_variable(check):
     assert finding.advice.startswith("remove entries from seen when")
 
 
+@pytest.mark.mechanism
 def test_periodic_store_is_not_titled_each_run(check):
     report = check(PLAIN + "n = 0", "n += 1\nif n % 3 == 0: kept += [bytes(9000), bytes(9000)]", "-n 24")
 
@@ -317,6 +327,7 @@ def test_leakfix_puts_the_cell_below_as_it_was_typed_and_runs_nothing(shell, cap
     ("cell", "cause"),
     [(None, "no report yet"), ("pass", "was clean"), ("kept.append(bytes(9000))", "The fix: remove entries from kept")],
 )
+@pytest.mark.mechanism
 def test_leakfix_says_why_it_has_no_cell(shell, check, capsys, cell, cause):
     if cell:
         check(PLAIN, cell, "-n 5")

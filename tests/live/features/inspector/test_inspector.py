@@ -38,6 +38,7 @@ def references(page):
     return [row.reference for row in page.rows]
 
 
+@pytest.mark.mechanism
 def test_walks_both_ways_and_keeps_nothing_alive():
     space = Space(kept=[Thing()], other=Thing())
     space["other"].favourite = space["alias"] = space["kept"][0]
@@ -54,6 +55,7 @@ def test_walks_both_ways_and_keeps_nothing_alive():
 
 
 @pytest.mark.parametrize("make", [Thing, lambda: bytearray(5000)])
+@pytest.mark.mechanism
 def test_object_at_a_reused_address_is_not_taken_for_the_freed_one(make):
     space = Space(rows=[make() for _ in range(1000)])
     old = {id(row): at for at, row in enumerate(space["rows"])}
@@ -173,6 +175,7 @@ def parts(widget):
             yield from parts(child)
 
 
+@pytest.mark.mechanism
 def test_widgets_page_go_back_and_refresh():
     space = Space(rows=[[n] for n in range(PAGE + 3)])
     drill = DrillDown(lambda handle, query: space.look(handle, **query._asdict()))

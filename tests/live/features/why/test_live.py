@@ -34,6 +34,7 @@ del thing
 """
 
 
+@pytest.mark.mechanism
 def test_every_independent_path_is_shown_and_cutting_them_frees_it(shell, why, tmp_path):
     text = why(HOLDERS, "probe()")
     shell.run_line_magic("leakexport", "why.png")
@@ -73,6 +74,7 @@ del model
     assert "shares its storage" in text
 
 
+@pytest.mark.mechanism
 def test_largest_holders_and_the_statements_that_free_them(kernel):
     kernel.ok("""
 import numpy as np, weakref

@@ -102,6 +102,7 @@ wanted, bystander = under(root), blob()""")
     assert "bystander" in shell.user_ns
 
 
+@pytest.mark.mechanism
 def test_name_is_deleted_once_and_a_later_row_says_what_it_needs(shell, run):
     run("weights = blob(3); model, optimizer = [weights], [weights, blob(5)]; del weights")
 
@@ -114,6 +115,7 @@ def test_name_is_deleted_once_and_a_later_row_says_what_it_needs(shell, run):
     ]
 
 
+@pytest.mark.mechanism
 def test_garbage_is_shown_and_not_collected(shell, run):
     assert not any("garbage" in row.path for row in largest_holders(shell).holdings)
     run("ring = [blob(9)]; ring.append(ring); del ring; gc = 'mine'")

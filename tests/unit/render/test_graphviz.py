@@ -21,7 +21,6 @@ def linux(glibc, machine="x86_64"):
     return [f"manylinux_2_{minor}_{machine}" for minor in range(glibc, 16, -1)]
 
 
-@pytest.mark.fast
 @pytest.mark.parametrize(
     ("platforms", "abi", "is_required"),
     [
