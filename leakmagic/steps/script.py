@@ -30,7 +30,9 @@ class Script:
         self._module = ModuleType("__main__")
         self._code: CodeType | None = None
         namespace = vars(self._module)
-        namespace.update(__builtins__=builtins, __annotations__={}, __cached__=None)
+        namespace.update(__builtins__=builtins, __cached__=None)
+        if sys.version_info < (3, 14):
+            namespace["__annotations__"] = {}
         self.target = Target(
             "script", lambda: variables(namespace), [namespace], lambda frame: frame.f_code is self._code
         )
