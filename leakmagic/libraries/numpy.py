@@ -48,6 +48,16 @@ class Numpy(Adapter):
     def _entries(self, values: object) -> list[Any] | None:
         return list(self._field(values, "flat")) if self._field(values, "dtype").kind == "O" else None
 
+    def is_incidental(self, obj: object) -> bool:
+        """Return whether `obj` is a dtype's table of casts, which our own arithmetic adds to.
+
+        Such a table has at most one entry for each other dtype. The collector lists it only from Python 3.14.
+        """
+        if type(obj) is not dict:
+            return False
+        cls = type(next(iter(obj.values()), None))
+        return class_name(cls) == "_ArrayMethod" and class_module(cls) == "numpy"
+
     def traits(self, obj: object) -> Collection[Trait]:
         dtype = self._field(obj, "dtype") if is_a(obj, self._class) else None
         return [Trait.OPAQUE] if dtype is not None and dtype.hasobject and dtype.kind != "O" else []

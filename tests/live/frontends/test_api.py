@@ -91,6 +91,12 @@ def test_import_and_check_load_neither_torch_nor_ipython(tmp_path):
     assert run_script(tmp_path, source) == "leak set()\n"
 
 
+@pytest.mark.versions
+def test_first_check_of_a_process_does_not_see_its_own_use_of_numpy(tmp_path):
+    """numpy enters each new sort of cast in a dict, which the collector lists from Python 3.14."""
+    assert run_script(tmp_path, "import leakmagic; print(leakmagic.check(lambda: None, runs=3).verdict)") == "clean\n"
+
+
 @pytest.mark.mechanism
 def test_check_imports_and_compiles_nothing_between_runs(tmp_path):
     """`sys.modules` or `re._cache` would grow, and could pass for the step's leak."""
