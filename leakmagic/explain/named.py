@@ -16,7 +16,7 @@ from leakmagic.heap.graph import Integers
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.labels import one_line
 from leakmagic.heap.links import OWN_DICT, Step, Via
-from leakmagic.heap.names import Entry, Names, Route
+from leakmagic.heap.names import LAST_ENTRIES, Entry, Names, Route
 from leakmagic.heap.paths import Path, common_path, join_path, label, spell_step
 from leakmagic.heap.region import Region
 from leakmagic.heap.roots import Tier
@@ -25,10 +25,8 @@ from leakmagic.units import spell_rate
 
 _MOST_ROUTES = 6
 """The common path of many holders is taken from this many of them."""
-_LATEST_ENTRIES = 4
-"""The example of what is kept is compared with this many of a container's latest entries."""
 _TYPICAL = 0.6
-"""That example must weigh at least this share of the mean growth per entry."""
+"""The example of what a container keeps must weigh at least this share of the mean growth per entry."""
 _PATH_STEPS = 4
 """A finding's path goes at most this far below the holder."""
 _MOST_COUNTED, _MOST_CLASSES = 10_000, 4
@@ -88,7 +86,7 @@ def _example(names: Names, region: Region, container: int, growth: Growth) -> En
         (entry, entry.size if entry.node is None else int(region.weights[region.position(entry.node)]))
         for entry in names.entries(container, region.nodes[children])
     )
-    latest = list(islice(weighed, _LATEST_ENTRIES))
+    latest = list(islice(weighed, LAST_ENTRIES))
     typical = _TYPICAL * growth.bytes_per_run / growth.count if growth.count > 0 else 0
     least = NEARLY_AS_HEAVY * max((weight for _, weight in latest), default=0)
     candidates = chain(latest, weighed if typical <= region.weights[children].max(initial=0) else ())

@@ -6,13 +6,15 @@ from dataclasses import replace
 from leakmagic.blame.lines import Blamed
 from leakmagic.blame.remainders import Traced
 from leakmagic.blame.source import Site, Spot, place, source_line, users_spot
-from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place
 from leakmagic.explain.causes import Cause
 from leakmagic.explain.facts import Facts
 from leakmagic.report import THIS_CELL, Arrow, Box, CellLine, Graph, SourceLine
 from leakmagic.steps.target import Target
 from leakmagic.units import plural, spell_bytes
+
+_LEAST_PINNED, _PINNED_FACTOR = 32_000, 10
+"""The advice says that objects pin native memory from so many bytes per run, and so many times their own size."""
 
 
 def describe_counter(growth: Growth, blamed: Blamed, run_noun: str) -> Facts:
@@ -41,7 +43,7 @@ def traced_with(cause: Cause) -> Traced:
 def note_traced(facts: Facts, traced: Traced, site: Site | None, unseen: float, seen: float) -> None:
     """Add what tracing showed to `facts`. The holder's objects show `seen` bytes per run, and hide `unseen`."""
     facts.culprits, facts.library = traced.culprits, facts.library or traced.library
-    if unseen >= max(limits.CYCLE_BYTES, limits.PINNED_FACTOR * seen):
+    if unseen >= max(_LEAST_PINNED, _PINNED_FACTOR * seen):
         facts.native_bytes, facts.is_cut_out = round(unseen), _allocated_elsewhere(traced, site) is not None
 
 

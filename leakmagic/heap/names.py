@@ -27,7 +27,9 @@ from leakmagic.runtime.origin import is_library, is_users_class, is_users_module
 # Of a longer path, only the ends can be shown.
 _NAMED_AT_EACH_END = 60
 _SKIPPED = Step(Via.UNNAMED, ("…", 0))
-_LAST_ENTRIES, _MOST_STRUCTS = 4, 200
+LAST_ENTRIES = 4
+"""So many of the latest entries or tensors stand for all that a holder keeps."""
+_MOST_STRUCTS = 200
 _TABLES = frozenset(map(id, (dict, tuple, CellType)))
 
 
@@ -111,7 +113,7 @@ class Names:
         kinds = self.snapshot.nodes["kind"][nodes[::-1]]
         _, lasts, counts = np.unique(kinds, return_index=True, return_counts=True)
         examples = nodes[::-1][lasts[counts >= least]].tolist()
-        examples += nodes[self.snapshot.are(nodes, Family.TENSOR)][-_LAST_ENTRIES:].tolist()
+        examples += nodes[self.snapshot.are(nodes, Family.TENSOR)][-LAST_ENTRIES:].tolist()
         # An array that is made from a tensor makes the tensor's own storage look foreign.
         parents = self.snapshot.nodes["parent"]
         examples = [
@@ -246,14 +248,18 @@ class Names:
                     return self.route_from(names[id(self._objects[nodes[at]])], nodes[at:])
         return self.route_from(root, nodes)
 
+    def root_name(self, root: Root) -> str:
+        """Return the text with which a path from this root starts."""
+        if root.tier is Tier.UNNAMED:
+            return f"(unnamed {labels.short_name(self._reader, root.value)})"
+        return spell_root(root)
+
     def route_from(self, root: Root, nodes: Sequence[int]) -> Route:
         pairs = list(self.steps_along(nodes))
         steps = [step for step, _ in pairs]
         if root.is_namespace and steps and steps[0].via is Via.KEY:
             steps[0] = Step(Via.ATTRIBUTE, str(steps[0].key))
-        name = spell_root(root)
-        if root.tier is Tier.UNNAMED:
-            name = f"(unnamed {self.name(nodes[0])})"
+        name = self.root_name(root)
         is_users = root.tier in (Tier.USER, Tier.FRAME, Tier.REBOUND, Tier.SHOWN) or (
             root.is_namespace and is_users_module(name)
         )
@@ -297,7 +303,7 @@ class Names:
         is_ordered = family in (Family.LIST, Family.TUPLE, Family.DEQUE, Family.ARRAY)
         for back, entry in enumerate(entries + (list(dict.keys(obj))[::-1] if family is Family.DICT else []), 1):
             node = by_address.pop(id(entry), None)
-            if node is not None or back <= _LAST_ENTRIES:
+            if node is not None or back <= LAST_ENTRIES:
                 step = Step(Via.INDEX, -back) if is_ordered else Step(Via.MEMBER)
                 size = 0 if node is not None else walk.measure(self._reader.kind(entry).rule, entry)[1]
                 yield Entry(step, node, labels.short_name(self._reader, entry), size)

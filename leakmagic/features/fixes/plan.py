@@ -54,9 +54,8 @@ class FixPlanner:
     def flow(self) -> Flow:
         assert self.source
         functions = self.variables.functions(self.target.namespaces[0])
-        return Flow(
-            self.source, [function for function in functions if function.code.co_filename != self.target.filename]
-        )
+        outside = [function for function in functions if function.code.co_filename != self.target.filename]
+        return Flow(self.source, outside)
 
     def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> WeighedRemedy:
         """Return the weighed advice for one cause, which grows by `size` bytes per run."""
@@ -80,21 +79,16 @@ class _Planning:
 
     @cached_property
     def _what_if(self) -> WhatIf:
-        names, regions = self._planner.names, {member: member.region for member in self._named if member.region}
+        names = self._planner.names
+        regions = {cause: cause.region for cause in self._named if cause.region}
         region, *others = regions.values()
         if others:
-            anchors = [anchor for member in regions for anchor in member.growth.anchors]
-            region = Region(
-                names.snapshot, np.unique(np.concatenate([region.nodes for region in regions.values()])), anchors
-            )
-        own = [
-            part.members
-            for member, part in regions.items()
-            if member is self._cause or are_siblings(self._cause, member)
-        ]
+            nodes = np.unique(np.concatenate([part.nodes for part in regions.values()]))
+            region = Region(names.snapshot, nodes, [anchor for cause in regions for anchor in cause.growth.anchors])
+        siblings = [cause for cause in regions if cause is self._cause or are_siblings(self._cause, cause)]
+        holders = np.concatenate([regions[cause].members for cause in siblings])
         # What is closed or removed leaves the libraries' tables by itself, and a thread that ends drops its locals.
         closes = self._advice.rule.kind in ("resource", "notebook") or self._advice.rule.release is not None
-
         holder = self._facts.holder
 
         def is_excused(node: int) -> bool:
@@ -103,7 +97,7 @@ class _Planning:
             is_beside = bool(self._facts.below) and route.path.spell().startswith((f"{holder}[", f"{holder}."))
             return is_beside or (closes and (is_local or not route.is_users))
 
-        return WhatIf(names, region, np.concatenate(own), self._planner.gains, is_excused)
+        return WhatIf(names, region, holders, self._planner.gains, is_excused)
 
     def _whole(self) -> Fix:
         """Return the rule's own fix, by which the holder lets go of everything."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from leakmagic.heap.handle import Handle, Stop, handles_along
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Link, Step, Via, links
-from leakmagic.heap.names import Names, spell_root
+from leakmagic.heap.names import Names
 from leakmagic.heap.paths import MODULE_TABLES, spell_step
 from leakmagic.heap.roots import Tier
 
@@ -91,8 +91,8 @@ def _follow(names: Names, holder: Located, stop: Stop) -> Located | None:
 def _roots(names: Names, stop: Stop) -> Iterator[tuple[str, Any]]:
     """Yield the names and the values of the roots that a handle's first stop may stand for."""
     for root in (*names.snapshot.roots.values(), *names.snapshot.aliases):
-        is_nameless = root.tier is Tier.UNNAMED and stop.text.startswith("(unnamed ") and stop.fits(root.value)
-        if is_nameless or stop.text == spell_root(root):
+        # Many roots that C code holds have the same name.
+        if (root.tier is not Tier.UNNAMED or stop.fits(root.value)) and stop.text == names.root_name(root):
             yield stop.text, root.value
 
 

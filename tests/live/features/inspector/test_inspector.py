@@ -1,5 +1,6 @@
 """The look at the live heap, and its widgets, without a browser."""
 
+import ctypes
 import gc
 import re
 import weakref
@@ -141,6 +142,18 @@ def test_every_one_of_many_neighbours_can_be_reached():
     assert references(space.look(table, text="KEY257").contents) == ["['key257']"]
     referrers = space.look(space.handle("thing"), referrers=300).referrers
     assert (referrers.total, references(referrers)) == (301, ["table['key299'][0]"])
+
+
+def test_list_that_only_c_code_holds_is_found_again():
+    lost = [bytes(5000)]
+    handle, address = handles_along(Reader(libraries.loaded, Faults()), [("(unnamed list)", lost)])[0], id(lost)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(lost))
+    del lost
+
+    view = Space().look(handle)
+    ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
+
+    assert (view.name, references(view.contents)) == ("(unnamed list)", ["[0]"])
 
 
 def test_array_can_still_be_resized():
