@@ -5,9 +5,14 @@ import runpy
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pexpect
 import pytest
+from packaging.requirements import Requirement
+from packaging.tags import Tag
 from support import PNG_SIGNATURE, ROOT, TIMEOUT
 
 pytestmark = pytest.mark.install
@@ -63,12 +68,14 @@ def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, p
     shown = enter(
         "%%leakcheck --export leak.png --export leak.html\n!echo $((6 * 7))nd\nkept.append(bytes(50_000))\n\n"
     )
+    peak = enter("%%leakcheck --peak\nlen(bytes(9_000_000))\n\n")
     terminal.close(force=True)
 
     assert "LEAK  50" in shown
     assert "stored by line 3:  kept.append(bytes(50_000))" in shown
     assert ("installed without a C compiler" in shown) is bool(compiler)
     assert shown.count("42nd") == 1
+    assert ("measured by memray" in peak) is (find_spec("memray") is not None)  # we have it if it has a wheel
     assert (work / "leak.png").read_bytes().startswith(PNG_SIGNATURE)
 
 
@@ -83,3 +90,30 @@ def test_extension_that_the_newest_python_built_keeps_the_references_of_this_one
     run("cc", "-shared", "-fPIC", "-I", headers, source, "-o", tmp_path / "_walk.abi3.so")
 
     run(sys.executable, "-c", "import _walk\nfor _ in range(100_000): _walk.Walker().end()", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("abi", "platform", "has_memray"),
+    [
+        ("abi3", "manylinux_2_28_x86_64", True),
+        ("abi3", "musllinux_1_2_x86_64", True),
+        ("abi3", "macosx_11_0_arm64", True),
+        ("abi3", "musllinux_1_2_aarch64", False),
+        ("abi3", "manylinux_2_28_ppc64le", False),
+        ("abi3", "win_amd64", False),
+        ("cp313t", "manylinux_2_28_x86_64", False),
+    ],
+)
+def test_memray_is_required_only_where_it_has_a_wheel(monkeypatch, abi, platform, has_memray):
+    arguments = {}
+    monkeypatch.setitem(sys.modules, "setuptools", SimpleNamespace(Extension=Mock(), setup=arguments.update))
+    monkeypatch.setattr("packaging.tags.sys_tags", lambda: [Tag("cp313", abi, platform)])
+
+    runpy.run_path(str(ROOT / "setup.py"))
+
+    required = [Requirement(line) for line in arguments["install_requires"] if line.startswith("memray")]
+    on_pythons = [
+        [memray.marker.evaluate({"python_version": version}) for version in ("3.10", "3.15", "3.16")]
+        for memray in required
+    ]
+    assert on_pythons == ([[True, True, False]] if has_memray else [])

@@ -29,9 +29,6 @@ class Allocator(ABC):
         """Without the noise of its caches, at some cost."""
         return self.in_use()
 
-    def trim(self) -> None:  # noqa: B027
-        """Give the pages that it holds free back to the system, if it can be asked to."""
-
     def counts_malloc(self) -> bool:
         before, block = self.in_use(), self._library.malloc(self.trial_bytes)  # never touched, so it costs no memory
         try:

@@ -13,8 +13,6 @@ _CACHE_FILLERS = [size for size in range(24, 1033, 16) for _ in range(16)]
 _OVERSIZED = [size + 64 for size in _CACHE_FILLERS]
 _WRAP = 1 << 32
 _OTHER_MAPPINGS = 1 << 28
-_UNCACHED = 2048
-_TOP_PIECES = [1 << bits for bits in range(24, 17, -1)]
 
 
 class _Mallinfo2(ctypes.Structure):
@@ -48,8 +46,6 @@ class Glibc(Allocator):
     def __init__(self, library: Any) -> None:
         super().__init__(library)
         library.realloc.restype, library.realloc.argtypes = ctypes.c_void_p, [ctypes.c_void_p, ctypes.c_size_t]
-        library.sbrk.restype, library.sbrk.argtypes = ctypes.c_void_p, [ctypes.c_ssize_t]
-        library.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
         self._info = self._bind()
 
     def _bind(self) -> Any:
@@ -67,34 +63,6 @@ class Glibc(Allocator):
 
     def footprint(self) -> int:
         return self._counts().footprint
-
-    def trim(self) -> None:
-        """`malloc_trim` leaves the top of each arena but the main one, up to 64 MiB.
-
-        Other threads have such arenas, and so has the main thread once an allocation has failed.
-        """
-        library = self._library
-        library.free(block := library.malloc(_UNCACHED))
-        if block and block > library.sbrk(0):
-            self._trim_own_top()
-        library.malloc_trim(ctypes.c_size_t(0))
-
-    def _trim_own_top(self) -> None:
-        """Pages can safely be dropped only while they are ours, so it takes what is free until malloc maps more."""
-        library, taken = self._library, []
-        try:
-            for size in _TOP_PIECES:
-                mapped = _mapped_bytes()
-                while block := library.malloc(size):
-                    taken.append(block)
-                    library.madvise(block + -block % mmap.PAGESIZE, size - mmap.PAGESIZE, mmap.MADV_DONTNEED)
-                    if not 0 < _mapped_bytes() == mapped:
-                        # To free a large mapping would raise the threshold for mmap.
-                        library.free(library.realloc(taken.pop(), _UNCACHED))
-                        break
-        finally:
-            for block in taken:
-                library.free(block)
 
     def settled_in_use(self) -> int:
         """Freed chunks that it caches count as in use. With the cache full, that error is the same each time."""

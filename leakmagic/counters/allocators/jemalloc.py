@@ -23,10 +23,6 @@ class Jemalloc(Allocator):
     def footprint(self) -> int:
         return self._statistics(b"stats.resident")[0]
 
-    def trim(self) -> None:
-        for action in (b"thread.tcache.flush", b"arena.4096.purge"):
-            self._library.mallctl(action, None, None, None, 0)
-
     def _statistics(self, *names: bytes) -> list[int]:
         """They stand still until the epoch is written to."""
         epoch = ctypes.c_uint64(1)

@@ -15,9 +15,6 @@ class Tcmalloc(Allocator):
     def footprint(self) -> int:
         return self._read(b"generic.heap_size") - self._read(b"tcmalloc.pageheap_unmapped_bytes")
 
-    def trim(self) -> None:
-        self._library.MallocExtension_ReleaseFreeMemory()
-
     def _read(self, name: bytes) -> int:
         value = ctypes.c_size_t()
         if not self._library.MallocExtension_GetNumericProperty(name, ctypes.byref(value)):

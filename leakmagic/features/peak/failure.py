@@ -27,7 +27,7 @@ from leakmagic.render.text import peak_lines
 from leakmagic.report import Peak, Report
 from leakmagic.runtime.classes import class_name, is_a, members
 from leakmagic.runtime.faults import pinning_nothing
-from leakmagic.runtime.frames import own_stack
+from leakmagic.runtime.frames import own_stack, running_offsets
 from leakmagic.runtime.origin import is_our_code
 from leakmagic.steps.target import Target
 
@@ -92,10 +92,10 @@ class Failure(Feature):
             self.peak = replace(self.peak, _notes=(_NO_ROOM,))
 
     def _alive(self, frames: list[FrameType]) -> Alive:
-        target = self._target
+        target, offsets = self._target, running_offsets()
         return Heap(Reader(libraries.loaded, self._faults)).look(
             lambda: [*target.roots(), *returned_roots(frames)],
-            lambda snapshot: alive(Names(snapshot, target.cell_name), since=self._first_node),
+            lambda snapshot: alive(Names(snapshot, target.cell_name), since=self._first_node, offsets=offsets),
             room=headroom.host_free(),
             tiers=TIERS,
             barriers=[*target.namespaces, *frames],

@@ -20,7 +20,7 @@ from leakmagic.units import spell_bytes
 class PeakFeature(Feature):
     """Measures the peak in runs of its own. In a followed job those are warm-up steps."""
 
-    fewest_runs, most_runs = limits.PEAK_RUNS, limits.MOST_PEAK_RUNS
+    fewest_runs, most_runs = limits.FEWEST_RUNS, limits.MOST_RUNS
     stage = "finding the peak"
 
     def start(self, session: Session) -> None:
@@ -84,7 +84,7 @@ class PeakHint(Feature):
 
     def amend(self, report: Report) -> Report:
         session = self.session
-        if report.peak or report.verdict not in ("clean", "bounded") or session.temporary_bytes < limits.PEAK_HINT:
+        if report.peak or report.verdict not in ("clean", "bounded") or session.temporary_bytes < limits.WORTH_A_HINT:
             return report
         option = "--peak" if session.target.noun in ("cell", "script") else "peak=True"
         note = (

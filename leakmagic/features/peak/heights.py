@@ -1,144 +1,203 @@
 """How high memory stands in each interval of a run, on the host and on each device."""
 
+import sys
+import tracemalloc
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from statistics import median
 from typing import NamedTuple
 
 from leakmagic import libraries
+from leakmagic.blame.allocations import is_profiled
 from leakmagic.counters import malloc
 from leakmagic.features.peak.levels import Heights
-from leakmagic.features.peak.marks import Mark, MemrayMark, SampledMark, host_level
-from leakmagic.features.peak.pymalloc import fill_free_lists
-from leakmagic.features.peak.thresholds import PEAK_NOISE
+from leakmagic.features.peak.marks import LARGEST_OBJECT, Mark, MemrayMark, SampledMark, Seen, small_objects
+from leakmagic.features.peak.thresholds import NOISE
 from leakmagic.heap.kinds import DeviceMark
 from leakmagic.units import spell_bytes
 
-_OWN_ALLOCATORS = "It can miss what a library with an allocator of its own, such as polars, takes"
+_OBJECT_BYTES = 48
+"""The size that a small object is taken to have, until a capture has shown how large the run's are."""
+_TELLING_OBJECTS = 100
+"""An interval that makes fewer than this says nothing of their size: some of them are ours."""
 
 
-def _device_marks() -> dict[str, DeviceMark]:
-    return {device: mark for adapter in libraries.loaded() for device, mark in adapter.device_marks().items()}
+class _Method(IntEnum):
+    """How the host is measured. A run goes on to the next method when its capture is full."""
+
+    EVERY_OBJECT = 0
+    MALLOC_ONLY = 1
+    SAMPLES = 2
 
 
-def _fine_level() -> int:
-    fill_free_lists()
-    return host_level()
+class _Reading(NamedTuple):
+    """The counters at one end of an interval."""
+
+    devices: dict[str, DeviceMark]
+    malloc_bytes: int
+    objects: int
+    """How many small objects Python has."""
+
+
+class _Span(NamedTuple):
+    """The readings around one interval."""
+
+    start: _Reading
+    end: _Reading
+    follows_snapshot: bool
 
 
 class _Move(NamedTuple):
-    """Of one device, in one interval."""
+    """What the memory of one device did in one interval, in bytes."""
 
     before: int
-    """Since the end of the last interval."""
+    """The change since the end of the last interval."""
     change: int
-    rise: int = 0
+    rise: int
 
 
 class HeightMeter:
     """Measures runs, one at a time. What we ourselves take between an `end` and the next `begin` does not count."""
 
     def __init__(self) -> None:
-        """A device on which nothing is allocated from now on keeps its peak statistics."""
+        self.is_complete = False
+        """The host's mark saw each interval of the last run."""
+        # A device on which nothing is allocated from now on keeps its peak statistics.
         self._idle = {device: mark.taken for device, mark in _device_marks().items() if mark.taken}
         self._lost_peaks: dict[str, int] = {}
-        self._has_reset_host = self._shuns_memray = self.has_mark = self._is_fine = False
-        self._mark: Mark | None = None
-        self._host, self._devices = 0, dict[str, DeviceMark]()
-        self._moves: list[dict[str, _Move]] = []
-        self._ends: dict[str, int] = {}
-        self._gaps: dict[str, int] = {}
+        self._first_method = self._method = _Method.EVERY_OBJECT
+        self._why_sampled = ""
+        self._object_bytes = _OBJECT_BYTES
+        self._marks: list[Mark] = []
+        self._spans: list[_Span] = []
+        self._start, self._follows_snapshot = _Reading({}, 0, 0), False
 
-    def open(self, may_capture: bool) -> None:
-        """Before a run. Whatever happens, call `close` afterwards."""
-        self._mark, self._moves, self._ends = None, [], {}
-        host_level()  # the first reading makes objects
-        if may_capture and not self._shuns_memray:
-            with suppress(ImportError, RuntimeError, OSError):
-                self._mark = MemrayMark()
-                return
-        self._mark = mark = SampledMark()
-        self._has_reset_host |= mark.has_kernels
+    def open(self) -> None:
+        """Prepare for a run. Whatever happens, call `close` afterwards."""
+        self._marks, self._spans = [], []
+        _read(_device_marks())  # the first reading makes objects
+        self._add_mark(self._first_method)
+
+    def stop(self) -> None:
+        """Stop watching the host, from any thread. What was seen so far is kept."""
+        for mark in self._marks:
+            mark.stop()
 
     def close(self) -> None:
-        if self._mark:
-            self._mark.close()
+        for mark in self._marks:
+            mark.close()
 
-    def begin(self, after_snapshot: bool = False, is_fine: bool = False) -> None:
-        """Other threads go on between two intervals. On the host, a snapshot hides what they have done.
+    def _add_mark(self, method: _Method) -> None:
+        # tracemalloc hooks the same allocator, and with PYTHONMALLOC=malloc there is none.
+        if method is _Method.EVERY_OBJECT and (tracemalloc.is_tracing() or not sys.getallocatedblocks()):
+            method = _Method.MALLOC_ONLY
+        self._method = method
+        if method is _Method.SAMPLES:
+            self._why_sampled = "the code allocates too often for memray to record it all"
+        elif is_profiled():
+            self._why_sampled = "a profiler is running, and memray would stop it"
+        else:
+            try:
+                self._marks.append(MemrayMark(sees_objects=method is _Method.EVERY_OBJECT))
+                return
+            except ImportError:
+                self._why_sampled = "memray is not installed (on Linux and macOS: `pip install memray`)"
+            except (RuntimeError, OSError):
+                self._why_sampled = "memray is in use already, or cannot write its file"
+        self._method = _Method.SAMPLES
+        self._marks.append(SampledMark(self._object_bytes))
 
-        A fine interval takes longer, and its change shows a single small object.
-        """
-        assert self._mark
-        is_gap_ours, self._is_fine = after_snapshot or (is_fine and not self._is_fine), is_fine
-        if is_fine:
-            fill_free_lists()
-        self._devices = _device_marks()
-        for device, mark in self._devices.items():
+    def begin(self, follows_snapshot: bool = False) -> None:
+        """Start an interval. What other threads did since the last one counts, unless a snapshot hides it."""
+        if self._marks[-1].is_full:
+            self._marks[-1].stop()
+            self._add_mark(_Method(self._method + 1))
+            follows_snapshot = True  # it leaves as much of ours behind
+        devices = _device_marks()
+        for device, mark in devices.items():
             if mark.reset and mark.peak > mark.used and mark.taken != self._idle.get(device):
                 self._lost_peaks.setdefault(device, mark.peak)
                 mark.reset()
-                self._devices[device] = mark._replace(peak=mark.used)
-        self._gaps = {name: mark.used - self._ends.get(name, mark.used) for name, mark in self._devices.items()}
-        self._host = self._mark.begin()
-        gap = self._host - self._ends.get("cpu", self._host)
-        self._gaps["cpu"] = gap if abs(gap) > PEAK_NOISE and not is_gap_ours else 0
+                devices[device] = mark._replace(peak=mark.used)
+        self._follows_snapshot, self._start = follows_snapshot, _read(devices)
+        self._marks[-1].begin()
 
     def end(self) -> None:
-        assert self._mark
-        level, devices = self._mark.end(_fine_level if self._is_fine else host_level), _device_marks()
-        moves = {"cpu": _Move(self._gaps["cpu"], level - self._host)}
-        for name, mark in devices.items():
-            moves[name] = _Move(self._gaps.get(name, 0), *_moved(self._devices.get(name, DeviceMark()), mark))
-        self._moves.append(moves)
-        self._ends = {"cpu": level} | {name: mark.used for name, mark in devices.items()}
+        self._marks[-1].end()
+        malloc_bytes, objects = malloc.rough_bytes(), small_objects()  # first, since reading a device makes objects
+        end = _Reading(_device_marks(), malloc_bytes, objects)
+        self._spans.append(_Span(self._start, end, self._follows_snapshot))
 
     def rest(self) -> None:
-        """Before a snapshot."""
-        assert self._mark
-        self._mark.rest()
+        """Prepare for a snapshot."""
+        self._marks[-1].rest()
 
     def heights(self) -> list[Heights]:
-        """After the run's last `end`."""
-        assert self._mark
-        rises = self._mark.rises() or []
-        self.has_mark = len(rises) == len(self._moves)
-        self._shuns_memray |= not self.has_mark
-        found, level = [], Counter[str]()
-        for index, moves in enumerate(self._moves):
-            moves["cpu"] = moves["cpu"]._replace(rise=rises[index] if self.has_mark else 0)
-            level.update({device: move.before for device, move in moves.items()})
-            start = dict(level)
-            high = {device: level[device] + max(0, move.change, move.rise) for device, move in moves.items()}
-            level.update({device: move.change for device, move in moves.items()})
-            found.append(Heights(start, high, dict(level)))
-        return found
+        """Return the heights of each interval. Call this after the run's last `end`."""
+        self.stop()
+        seen = [interval for mark in self._marks for interval in mark.read(self._object_bytes)]
+        self.is_complete = None not in seen
+        if not self.is_complete:
+            self._first_method = _Method(min(self._first_method + 1, _Method.SAMPLES))
+        self._learn_object_size(seen)
+        earlier = [None, *self._spans]
+        moves = [self._moves(*arguments) for arguments in zip(earlier, self._spans, seen, strict=False)]
+        return _accumulated(moves, self._spans)
 
-    def notes(self, devices: list[str]) -> Iterator[str]:
-        """Which marks gave the last run's heights on the host and these devices, and what was not left as it was."""
-        if not self.has_mark:
-            yield "memray's capture was cut short, so what lives on the host only inside one line was missed."
-        elif isinstance(self._mark, MemrayMark):
-            yield f"The height on the host is by memray's high-water mark. {_OWN_ALLOCATORS}."
-        elif self._has_reset_host and not malloc.is_exact():
+    def _learn_object_size(self, seen: Sequence[Seen | None]) -> None:
+        """Note the mean size of the small objects that the run made, for those that no capture shows."""
+        count = size = 0
+        for span, interval in zip(self._spans, seen, strict=True):
+            made = span.end.objects - span.start.objects
+            if interval and interval.objects is not None and made >= _TELLING_OBJECTS:
+                count += made
+                size += interval.objects
+        if size > 0:
+            self._object_bytes = min(size // count, LARGEST_OBJECT)
+
+    def _moves(self, last: _Span | None, span: _Span, seen: Seen | None) -> dict[str, _Move]:
+        start, end, seen = span.start, span.end, seen or Seen(0)
+        before = last.end if last else start
+        gap = self._host_change(before, start, seen.objects_before) if last else 0
+        moves = {"cpu": _Move(gap, self._host_change(start, end, seen.objects), seen.rise)}
+        for device, mark in end.devices.items():
+            first = start.devices.get(device, DeviceMark())
+            # A mark that stood higher already tells nothing, unless it was passed.
+            is_telling = first.peak <= first.used or mark.peak > first.peak
+            gap = first.used - before.devices.get(device, first).used
+            moves[device] = _Move(gap, mark.used - first.used, mark.peak - first.used if is_telling else 0)
+        return moves
+
+    def _host_change(self, start: _Reading, end: _Reading, objects: int | None) -> int:
+        """Return the change by malloc's count, which unlike a capture knows the size of an old block that is freed."""
+        if objects is None:
+            objects = self._object_bytes * (end.objects - start.objects)
+        return end.malloc_bytes - start.malloc_bytes + objects
+
+    def notes(self, devices: Sequence[str]) -> Iterator[str]:
+        """Say how the last run was measured on the host and on these devices, and what was not left as it was."""
+        if self._method is _Method.SAMPLES:
             yield (
-                "The height on the host is by the kernel's high-water mark alone, since malloc keeps no count. It "
-                "misses what fits in pages that malloc held free. memray does not: install leakmagic[native]."
+                f"The peak on the host is approximate, since {self._why_sampled}. Memory was sampled, so what a line "
+                "takes only briefly may be missed."
             )
-        elif self._has_reset_host:
-            yield f"The height on the host is by malloc's count and the kernel's high-water mark. {_OWN_ALLOCATORS}."
+        elif not self.is_complete:
+            yield (
+                "The peak on the host is approximate, since memray's recording was cut short. What a line takes only "
+                "briefly may be missed."
+            )
         else:
             yield (
-                "The host had no high-water mark to read, so it was sampled, and what lives only briefly inside one "
-                "line may be missed. On Linux and macOS, memray gives a mark: install leakmagic[native]."
+                "The peak on the host was measured by memray. It can miss the memory of a library that has its own "
+                "allocator, such as polars."
             )
+        marks = self._start.devices
         for device in devices:
-            if self._devices.get(device, DeviceMark()).reset:
+            if marks.get(device, DeviceMark()).reset:
                 yield f"The height on {device} is by its allocator's high-water mark."
             else:
                 yield f"{device} keeps no high-water mark, so what lives there only inside one line was missed."
-        if self._has_reset_host:
-            yield "The process's peak resident set, which ru_maxrss gives too, had to be reset and cannot be put back."
         for device, peak in self._lost_peaks.items():
             yield (
                 f"The peak statistics of {device} had to be reset and cannot be put back: "
@@ -146,7 +205,29 @@ class HeightMeter:
             )
 
 
-def _moved(before: DeviceMark, after: DeviceMark) -> tuple[int, int]:
-    """The change and the rise. A mark that stood higher already tells nothing, unless it was passed."""
-    is_telling = before.peak <= before.used or after.peak > before.peak
-    return after.used - before.used, after.peak - before.used if is_telling else 0
+def _device_marks() -> dict[str, DeviceMark]:
+    return {device: mark for adapter in libraries.loaded() for device, mark in adapter.device_marks().items()}
+
+
+def _read(devices: dict[str, DeviceMark]) -> _Reading:
+    return _Reading(devices, malloc.rough_bytes(), small_objects())
+
+
+def _accumulated(moves: Sequence[dict[str, _Move]], spans: Sequence[_Span]) -> list[Heights]:
+    """Add the intervals' moves up to heights above the run's start."""
+    gaps = [move["cpu"].before for move in moves[1:]]
+    usual_gap = int(median(gaps)) if gaps else 0
+    heights, level = [], Counter[str]()
+    for by_device, span, next_gap in zip(moves, spans, [*gaps, usual_gap], strict=True):
+        before = {device: move.before for device, move in by_device.items()}
+        if span.follows_snapshot or abs(before["cpu"]) <= NOISE:  # it is our doing, and not another thread's
+            before["cpu"] = 0
+        level.update(before)
+        start = dict(level)
+        high = {device: level[device] + max(0, move.change, move.rise) for device, move in by_device.items()}
+        gain = {device: move.change for device, move in by_device.items()}
+        level.update(gain)
+        # A line may reuse an object that we have just freed. We then allocate one more than usual after it.
+        gain["cpu"] += next_gap - usual_gap
+        heights.append(Heights(start, high, dict(level), gain))
+    return heights

@@ -1,201 +1,258 @@
-"""High-water marks of the host's memory. Each tells how far it rose within each interval of a run."""
+"""Two ways to tell how far the host's memory rose inside each interval of a run: memray, or samples."""
 
+import ctypes
 import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import tracemalloc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from leakmagic.counters import allocators, malloc, private
+from leakmagic.counters import malloc
 from leakmagic.counters.sampler import Sampler
-from leakmagic.features.peak import pymalloc
-from leakmagic.features.peak.levels import Ascent, Reading
-from leakmagic.features.peak.thresholds import PEAK_NOISE
 
-_SAMPLE_SECONDS = 0.001
-_CLEAR_REFS, _RESET_PEAK = "/proc/self/clear_refs", b"5"
+_SAMPLE_SECONDS, _WATCH_SECONDS = 0.001, 0.25
+_FULL_CAPTURE, _LARGEST_CAPTURE = 16 << 20, 40 << 20
+"""A capture is replaced at the first size if its interval has ended, and cut short at the second if it has not.
+
+Reading takes about a second for each 10 MB.
+"""
+_NEVER_MS = 1 << 30
+"""The period of memray's own readings, whose thread would pass for one of the user's that works."""
 _BEGIN, _END = 7_777_771, 7_777_773
 """Mappings of these sizes stand for the ends of an interval in a capture."""
-_ARENA = 1 << 20
-_NEVER_MS = 1 << 30
-"""For memray's own readings, whose thread would pass for one of the user's that works."""
-_LARGEST_CAPTURE = 40 << 20
-"""A larger one would take too long to read."""
+LARGEST_OBJECT = 512
+"""Python's own allocator serves blocks up to this size. malloc does not count them."""
+_ALIGNMENT, _PAGE, _ARENA = 16, 1 << 12, 1 << 20
+
+
+class Seen(NamedTuple):
+    """What a mark saw of one interval, in bytes."""
+
+    rise: int
+    """From the interval's start to its highest point."""
+    objects: int | None = None
+    """The change in Python's small objects, if the mark sees them."""
+    objects_before: int | None = None
+    """The same, between the last interval's end and this one's start."""
 
 
 class Mark(Protocol):
-    """Call `begin` and `end` in turn, and `close` whatever happens.
+    """A high-water mark of the host's memory. Call `begin` and `end` in turn, and `close` whatever happens."""
 
-    Both give the host's level. The mark's own work is not between the two: it leaves more than a quick line does.
-    """
+    @property
+    def is_full(self) -> bool:
+        """Whether another mark should take the next interval."""
 
-    def begin(self) -> int: ...
+    def begin(self) -> None: ...
 
-    def end(self, read: Callable[[], int]) -> int: ...
+    def end(self) -> None: ...
 
     def rest(self) -> None:
-        """Until the next `begin`. A thread of ours would pass for one of the user's that works during a snapshot."""
+        """Do nothing until the next `begin`. During a snapshot, a thread of ours would pass for one of the user's."""
 
-    def rises(self) -> list[int] | None:
-        """Above each interval's start. None if it cannot tell."""
+    def stop(self) -> None:
+        """Stop watching, from any thread. `read` still works."""
+
+    def read(self, object_bytes: int) -> list[Seen | None]:
+        """Return an entry for each interval, and None for one that it missed. `object_bytes` is their usual size."""
 
     def close(self) -> None:
-        """From any thread or process."""
-
-
-def host_level() -> int:
-    """Where malloc keeps no count, the system's includes Python's objects."""
-    return malloc.rough_bytes() + (pymalloc.in_use() if malloc.is_exact() else 0)
-
-
-def _reset_resident_peak() -> None:
-    with open(_CLEAR_REFS, "wb", buffering=0) as file:
-        file.write(_RESET_PEAK)
-
-
-def _resident() -> tuple[int, int]:
-    """Now, and at its highest. Both are without mapped files."""
-    sizes = private.sizes()
-    return sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"] - sizes["RssFile"]
+        """Stop, and free everything, from any thread or process."""
 
 
 class SampledMark:
-    """By the allocators' counts, read from a thread, and between two readings by Linux's VmHWM.
+    """Reads the allocators' counts from a thread. It misses what comes and goes between two readings."""
 
-    VmHWM alone would also count the holes that a long call leaves in the heap: 60% more, in a backward pass.
-    It is reset only between intervals, since a whole peak can pass between the thread's reading it and a reset.
-    """
+    is_full = False
 
-    def __init__(self) -> None:
-        self.has_kernels = False
-        with suppress(OSError):
-            _reset_resident_peak()
-            self.has_kernels = {"VmHWM", "RssFile"} <= private.sizes().keys()
-        self._rises: list[int] = []
-        self._ascent: Ascent | None = None
-        self._level, self._unfilled, self._lock = 0, 0, threading.Lock()
-        self._is_wanted = threading.Event()
+    def __init__(self, object_bytes: int) -> None:
+        self._object_bytes = object_bytes
+        self._seen: list[Seen | None] = []
+        self._start = self._high = 0
+        self._lock, self._is_wanted = threading.Lock(), threading.Event()
         self._sampler = Sampler(_SAMPLE_SECONDS)
-        self._sampler.start(self._sample, self._is_overdue if self.has_kernels else None)
+        self._sampler.start(self._sample)
 
-    def _read(self) -> Reading:
-        if not self.has_kernels:
-            return Reading(host_level())
-        # The run goes on meanwhile. What it unmaps would pass for a hole, and hide a later rise.
-        (before, highest), level, (after, _) = _resident(), host_level(), _resident()
-        return Reading(level, min(before, after), highest)
-
-    def _is_overdue(self) -> bool:
-        self._is_wanted.wait()
-        with self._lock:
-            return bool(self._ascent and self._ascent.is_overdue(_resident()[1]))
+    def _level(self) -> int:
+        return malloc.rough_bytes() + self._object_bytes * small_objects()
 
     def _sample(self) -> None:
         self._is_wanted.wait()
         with self._lock:
-            if self._ascent:
-                self._ascent.add(self._read())
+            self._high = max(self._high, self._level())
 
-    def _trim(self) -> None:
-        if self.has_kernels and (allocator := allocators.current()):
-            allocator.trim()
-
-    def begin(self) -> int:
-        """What malloc holds free is resident already, so using it again would not move the kernel's mark."""
-        self._trim()
-        if self.has_kernels:
-            _reset_resident_peak()
+    def begin(self) -> None:
         self._is_wanted.set()
-        ascent = Ascent(self._read(), self._unfilled)
-        self._level = host_level()
-        self._ascent = ascent
-        return self._level
-
-    def end(self, read: Callable[[], int]) -> int:
         with self._lock:
-            ascent, self._ascent = self._ascent, None
-        level = read()
-        if ascent:
-            ascent.add(last := self._read())
-            self._rises.append(ascent.start + ascent.rise - self._level)
-            self._unfilled = ascent.unfilled
-            if ascent.unfilled > PEAK_NOISE:
-                self._trim()  # now, before a snapshot leaves holes of its own
-                self._unfilled = ascent.unfilled_after(max(0, last.resident - self._read().resident))
-        return level
+            self._start = self._high = self._level()
+
+    def end(self) -> None:
+        self._seen.append(Seen(self._high - self._start))
 
     def rest(self) -> None:
         self._is_wanted.clear()
 
-    def rises(self) -> list[int]:
-        return self._rises
-
-    def close(self) -> None:
+    def stop(self) -> None:
         self._is_wanted.set()
         self._sampler.stop()
 
+    def read(self, object_bytes: int) -> list[Seen | None]:
+        return self._seen
+
+    def close(self) -> None:
+        self.stop()
+
+
+def small_objects() -> int:
+    """Return the number of Python's small objects, or 0 if `malloc.rough_bytes` includes their memory."""
+    return sys.getallocatedblocks() if malloc.is_exact() else 0
+
 
 class MemrayMark:
-    """By a capture of each allocation. Raises ImportError, or RuntimeError if memray is at work already."""
+    """Has memray capture each allocation. Raises ImportError, or RuntimeError if memray is at work already."""
 
-    def __init__(self) -> None:
+    def __init__(self, sees_objects: bool) -> None:
+        """With `sees_objects` it captures Python's small objects too, which fills a capture far sooner."""
         import memray
 
-        self._memray, self._pid = memray, os.getpid()
+        self._memray, self._sees_objects, self._pid = memray, sees_objects, os.getpid()
+        self._intervals, self._is_stopped = 0, False
+        self._watchdog = Sampler(_WATCH_SECONDS)
         with ExitStack() as stack:
             self._capture = Path(stack.enter_context(tempfile.TemporaryDirectory()), "capture")
             self._tracking = stack.enter_context(ExitStack())
             destination: Any = memray.FileDestination(self._capture, compress_on_exit=False)
-            self._tracking.enter_context(memray.Tracker(destination=destination, memory_interval_ms=_NEVER_MS))
+            self._tracking.enter_context(
+                memray.Tracker(
+                    destination=destination, memory_interval_ms=_NEVER_MS, trace_python_allocators=sees_objects
+                )
+            )
             # memray's profile function keeps pointers to this stack's frames. If we run in a trace function, it never
             # learns that they have ended, and crashes. We need no stacks, and without the function it reads none.
             sys.setprofile(None)
             self._open = stack.pop_all()
+        self._watchdog.start(self._cut_short_if_too_large)
 
-    def begin(self) -> int:
-        pymalloc.map_briefly(_BEGIN)  # with the GIL, or what a thread takes before the reading would count twice
-        return host_level()
+    @property
+    def is_full(self) -> bool:
+        return self._is_stopped or self._size() > (_FULL_CAPTURE if self._sees_objects else _LARGEST_CAPTURE)
 
-    def end(self, read: Callable[[], int]) -> int:
-        pymalloc.map_briefly(_END)
-        level = read()
-        if self._capture.exists() and self._capture.stat().st_size > _LARGEST_CAPTURE:
-            self.close()
-        return level
+    def _size(self) -> int:
+        with suppress(OSError):  # the run may have emptied the temporary folder
+            return os.stat(self._capture).st_size
+        return 0
+
+    def _cut_short_if_too_large(self) -> None:
+        """Keep one long interval from filling the disk."""
+        if self._size() > _LARGEST_CAPTURE:
+            self._stop_tracking()
+
+    def _stop_tracking(self) -> None:
+        self._is_stopped = True
+        with _keeping_allocators() if self._sees_objects and tracemalloc.is_tracing() else nullcontext():
+            self._tracking.close()
+
+    def begin(self) -> None:
+        _map_briefly(_BEGIN)
+
+    def end(self) -> None:
+        _map_briefly(_END)
+        self._intervals += 1
 
     def rest(self) -> None:
-        """memray's thread sleeps already."""
+        """Its threads sleep nearly all the time."""
 
-    def rises(self) -> list[int] | None:
-        """Of mappings, only the arenas of Python's objects count: the rest may be files, or mere reservations.
+    def stop(self) -> None:
+        if os.getpid() == self._pid:  # in a forked child, the capture is still the parent's
+            self._watchdog.stop()
+            self._stop_tracking()
 
-        One arena of each interval does not, since the last may be all but empty.
-        """
-        self._tracking.close()
-        if not self._capture.exists():
-            return None
-        kinds = self._memray.AllocatorType
-        frees, mapping, sizes = {int(kinds.FREE), int(kinds.MUNMAP)}, int(kinds.MMAP), dict[int, int]()
-        rises, level, high, has_arena = [], 0, 0, False
-        with self._memray.FileReader(self._capture) as reader:
-            for record in reader.get_allocation_records():
-                if (kind := record.allocator) in frees:
-                    level -= sizes.pop(record.address, 0)
-                elif kind == mapping and record.size == _ARENA and not has_arena:
-                    has_arena = True
-                elif kind != mapping or record.size == _ARENA:
-                    sizes[record.address] = record.size
-                    level += record.size
-                    high = max(high, level)
-                elif record.size == _BEGIN:
-                    level, high, has_arena = 0, 0, False
-                elif record.size == _END:
-                    rises.append(high)
-        return rises
+    def read(self, object_bytes: int) -> list[Seen | None]:
+        self.stop()
+        seen: list[Seen | None] = []
+        if self._size():
+            with self._memray.FileReader(self._capture) as reader:
+                seen += _replay(reader.get_allocation_records(), self._memray.AllocatorType, object_bytes)
+        if not (self._sees_objects and malloc.is_exact()):
+            seen = [Seen(interval.rise) for interval in seen if interval]
+        return seen + [None] * (self._intervals - len(seen))
 
     def close(self) -> None:
-        if os.getpid() == self._pid:  # a forked child would delete its parent's capture
+        if os.getpid() == self._pid:
+            self.stop()
             self._open.close()
+
+
+def _replay(records: Iterator[Any], kinds: Any, object_bytes: int) -> Iterator[Seen]:
+    """Add up a capture's records, and yield what each interval did. A free has an address, and no size."""
+    object_free, mapping = int(kinds.PYMALLOC_FREE), int(kinds.MMAP)
+    frees = {int(kinds.FREE), int(kinds.MUNMAP)}
+    object_kinds = {int(kinds.PYMALLOC_MALLOC), int(kinds.PYMALLOC_CALLOC), int(kinds.PYMALLOC_REALLOC)}
+    sizes: dict[int, int] = {}  # by address
+    # Small objects on one page have one size. To keep each one's address would take more memory than they do.
+    object_sizes: dict[int, int] = {}  # by page
+    blocks = objects = objects_before = high = 0
+    has_arena = False
+    for record in records:
+        kind, address = record.allocator, record.address
+        if kind == object_free and address not in sizes:
+            objects -= object_sizes.get(address // _PAGE, object_bytes)
+            continue
+        if kind == object_free or kind in frees:
+            blocks -= sizes.pop(address, 0)
+            continue
+        size = record.size
+        if kind in object_kinds and size <= LARGEST_OBJECT:
+            object_sizes[address // _PAGE] = size = size + -size % _ALIGNMENT
+            objects += size
+        elif kind != mapping or (size == _ARENA and has_arena):  # other mappings may be files, or mere reservations
+            sizes[address] = size
+            blocks += size
+        elif size == _ARENA:  # for objects that the capture does not see. An interval's last one may be all but empty
+            has_arena = True
+        elif size == _BEGIN:
+            objects_before, objects, blocks, high, has_arena = objects, 0, 0, 0, False
+        elif size == _END:
+            yield Seen(high, objects, objects_before)
+            objects = 0
+        if blocks + objects > high:
+            high = blocks + objects
+
+
+@contextmanager
+def _keeping_allocators() -> Iterator[None]:
+    """Keep the hooks of a tracemalloc that the run has started. memray removes them when it removes its own."""
+    allocators = [(ctypes.c_void_p * 5)() for _ in range(3)]  # a `PyMemAllocatorEx` for each domain
+    for domain, allocator in enumerate(allocators):
+        ctypes.pythonapi.PyMem_GetAllocator(domain, allocator)
+    try:
+        yield
+    finally:
+        for domain, allocator in enumerate(allocators):
+            ctypes.pythonapi.PyMem_SetAllocator(domain, allocator)
+
+
+class _ArenaAllocator(ctypes.Structure):
+    """`PyObjectArenaAllocator`."""
+
+    _fields_ = [
+        ("ctx", ctypes.c_void_p),
+        ("alloc", ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)),
+        ("free", ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)),
+    ]
+
+
+def _map_briefly(size: int) -> None:
+    """Leave a marker in the capture, by mapping memory as Python maps an arena.
+
+    memray would not see a call through ctypes. `mmap.mmap` lets go of the GIL, so that what another thread takes
+    between the marker and our reading of the counts would count twice.
+    """
+    allocator = _ArenaAllocator()
+    ctypes.pythonapi.PyObject_GetArenaAllocator(ctypes.byref(allocator))
+    if address := allocator.alloc(allocator.ctx, size):
+        allocator.free(allocator.ctx, address, size)

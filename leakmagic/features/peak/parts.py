@@ -22,7 +22,6 @@ from leakmagic.heap.paths import Path
 from leakmagic.heap.roots import Tier
 from leakmagic.heap.variables import Variables
 from leakmagic.report import PeakPart, Role
-from leakmagic.runtime.frames import running_offsets
 from leakmagic.runtime.origin import is_library
 from leakmagic.units import plural
 
@@ -67,9 +66,17 @@ class Alive:
     """How far each running function had got. The snapshot may be from before the peak's line, or from after it."""
 
 
-def alive(names: Names, stack: Sequence[CodeType] = (), since: int | None = None) -> Alive:
-    """`stack` is what the run has called, the innermost first. The locals of libraries at its end are temporary.
+def alive(
+    names: Names,
+    stack: Sequence[CodeType] = (),
+    since: int | None = None,
+    offsets: Mapping[CodeType, int] | None = None,
+) -> Alive:
+    """Return what is alive in a snapshot, by path and by role.
+
+    `stack` is what the run has called, the innermost first. The locals of libraries at its end are temporary.
     `since` is the number that autograd had for its next node before the measured runs.
+    `offsets` says how far each function on the run's thread has got.
     """
     census = _Census(names, set(takewhile(lambda code: is_library(code.co_filename), stack)), since or 0)
     by_role, by_device, by_both = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
@@ -86,7 +93,7 @@ def alive(names: Names, stack: Sequence[CodeType] = (), since: int | None = None
         census.graph,
         tuple(census.training.optimizers),
         tuple(one.code for one in Variables(names).functions(None)),
-        running_offsets(),
+        dict(offsets or {}),
     )
 
 

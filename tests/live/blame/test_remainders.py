@@ -1,6 +1,5 @@
 """Memory that C code loses or hides is traced to its function, its line and its library."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -8,10 +7,6 @@ import sysconfig
 
 import pytest
 from support import ROOT, run_script
-
-import leakmagic
-from leakmagic.blame import stacks
-from leakmagic.libraries.torch import operators
 
 THEIRS = "the bug is probably theirs"
 
@@ -32,6 +27,7 @@ def notebook(kernel, installed):
     return kernel
 
 
+@pytest.mark.mechanism
 def test_native_stack_names_what_is_lost_and_not_what_is_held_or_replaced(notebook, tmp_path):
     pytest.importorskip("memray")
     notebook.ok("kept = []\ndef work(frees):\n    leaky.scratch(100_000, frees)")
@@ -82,6 +78,7 @@ def test_report_says_why_it_has_no_stack(notebook, setup, options, remedy):
     assert remedy in str(report)
 
 
+@pytest.mark.mechanism
 def test_small_objects_that_c_loses_get_their_true_size_line_and_library(notebook):
     notebook.ok("def work(releases):\n    leaky.labels(500, releases)")
 
@@ -95,7 +92,12 @@ def test_small_objects_that_c_loses_get_their_true_size_line_and_library(noteboo
 
 
 @pytest.mark.parametrize(
-    ("making", "name"), [("numpy.ones(20_000)", "ndarray"), ("bytes(90_000)", "bytes"), ("[bytes(90_000)]", "list")]
+    ("making", "name"),
+    [
+        pytest.param("numpy.ones(20_000)", "ndarray", marks=pytest.mark.mechanism),
+        ("bytes(90_000)", "bytes"),
+        ("[bytes(90_000)]", "list"),
+    ],
 )
 def test_lost_reference_is_blamed_on_the_line_that_took_it(notebook, making, name):
     notebook.ok("state = {}")
@@ -213,60 +215,3 @@ def test_a_failure_to_read_the_capture_costs_only_the_stack(tmp_path, installed)
     """
 
     assert run_script(tmp_path, source) == "5 True\n"
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("function", "plain"),
-    [
-        ("c10::Impl* at::(anonymous namespace)::resize<long>(c10::Ref<long>, bool) const", "at::resize"),
-        ("Tree::walk()::{lambda(int)#1}::operator()(int) const [clone .cold]", "Tree::walk::operator"),
-        (
-            "<polars::Series as core::clone::Clone>::clone::h0123456789abcdef",
-            "<polars::Series as core::clone::Clone>::clone",
-        ),
-        ("__GI___strdup", "strdup"),
-        ("grow.constprop.0", "grow"),
-        ("<unknown>", "?"),
-    ],
-)
-def test_functions_lose_their_types(function, plain):
-    assert stacks.plain_name(function) == plain
-
-
-@pytest.mark.fast
-def test_stack_is_folded_to_its_ends_and_its_entry_point():
-    inner = [(f"parse{n}", "/env/libxml.so.2") for n in range(7)]
-    outer = [(f"wrap{n}", "/env/etree.so") for n in range(5)]
-    noise = [("operator new(unsigned long)", "/lib/libstdc++.so.6"), ("xml_malloc", "/env/libxml.so.2")]
-
-    frames = stacks.own_frames([*noise, *inner, *outer, ("PyObject_Call", "/bin/python3.12")])
-
-    assert (frames, stacks.entry_point(frames)) == (inner + outer, "parse6")
-    assert " ".join(one.function for one in stacks.folded(frames, ["parse6"])) == (
-        "parse0 parse1 parse2 parse3 parse4 … parse6 … wrap2 wrap3 wrap4"
-    )
-    assert stacks.entry_point([("?", "/env/core.abi3.so")]) == "core.abi3.so"
-
-
-@pytest.mark.fast
-def test_only_another_librarys_function_is_an_operators_own_loss():
-    calls = ["at::native::mm", "at::_ops::mm::redispatch", "at::_ops::mm::call", "at::_ops::matmul::call"]
-
-    assert operators.culprits(["mkl_inner", "mkl_entry", *calls]) == ["aten.mm", "mkl_entry"]
-    assert operators.culprits(["c10::alloc_cpu", *calls]) == ["aten.mm"]
-    assert operators.culprits(["H5Dread"]) == []
-
-
-@pytest.mark.fast
-def test_native_stack_survives_a_round_trip(tmp_path):
-    report = leakmagic.load(ROOT / "tests" / "reports" / "format1_native.json")
-    data = report.to_dict()
-    assert data["findings"][0]["native_stack"] == []
-    data["findings"][0]["native_stack"] = [{"function": "f<b>", "library": "é.so"}]
-    (tmp_path / "report.json").write_text(json.dumps(data), "utf-8")
-
-    report = leakmagic.load(tmp_path / "report.json")
-
-    assert report.to_dict() == data
-    assert "f&lt;b&gt;  é.so" in report._repr_html_()

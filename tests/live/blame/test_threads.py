@@ -21,10 +21,10 @@ service = Service()
 @pytest.mark.parametrize(
     ("cell", "store"),
     [
-        ("pool.submit(service.handle).result()", "rows.append(bytes(9000))"),
+        pytest.param("pool.submit(service.handle).result()", "rows.append(bytes(9000))", marks=pytest.mark.mechanism),
         ("pool.submit(service.note).result()", "self.log = self.log + bytes(9000)"),
         ("thread = threading.Thread(target=service.handle); thread.start(); thread.join()", "rows.append(bytes(9000))"),
-        ("service.seen.append(pool.submit(bytes, 9000).result())", None),
+        pytest.param("service.seen.append(pool.submit(bytes, 9000).result())", None, marks=pytest.mark.mechanism),
     ],
 )
 def test_store_on_another_thread_gets_its_own_line(kernel, cell, store):

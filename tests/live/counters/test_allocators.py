@@ -9,7 +9,6 @@ from support import needed, run_script
 
 import leakmagic
 from leakmagic.counters import allocators, private
-from leakmagic.counters.allocators.glibc import Glibc
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="preloads libraries")
 MB = 10**6
@@ -96,10 +95,6 @@ def test_peak_in_pages_that_malloc_held_free_is_seen(tmp_path, name, call):
     source = f"""
 import sys
 from concurrent.futures import ThreadPoolExecutor
-sys.modules["memray"] = None
-libc.prctl(41, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # no huge pages
-from leakmagic.features.peak import marks
-marks._SAMPLE_SECONDS = 1000  # too brief for a sample
 def measure():
     libc.free(take(30_000_000))  # glibc now keeps twice that
     holes = [take(3_000_000) for _ in range(6)]
@@ -114,35 +109,6 @@ pool.submit(int).result()
     heights = run_script(tmp_path, STEPS + source, **(preloading(name) if name else {}))
 
     assert list(map(int, heights.split())) == pytest.approx([2 * MB, 7 * MB], abs=MB)
-
-
-@pytest.mark.skipif(not isinstance(allocators.current(), Glibc), reason="needs glibc's malloc")
-def test_trim_in_a_thread_leaves_its_blocks_and_the_threshold_for_mmap(tmp_path):
-    source = """
-import random
-from concurrent.futures import ThreadPoolExecutor
-from leakmagic.counters import allocators
-glibc = allocators.current()
-def is_mapped(size):
-    before = glibc._info().hblks
-    libc.malloc(size)
-    return glibc._info().hblks > before
-def trim():
-    random.seed(0)
-    blocks = [b"x" * random.randrange(1000, 120_000) for _ in range(2000)]
-    blocks = [block for at, block in enumerate(blocks) if at % 100 < 10]
-    used, footprint = glibc.in_use(), glibc.footprint()
-    for _ in range(200): glibc.trim()
-    are_whole = all(block.count(b"x") == len(block) for block in blocks)
-    return are_whole, glibc.in_use() - used, glibc.footprint() - footprint, is_mapped(15_000_000)
-print(json.dumps(ThreadPoolExecutor(1).submit(trim).result()))
-"""
-
-    are_whole, used, footprint, is_mapped = json.loads(run_script(tmp_path, STEPS + source))
-
-    assert (are_whole, is_mapped) == (True, True)
-    assert abs(used) < 20_000
-    assert footprint < 10 * MB
 
 
 def test_jemallocs_count_is_fresh_and_leaves_out_every_threads_cache(tmp_path):

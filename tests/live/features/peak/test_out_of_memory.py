@@ -15,9 +15,8 @@ from support import needs_torch, run_script, without_faults
 import leakmagic
 from leakmagic.counters import headroom
 from leakmagic.features.peak import failure
-from leakmagic.libraries.torch.errors import failed_allocation
 
-KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+MiB, GiB = 1 << 20, 1 << 30
 TOO_MUCH = 1 << 60
 WORK = f"""
 import numpy as np
@@ -34,38 +33,6 @@ def limit(room):
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 
 
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("message", "is_own_class", "expected"),
-    [
-        (
-            "CUDA out of memory. Tried to allocate 2.50 GiB. GPU 1 has a total capacity of 8 GiB",
-            True,
-            (2.5 * GiB, "cuda:1"),
-        ),
-        (
-            "CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 4.00 GiB total capacity;",
-            False,
-            (20 * MiB, "cuda:0"),
-        ),
-        ("CUDA out of memory. Tried to allocate more than 1EB memory.", True, (None, "cuda")),
-        ("HIP out of memory. Tried to allocate 512 bytes. GPU 0 has", True, (512, "cuda:0")),
-        ("CUDA error: out of memory", False, (None, "cuda")),
-        ("Allocation on device 2 would exceed allowed memory.\nRequested      : 1.00 GiB", True, (GiB, "cuda:2")),
-        ("XPU out of memory. Tried to allocate 58.00 KiB. GPU 0 has a total", True, (58 * KiB, "xpu:0")),
-        ("MPS backend out of memory (MPS allocated: 9.00 GB). Tried to allocate 3.00 MB on", False, (3 * MiB, "mps")),
-        ("MPS backend out of memory (MPS allocated: 9.00 GiB). Tried to allocate 1.00 GiB on", False, (GiB, "mps")),
-        ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 400 bytes.", False, (400, "cpu")),
-        ("DefaultCPUAllocator: not enough memory: you tried to allocate 400 bytes.", False, (400, "cpu")),
-        ("std::bad_alloc", False, (None, "cpu")),
-        ("CUDA error: an illegal memory access was encountered", False, None),
-        ("the server is out of memory", False, None),
-    ],
-)
-def test_torchs_errors_give_the_size_and_the_device(message, is_own_class, expected):
-    assert failed_allocation(message, is_own_class) == expected
-
-
 @pytest.fixture
 def failing(shell):
     """Runs a cell that raises, and gives the error and the report."""
@@ -78,7 +45,7 @@ def failing(shell):
     return failing
 
 
-@pytest.mark.parametrize("options", ["", "--loop", "--follow"])
+@pytest.mark.parametrize("options", [pytest.param("", marks=pytest.mark.mechanism), "--loop", "--follow"])
 def test_report_has_the_size_the_lines_and_the_locals(failing, options):
     error, report = failing(WORK, "for n in range(20):\n    n == 1 and work()", options)
 
@@ -103,6 +70,7 @@ def test_cause_of_another_error_is_explained(failing, link):
     assert report.peak.parts[0].path == "work() → local 'table'"
 
 
+@pytest.mark.mechanism
 def test_other_errors_have_no_peak(failing):
     assert failing("", "raise RuntimeError('out of patience')")[1].peak is None
 
@@ -188,7 +156,7 @@ def test_snapshot_that_does_not_fit_leaves_the_lines_and_the_size(failing, monke
 
 
 def test_fault_of_ours_does_not_replace_the_error(failing, monkeypatch):
-    monkeypatch.setattr(failure, "alive", lambda names, since: 1 / 0)
+    monkeypatch.setattr(failure, "alive", lambda names, **options: 1 / 0)
 
     error, report = failing(WORK, "work()")
 

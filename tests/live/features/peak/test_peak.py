@@ -1,203 +1,56 @@
 """The height of a run and its line, from each way in, with memray and without."""
 
-import ctypes
 import gc
 import json
 import pickle
-import platform
+import queue
 import re
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from collections import Counter
 from contextlib import closing
 from importlib.util import find_spec
-from itertools import chain, repeat
-from statistics import median
 
 import numpy as np
 import pytest
+import simulated_clock
 from support import SHOWS_SAVED, needs_torch, run_script, without_faults
 
 import leakmagic
 from leakmagic import libraries
-from leakmagic.counters.sampler import Sampler
-from leakmagic.features.peak import marks, pymalloc
+from leakmagic.features.peak import marks
 from leakmagic.features.peak.heights import HeightMeter
-from leakmagic.features.peak.levels import Ascent, Reading, summit, telling
 from leakmagic.heap.kinds import Adapter, DeviceMark
 
 MB = 1_000_000
 NUMPY = "import numpy as np\nx = np.ones(1_000_000)\n"
 PEAK = "-n 3 --peak"
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets its mark be reset")
+pytestmark = pytest.mark.skipif(not find_spec("memray"), reason="needs memray")
 
 
-@pytest.fixture(autouse=True)
-def small_pages():
-    """Huge pages make the kernel's mark move by 2 MB at a time, which is coarse for peaks as low as these."""
-    if sys.platform != "linux":
-        yield
-        return
-    prctl, set_thp_disable, get_thp_disable = ctypes.CDLL(None).prctl, 41, 42
-    prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-    before = prctl(get_thp_disable, 0, 0, 0, 0)
-    prctl(set_thp_disable, 1, 0, 0, 0)
-    yield
-    prctl(set_thp_disable, before, 0, 0, 0)
-
-
-@pytest.fixture(params=["memray", pytest.param("kernel", marks=on_linux)])
-def mark(request, monkeypatch):
-    if request.param == "kernel":
+@pytest.fixture(params=["measured by memray", "approximate"])
+def method(request, monkeypatch):
+    """Gives the words with which the report names the way in which the host is measured."""
+    if request.param == "approximate":
         monkeypatch.setitem(sys.modules, "memray", None)
-    elif not find_spec("memray"):
-        pytest.skip("needs memray")
     return request.param
+
+
+@pytest.fixture
+def quick_lines(monkeypatch):
+    """By the usual simulated clock each line is slow, and so is measured by itself."""
+    monkeypatch.setattr(simulated_clock, "SECONDS_PER_NOW", 1e-6)
+    simulated_clock.reset()
 
 
 def by_role(peak):
     return sum((Counter({part.role: part.bytes}) for part in peak.parts), Counter())
 
 
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("readings", "rise"),
-    [
-        pytest.param([(10, 10, 50)], 50, id="between two readings"),
-        pytest.param([(40, 0, 0), (40, 40, 40)], 40, id="filled after it was allocated"),
-        pytest.param([(9, 9, 9), (0, 9, 9), (9, 18, 18), (0, 18, 18), (9, 27, 27)], 9, id="holes in the heap"),
-        pytest.param([(30, 0, 0), (0, 0, 0)], 30, id="never touched"),
-        pytest.param([(0, 0.1, 0.1)], 0, id="pages that a reading touches"),
-        pytest.param([(2, 2.1, 2.2)], 2, id="a count that lags"),
-        pytest.param([(0, 0, 0.5)], 0.5, id="small, and beyond that"),
-    ],
-)
-def test_rise_is_of_the_level_and_not_of_the_resident_set(readings, rise):
-    ascent = Ascent(Reading(0))
-    for reading in readings:
-        ascent.add(Reading(*(size * MB for size in reading)))
-
-    assert ascent.rise == rise * MB
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(("highest", "rise"), [(2, 0), (3, 3)])
-def test_mark_that_was_reset_too_high_counts_only_once_it_moves(highest, rise):
-    ascent = Ascent(Reading(0, 0, 2 * MB))
-    ascent.add(Reading(0, 0, highest * MB))
-
-    assert ascent.rise == rise * MB
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("last", "highest", "is_overdue"),
-    [
-        pytest.param((5, 5, 5), 7, True, id="risen"),
-        pytest.param((5, 5, 5), 5.5, False, id="hardly risen"),
-        pytest.param((500, 500, 500), 507, False, id="hardly, for its height"),
-        pytest.param((40, 0, 0), 30, False, id="being filled"),
-        pytest.param((0, 0, 40), 40, False, id="an earlier peak"),
-    ],
-)
-def test_reading_is_overdue_once_the_kernels_mark_has_risen(last, highest, is_overdue):
-    ascent = Ascent(Reading(0))
-    ascent.add(Reading(*(size * MB for size in last)))
-
-    assert ascent.is_overdue(highest * MB) == is_overdue
-
-
-@pytest.mark.parametrize("is_urgent", [True, False])
-def test_sampler_cuts_its_pause_short_only_for_an_urgent_reading(monkeypatch, is_urgent):
-    monkeypatch.setattr("leakmagic.counters.sampler._SHARE", 1e-12)  # each reading earns a pause of days
-    sampler, readings, turns = Sampler(0.001), [], threading.Semaphore(0)
-
-    sampler.start(lambda: readings.append(sum(range(10_000))), lambda: turns.release() or is_urgent)
-    was_asked = all(turns.acquire(timeout=60) for _ in range(4))
-    sampler.stop()
-
-    assert (was_asked, len(readings) > 1) == (True, is_urgent)
-
-
-@on_linux
-@pytest.mark.parametrize(
-    ("meanwhile", "later"), [("np.ones(size, np.uint8)", ""), ("old.clear()", "np.ones(size // 4)")]
-)
-def test_what_a_run_does_during_a_reading_hides_no_rise(tmp_path, meanwhile, later):
-    source = f"""
-        import numpy as np
-        from leakmagic.features.peak import marks
-        from leakmagic.counters import private
-        marks._SAMPLE_SECONDS = 1000  # we take the samples
-        size, sizes = 40_000_000, private.sizes
-        def overtaken():
-            private.sizes, found = sizes, sizes()
-            {meanwhile}
-            return found
-        old, mark = [np.ones(size, np.uint8)], marks.SampledMark()
-        mark.begin()
-        private.sizes = overtaken
-        mark._sample()
-        {later}
-        mark.end(marks.host_level)
-        mark.close()
-        print(mark.rises()[0] / 1e6)
-    """
-
-    assert float(run_script(tmp_path, source)) == pytest.approx(40, abs=5)
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's malloc")
-@pytest.mark.parametrize(("takes_hole", "expected"), [(True, 40), (False, 0)])
-@pytest.mark.parametrize("snapshot", [0, 80_000_000])
-def test_hole_that_is_used_again_hides_no_later_rise_and_filling_is_none(tmp_path, takes_hole, expected, snapshot):
-    source = f"""
-        import ctypes, numpy as np
-        from leakmagic.features.peak import marks
-        marks._SAMPLE_SECONDS = 1000  # we take the samples
-        size, libc = 40_000_000, ctypes.CDLL(None)
-        libc.mallopt(-4, 0), libc.mallopt(-1, 1 << 30)  # glibc maps no block, and trims only when it is told to
-        mark = marks.SampledMark()
-        mark.begin()
-        freed, behind = np.ones(size, np.uint8), np.ones(size, np.uint8)
-        del freed
-        mark._sample()
-        kept = np.ones(size, np.uint8) if {takes_hole} else np.empty(2 * size, np.uint8)
-        mark.end(marks.host_level)
-        np.ones({snapshot}, np.uint8)
-        mark.begin()
-        np.ones(size, np.uint8) if {takes_hole} else kept.fill(1)
-        mark.end(marks.host_level)
-        mark.close()
-        print(mark.rises()[1] / 1e6)
-    """
-
-    assert float(run_script(tmp_path, source)) == pytest.approx(expected, abs=5)
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("highs", "expected", "top"),
-    [
-        ([0, 50, 100, 100.1, 20], [], 2),
-        ([0, 100, 20, 99], [3], 3),
-        ([0, 100, 20, 50], [3], 1),
-        ([0, -50, -50, 0, 0], [], 3),
-    ],
-)
-def test_summit(highs, expected, top):
-    assert summit([high * MB for high in highs], expected) == top
-
-
-@pytest.mark.fast
-def test_lines_that_are_shown_are_the_turning_points():
-    assert sorted(telling([0, 1, 2, 3, 9, 6, 3, 0, 7, 7], peak=4, most=5)) == [0, 3, 4, 7, 9]
-
-
-def test_memory_inside_one_line_counts_and_is_temporary(check, mark):
+@pytest.mark.mechanism
+def test_memory_inside_one_line_counts_and_is_temporary(check):
     setup = NUMPY + "def spread(x):\n    total = np.abs(np.tile(x, 5) - 1).sum()\n    return total"
 
     report = check(setup + "\ndef work(): return spread(x)", "n = 1\nn = work()\nn = 2", PEAK)
@@ -210,31 +63,41 @@ def test_memory_inside_one_line_counts_and_is_temporary(check, mark):
     assert [(one.role, one.bytes) for one in peak.parts if one.path == "x"] == [
         ("other", pytest.approx(8 * MB, rel=0.01))
     ]
-    assert f"{mark}'s high-water mark" in str(report)
-    assert ("cannot be put back" in str(report)) == (mark == "kernel")
+    assert "measured by memray" in str(report)
 
 
 @pytest.mark.parametrize(
     "lines",
     [
-        "rows = [(n, str(n)) for n in range(100_000)]",
-        "rows = []\n    for n in range(100_000):\n        rows.append((n, str(n)))",
+        pytest.param("rows = [(n, str(n)) for n in range(50_000)]", marks=pytest.mark.mechanism),
+        "rows = []\n    for n in range(50_000):\n        rows.append((n, str(n)))",
     ],
 )
-def test_small_objects_go_to_their_variable(check, mark, lines):
+def test_small_objects_go_to_their_variable(check, quick_lines, lines):
     peak = check(f"def parse():\n    {lines}\n    return len(rows)", "parse();", PEAK).peak
 
-    assert peak.bytes == pytest.approx(15.5 * MB, rel=0.15)
+    assert peak.bytes == pytest.approx(8.4 * MB, rel=0.05)
     assert "str(n)" in peak.source_line.code
     assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
 
 
-@pytest.mark.parametrize("row", ["(m, m)", "(m, m, m, m, m)", "[]", "{'m': m}", "str(m)"])
-def test_quick_loop_is_blamed_on_the_line_that_keeps_the_most(check, mark, row):
+@pytest.mark.parametrize(
+    "row",
+    [
+        pytest.param("(m, m)", marks=pytest.mark.mechanism),
+        "(m, m, m)",
+        "(m, m, m, m)",
+        "(m, m, m, m, m)",
+        "[]",
+        "{'m': m}",
+        "str(m)",
+    ],
+)
+def test_quick_loop_is_blamed_on_the_line_that_keeps_the_most(check, quick_lines, row):
     setup = f"""
         def parse():
             rows, m = [], 10**30
-            for n in range(30_000):
+            for n in range(10_000):
                 rows.append(n)
                 rows.append({row})
                 last = n
@@ -244,25 +107,63 @@ def test_quick_loop_is_blamed_on_the_line_that_keeps_the_most(check, mark, row):
     assert check(setup, "parse();", PEAK).peak.source_line.code == f"rows.append({row})"
 
 
-def test_fine_interval_shows_one_tuple_however_slow_a_reading_is(mark, monkeypatch):
-    in_use = pymalloc.in_use
-    # As on a fragmented heap, where the sampler has its turn between any two of our readings.
-    monkeypatch.setattr(pymalloc, "in_use", lambda: (time.sleep(0.002), in_use())[1])
-    meter, kept = HeightMeter(), [None] * 100
-    meter.open(may_capture=True)
-    with closing(meter):
-        for at in range(len(kept)):
-            meter.begin(is_fine=True)
-            kept[at] = (at, at) if at % 2 else None
-            meter.end()
-        changes = [one.end["cpu"] - one.start["cpu"] for one in meter.heights()]
+@pytest.mark.parametrize(
+    ("own", "blamed"), [("rows.append(bytes(400))", "rows.append(bytes(400))"), ("last = n", "rows.append((n + 0.5,))")]
+)
+def test_quick_loop_that_calls_a_function_is_blamed_by_bytes_and_not_by_objects(check, quick_lines, own, blamed):
+    setup = f"""
+        def keep(rows, n):
+            rows.append((n + 0.5,))
+        def parse():
+            rows = []
+            for n in range(10_000):
+                {own}
+                keep(rows, n)
+    """
 
-    usual = median(changes[::2])
-    assert sum(change - usual == at % 2 * 64 for at, change in enumerate(changes)) > 75
+    assert check(setup, "parse();", PEAK).peak.source_line.code == blamed
+
+
+def test_line_in_a_quick_loop_is_blamed_for_what_it_takes_only_once(check, quick_lines):
+    setup = """
+        def parse():
+            rows = []
+            for n in range(10_000):
+                rows.append(bytes(400))
+                size = len([bytes(20_000_000 if n == 7000 else 0), pause(n == 7000)])
+        from simulated_clock import sleep as pause
+    """
+
+    assert "20_000_000" in check(setup, "parse();", PEAK).peak.source_line.code
+
+
+def test_run_that_first_frees_the_last_runs_small_objects_has_no_height(check, quick_lines):
+    report = check("", "rows = []\nfor n in range(20_000):\n    rows.append(bytes(400))", PEAK)
+
+    assert report.peak.bytes < MB
+    assert float(re.search(r"first frees ([\d.]+) MB", str(report))[1]) == pytest.approx(9.1, rel=0.1)
+
+
+def test_small_objects_that_no_longer_fit_in_the_capture_are_counted(check, quick_lines, monkeypatch):
+    monkeypatch.setattr(
+        marks.MemrayMark, "is_full", property(lambda mark: mark._sees_objects and mark._intervals > 250)
+    )
+    setup = """
+        def parse():
+            rows = []
+            for n in range(50_000):
+                rows.append(bytes(400))
+            return len(bytes(10_000_000))
+    """
+
+    report = check(setup, "parse();", PEAK)
+
+    assert report.peak.bytes == pytest.approx(32.8 * MB, rel=0.05)
+    assert "measured by memray" in str(report)
 
 
 @pytest.mark.parametrize("callback", ["Clock.tick", "Clock().tock"])
-def test_collectors_callback_does_not_shift_the_stop_at_a_lines_end(check, mark, callback):
+def test_collectors_callback_does_not_shift_the_stop_at_a_lines_end(check, callback):
     setup = f"""
         import gc, itertools
         class Clock:
@@ -282,15 +183,13 @@ def test_collectors_callback_does_not_shift_the_stop_at_a_lines_end(check, mark,
     assert "peak moves" not in " ".join(peak._notes)
 
 
-def test_loops_header_is_not_blamed_for_a_pause_in_its_last_round(check, mark, monkeypatch):
-    # So that the pause alone ends an interval.
-    monkeypatch.setattr("leakmagic.features.peak.intervals._SLOW_LINE", 0.02)
-    monkeypatch.setattr("leakmagic.features.peak.intervals._LONGEST_INTERVAL", float("inf"))
+def test_loops_header_is_not_blamed_for_a_pause_in_its_last_round(check, quick_lines, monkeypatch):
+    monkeypatch.setattr("leakmagic.features.peak.intervals._LONGEST_INTERVAL", float("inf"))  # only the pause ends one
     setup = """
-        import itertools, time
+        import itertools, simulated_clock
         def parse():
             rows = []
-            for n in itertools.chain(range(10_000), map(time.sleep, [0.05])):
+            for n in itertools.chain(range(10_000), map(simulated_clock.sleep, [5])):
                 rows.append(bytes(400))
             return len(rows)
     """
@@ -298,14 +197,14 @@ def test_loops_header_is_not_blamed_for_a_pause_in_its_last_round(check, mark, m
     assert check(setup, "parse();", PEAK).peak.source_line.code == "rows.append(bytes(400))"
 
 
-def test_quick_line_after_a_quick_loop_is_blamed_for_what_it_takes(check, mark):
+def test_quick_line_after_a_quick_loop_is_blamed_for_what_it_takes(check, quick_lines, method):
     cell = "sizes = []\nfor n in range(300):\n    sizes.append([n])\nblock = np.empty(4_000_000)\ndel block"
 
     assert check(NUMPY, cell, PEAK).peak.cell_line.code == "block = np.empty(4_000_000)"
 
 
 @needs_torch(SHOWS_SAVED)
-def test_holes_that_a_backward_pass_leaves_do_not_count(check, mark):
+def test_holes_that_a_backward_pass_leaves_do_not_count(check):
     setup = """
         import torch
         torch.set_num_threads(1)
@@ -315,13 +214,12 @@ def test_holes_that_a_backward_pass_leaves_do_not_count(check, mark):
 
     peak = check(setup, "loss = model(x).mean()\nloss.backward()", PEAK).peak
 
-    # The kernel's mark alone gives 1.6, and still counts the holes that are made between two samples.
-    assert 0.97 < peak.bytes / (18 * 8192 * 64 * 4) < (1.03 if mark == "memray" else 1.3)
+    assert peak.bytes == pytest.approx(18 * 8192 * 64 * 4, rel=0.03)
     assert (peak.parts[0].role, peak.parts[0].path) == ("activations", "model[*]")
 
 
 @needs_torch(SHOWS_SAVED)
-def test_picture_has_each_line_once_with_what_it_has_built(check, every_stage):
+def test_picture_has_each_line_once_with_what_it_has_built(check):
     setup = """
         import torch
         model = torch.nn.Sequential(*(one for _ in range(8) for one in (torch.nn.Linear(64, 64), torch.nn.Tanh())))
@@ -336,23 +234,22 @@ def test_picture_has_each_line_once_with_what_it_has_built(check, every_stage):
 
 
 @pytest.mark.parametrize("last", ["m = len(x + x)", "len(x + x)", "for _ in range(2): m = len(x + x)"])
-def test_picture_has_a_last_line_that_keeps_nothing(check, every_stage, last):
+def test_picture_has_a_last_line_that_keeps_nothing(check, last):
     stages = check(NUMPY, f"n = np.tile(x, 6).sum()\n{last}", PEAK).peak._stages
 
     assert [(stage.line.line, round(stage.bytes_by_role["temporary"] / MB)) for stage in stages] == [(2, 48), (3, 8)]
 
 
-def test_what_another_thread_takes_counts(check, mark):
+def test_what_another_thread_takes_counts(check):
     setup = NUMPY + "from concurrent.futures import ThreadPoolExecutor"
     cell = "with ThreadPoolExecutor(1) as pool:\n    list(pool.map(lambda n: np.tile(x, 6).sum(), range(3)))"
 
     assert check(setup, cell, PEAK).peak.bytes == pytest.approx(48 * MB, rel=0.2)
 
 
-def test_what_another_thread_takes_as_an_interval_begins_counts_once(tmp_path, mark):
-    source = f"""
+def test_what_another_thread_takes_as_an_interval_begins_counts_once(tmp_path):
+    source = """
         import sys, threading, time, numpy as np
-        if {mark == "kernel"}: sys.modules["memray"] = None
         from leakmagic.features.peak.heights import HeightMeter
         def borrow():
             while meter:
@@ -362,7 +259,7 @@ def test_what_another_thread_takes_as_an_interval_begins_counts_once(tmp_path, m
                 time.sleep(0)
         sys.setswitchinterval(1000)  # the thread runs only when we let go of the GIL
         meter = HeightMeter()
-        meter.open(may_capture=True)
+        meter.open()
         threading.Thread(target=borrow).start()
         for _ in range(2000):
             meter.begin()
@@ -375,22 +272,8 @@ def test_what_another_thread_takes_as_an_interval_begins_counts_once(tmp_path, m
     assert int(run_script(tmp_path, source)) == pytest.approx(48 * MB, rel=0.1)
 
 
-@on_linux
-def test_rise_is_above_the_level_that_its_interval_begins_with(monkeypatch):
-    levels = chain([0], repeat(48 * MB))  # another thread allocates just after the first reading
-    monkeypatch.setattr(marks, "host_level", lambda: next(levels))
-
-    with closing(marks.SampledMark()) as mark:
-        start = mark.begin()
-        mark.end(marks.host_level)
-
-    assert start + mark.rises()[0] == 48 * MB
-
-
 def test_what_only_the_first_run_takes_is_not_put_down_to_other_threads(check, monkeypatch):
-    monkeypatch.setattr(
-        "leakmagic.features.peak.intervals._OTHERS_SECONDS", -1
-    )  # as if a kernel's own threads had been busy
+    monkeypatch.setattr("leakmagic.features.peak.study._OTHERS_SECONDS", -1)  # as if a kernel's threads had been busy
     cell = "if table is None:\n    table = np.tile(x, 10)\nn = np.tile(x, 3).sum()"
 
     report = check(NUMPY + "table = None", cell, PEAK)
@@ -406,41 +289,130 @@ def test_run_that_frees_first_has_its_peak_where_it_comes_back(check):
     assert float(re.search(r"first frees ([\d.]+) MB", str(report))[1]) == pytest.approx(8, rel=0.01)
 
 
+@pytest.mark.mechanism
 def test_run_that_takes_nothing_gets_no_advice(check):
     peak = check("", "n = 1", PEAK).peak
 
     assert (peak.bytes < 100_000, peak.cell_line.line, peak.source_line, peak.advice) == (True, 2, None, ())
 
 
-def test_without_any_mark_it_samples_and_says_so(check, monkeypatch):
+@pytest.mark.mechanism
+def test_without_memray_it_samples_inside_a_line_and_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "memray", None)
-    monkeypatch.setattr(marks, "_CLEAR_REFS", "/no/such/file")
+    sample, seen_by, was_seen = marks.SampledMark._sample, weakref.WeakSet(), queue.SimpleQueue()
 
-    report = check(NUMPY + "import time", "n = (np.tile(x, 5), time.sleep(0.3))[1]", PEAK)
+    def sample_and_tell(mark):
+        sample(mark)
+        with mark._lock:
+            if mark._high - mark._start > 30 * MB and mark not in seen_by:
+                seen_by.add(mark)
+                was_seen.put(True)
+
+    def step():
+        len([np.empty(40 * MB, np.uint8), sys.gettrace() and was_seen.get(timeout=60)])
+
+    monkeypatch.setattr(marks.SampledMark, "_sample", sample_and_tell)
+
+    report = without_faults(leakmagic.check(step, runs=3, peak=True))
 
     assert report.peak.bytes == pytest.approx(40 * MB, rel=0.05)
-    assert "it was sampled" in str(report)
+    assert "approximate, since memray is not installed" in str(report)
 
 
-@on_linux
-def test_without_mallocs_count_it_says_what_the_kernels_mark_misses(check, monkeypatch):
+def test_without_memray_small_objects_are_counted_roughly(check, quick_lines, monkeypatch):
+    monkeypatch.setitem(sys.modules, "memray", None)
+    setup = "def parse():\n    rows = []\n    for n in range(50_000):\n        rows.append((n, str(n)))"
+
+    peak = check(setup, "parse();", PEAK).peak
+
+    assert peak.bytes == pytest.approx(8.4 * MB, rel=0.15)
+    assert (peak.source_line.code, peak.parts[0].path) == ("rows.append((n, str(n)))", "parse() → local 'rows'")
+
+
+def test_without_mallocs_count_the_resident_set_is_sampled(check, monkeypatch):
     monkeypatch.setitem(sys.modules, "memray", None)
     monkeypatch.setattr("leakmagic.counters.allocators.current", lambda: None)
 
-    assert "misses what fits in pages that malloc held free" in str(check("", "n = 1", PEAK))
+    report = check(NUMPY, "a = np.ones(10_000_000)\ndel a", PEAK)
+
+    assert report.peak.bytes == pytest.approx(80 * MB, rel=0.1)
+    assert "approximate" in str(report)
 
 
-@on_linux
-def test_capture_that_grows_too_large_gives_way_to_the_kernels_mark(check, monkeypatch):
+def test_profiler_is_left_running_and_the_peak_is_approximate():
+    def step():
+        table = np.ones(1_000_000)
+        del table
+
+    sys.setprofile(profiler := lambda frame, event, argument: None)
+    try:
+        report = without_faults(leakmagic.check(step, runs=3, peak=True))
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
+
+    assert report.peak.bytes == pytest.approx(8 * MB, rel=0.05)
+    assert "approximate, since a profiler is running" in str(report)
+
+
+@pytest.mark.parametrize("is_started_by_the_run", [False, True])
+def test_tracemalloc_goes_on_working(tmp_path, is_started_by_the_run):
+    source = f"""
+        import tracemalloc, leakmagic
+        if not {is_started_by_the_run}: tracemalloc.start()
+        def step():
+            tracemalloc.start()
+            len(bytes(20_000_000))
+        height = leakmagic.check(step, runs=3, peak=True).peak.bytes
+        is_traced = tracemalloc.get_object_traceback(bytes(100)) is not None
+        tracemalloc.stop()
+        later = leakmagic.check(lambda: len(bytes(20_000_000)), runs=3, peak=True).peak.bytes
+        print(round(height / 1e6), is_traced, round(later / 1e6))
+    """
+
+    assert run_script(tmp_path, source) == "20 True 20\n"
+
+
+def test_captures_that_fill_up_give_way_to_samples(check, monkeypatch):
+    monkeypatch.setattr(marks, "_FULL_CAPTURE", 0)
     monkeypatch.setattr(marks, "_LARGEST_CAPTURE", 0)
 
-    report = check(NUMPY, "n = 1\nn = np.tile(x, 5).sum()", "--peak")
+    report = check(NUMPY, "n = 1\nn = 2\na = np.tile(x, 5)\ndel a", "--peak")
 
     assert report.peak.bytes == pytest.approx(40 * MB, rel=0.05)
-    assert "kernel's high-water mark" in str(report)
+    assert "approximate, since the code allocates too often" in str(report)
 
 
-@pytest.mark.parametrize("options", ["--peak", "--loop --peak", "--follow work --peak"])
+def test_capture_is_cut_short_inside_a_long_interval_and_the_next_run_captures_less(monkeypatch):
+    meter, is_cut = HeightMeter(), threading.Event()
+    cut_short = marks.MemrayMark._cut_short_if_too_large
+    monkeypatch.setattr(marks, "_WATCH_SECONDS", 0.001)
+    monkeypatch.setattr(
+        marks.MemrayMark, "_cut_short_if_too_large", lambda mark: (cut_short(mark), mark._is_stopped and is_cut.set())
+    )
+
+    with closing(meter), monkeypatch.context() as patch:
+        meter.open()
+        meter.begin()
+        patch.setattr(marks, "_LARGEST_CAPTURE", 0)
+        kept = bytes(10 * MB)
+        assert is_cut.wait(60)
+        meter.end()
+        (first,), notes = meter.heights(), list(meter.notes([]))
+    with closing(meter):
+        meter.open()
+        meter.begin()
+        len(bytes(10 * MB))
+        meter.end()
+        (second,) = meter.heights()
+
+    assert [first.high["cpu"], second.high["cpu"]] == pytest.approx([len(kept)] * 2, rel=0.1)
+    assert ("cut short" in notes[0], meter.is_complete) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "options", ["--peak", "--loop --peak", pytest.param("--follow work --peak", marks=pytest.mark.mechanism)]
+)
 def test_leak_and_peak_are_both_told(check, options):
     setup = NUMPY + "kept = []\ndef work():\n    kept.append(np.ones(10_000))\n    np.tile(x, 3).sum()"
 
@@ -470,7 +442,8 @@ def test_cell_that_awaits(kernel):
     assert (peak.bytes, peak.source_line.code) == (pytest.approx(48 * MB, rel=0.05), "a = np.tile(x, 3)")
 
 
-def test_check_keeps_nothing_alive_and_leaves_nothing_on(mark):
+@pytest.mark.mechanism
+def test_check_keeps_nothing_alive_and_leaves_nothing_on(method):
     late, calls, threads = [], [], threading.active_count()
 
     def step():
@@ -494,7 +467,7 @@ def test_check_keeps_nothing_alive_and_leaves_nothing_on(mark):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-def test_error_in_a_run_that_is_measured_leaves_nothing_on(mark, error):
+def test_error_in_a_run_that_is_measured_leaves_nothing_on(method, error):
     def step():
         if sys.gettrace():
             raise error
@@ -503,7 +476,7 @@ def test_error_in_a_run_that_is_measured_leaves_nothing_on(mark, error):
         leakmagic.check(step, peak=True)
 
     assert (sys.gettrace(), sys.getprofile()) == (None, None)
-    assert f"{mark}'s high-water mark" in str(leakmagic.check(lambda: None, runs=3, peak=True))
+    assert method in str(leakmagic.check(lambda: None, runs=3, peak=True))
 
 
 def test_too_few_runs_are_refused():
@@ -571,6 +544,7 @@ class Card(Adapter):
         return {"card:0": DeviceMark(self.used, self.peak, self.taken, lambda: setattr(self, "peak", self.used))}
 
 
+@pytest.mark.mechanism
 @pytest.mark.parametrize("size", [50 * MB, 0])
 def test_devices_mark_is_reset_only_if_the_run_uses_it(monkeypatch, size):
     card, loaded = Card(), libraries.loaded
