@@ -76,7 +76,8 @@ def test_memory_inside_one_line_counts_and_is_temporary(check):
 def test_small_objects_go_to_their_variable(check, quick_lines, lines):
     peak = check(f"def parse():\n    {lines}\n    return len(rows)", "parse();", PEAK).peak
 
-    assert peak.bytes == pytest.approx(8.4 * MB, rel=0.05)
+    size = 8.4 * MB if sys.version_info < (3, 12) else 7.6 * MB  # a short string has become 16 bytes smaller
+    assert peak.bytes == pytest.approx(size, rel=0.05)
     assert "str(n)" in peak.source_line.code
     assert (peak.parts[0].role, peak.parts[0].path) == ("other", "parse() → local 'rows'")
 
