@@ -49,7 +49,10 @@ def obtain_python(version: str) -> Path:
 
 
 def read_floors() -> dict[str, str]:
-    return dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "setup.py").read_text("utf-8")))
+    """Return the oldest release of each dependency that setup.py allows, or that the extra `native` does."""
+    native = re.findall(r"(?m)^native = .*", (ROOT / "pyproject.toml").read_text("utf-8"))
+    requirements = "\n".join([(ROOT / "setup.py").read_text("utf-8"), *native])
+    return dict(re.findall(r'"([\w-]+)>=([\d.]+)[";]', requirements))
 
 
 def pins(version: str, ipython: str) -> list[str]:

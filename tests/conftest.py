@@ -75,12 +75,6 @@ def shell(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def every_stage(monkeypatch):
-    """A peak's picture gets as many lines as its time allows, and this process has a large heap."""
-    monkeypatch.setattr("leakmagic.features.peak.study._STAGES_SECONDS", float("inf"))
-
-
-@pytest.fixture
 def check(shell):
     """Runs a set-up cell, then a cell under the magic, and gives the report."""
 
