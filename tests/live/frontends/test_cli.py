@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import textwrap
-import time
 import zipapp
 from importlib.metadata import version
 from pathlib import Path
@@ -34,7 +33,7 @@ atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))), vars(sys.
 """
 
 SERVICE = """
-import sys, time
+import sys, simulated_clock
 kept = []
 def handle():
     reply = bytes(50_000)
@@ -43,7 +42,7 @@ def handle():
 def serve(requests=150):
     for _ in range(requests):
         handle()
-        time.sleep(0.005)
+        simulated_clock.sleep(0.005)
 """
 
 
@@ -263,16 +262,11 @@ def test_thread_is_followed_after_the_main_code_ends():
 @pytest.mark.mechanism
 @pytest.mark.parametrize(("word", "verdict"), [("leak", "leak"), ("healthy", "clean")])
 def test_killed_job_leaves_its_report(word, verdict):
-    write("service.py", f"{SERVICE}serve(10_000)")
+    write("service.py", f"{SERVICE}import signal\nserve(1000)\nsignal.raise_signal(signal.SIGKILL)")
     command = [*COMMAND, "run", "--step", "handle", "--export", "report{pid}.json", "service.py", word]
 
     with subprocess.Popen(command) as job:
         report = Path(f"report{job.pid}.json")
-        try:
-            while job.poll() is None and not (report.exists() and saved(report).verdict == verdict):
-                time.sleep(0.05)
-        finally:
-            job.kill()
 
     assert (job.returncode, saved(report).verdict) == (-signal.SIGKILL, verdict)
 
