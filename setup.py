@@ -31,7 +31,7 @@ if platforms & PYGRAPHVIZ_PLATFORMS:
     DEPENDENCIES.append("pygraphviz>=2")
 if platforms & MEMRAY_PLATFORMS:
     # It has a wheel for each Python, whereas ours is also installed on later ones than built it.
-    DEPENDENCIES.append("memray>=1.11; python_version < '3.16'")
+    DEPENDENCIES.append("memray>=1.18; python_version < '3.16'")
 
 setup(
     install_requires=DEPENDENCIES,

@@ -43,7 +43,7 @@ class Survivors(NamedTuple):
 
 
 class Allocations:
-    """Two traced runs. Whatever happens, call `close` afterwards."""
+    """Finds what one traced run allocates and the next does not free. Whatever happens, call `close` afterwards."""
 
     detail = "the line that allocates"
 
@@ -71,6 +71,7 @@ class Allocations:
         self.close()
 
     def site(self, places: Stack) -> Site:
+        """Return the call stack that a tool's files and lines stand for."""
         return site_of(places, self._tops)
 
     def close(self) -> None:
@@ -90,7 +91,7 @@ class Allocations:
 
 
 class PythonAllocations(Allocations):
-    """By tracemalloc, which also sees numpy's data. If the user has started it, it is only read."""
+    """Traces with tracemalloc, which also sees numpy's data. If the user has started it, it is only read."""
 
     def _start(self) -> None:
         if not tracemalloc.is_tracing():
@@ -110,13 +111,14 @@ class PythonAllocations(Allocations):
         for trace in after.traces[:: len(after.traces) // _SAMPLED_BLOCKS + 1]:
             examples[trace.traceback].append((0, trace.size))
         self.survivors = [
-            Survivors(places(one.traceback), one.size_diff, one.count_diff, examples.get(one.traceback, ()))
-            for one in after.compare_to(before, "traceback")
-            if one.count_diff > 0 and one.traceback[-1].filename != tracemalloc.__file__
+            Survivors(places(stack.traceback), stack.size_diff, stack.count_diff, examples.get(stack.traceback, ()))
+            for stack in after.compare_to(before, "traceback")
+            if stack.count_diff > 0 and stack.traceback[-1].filename != tracemalloc.__file__
         ]
 
 
 def places(traceback: tracemalloc.Traceback | None) -> Stack:
+    """Return the files and lines of a traceback, the outermost first."""
     return tuple((frame.filename, frame.lineno) for frame in traceback or ())
 
 
@@ -125,12 +127,12 @@ def has_memray() -> bool:
 
 
 def is_profiled() -> bool:
-    """memray takes every thread's profile function, and so would end a profiler's work."""
+    """Return whether a profiler is running. memray takes every thread's profile function, and so would stop it."""
     return sys.getprofile() is not None or threading.getprofile() is not None
 
 
 def memrays_obstacle() -> str:
-    """What the user must do before memray can take stacks, if anything."""
+    """Return what the user must do before memray can take stacks, if anything."""
     if is_profiled():
         return "stop the profiler first"
     # Inside a trace function, such as a debugger's, memray would not learn that frames end, and would crash.
@@ -141,7 +143,7 @@ def memrays_obstacle() -> str:
 
 
 class NativeAllocations(Allocations):
-    """By memray."""
+    """Traces with memray, and has a child process read its capture."""
 
     detail = "the native stack"
 
@@ -172,8 +174,15 @@ class NativeAllocations(Allocations):
             timeout=_READING_SECONDS,
         )
         self.survivors = [
-            Survivors(tuple(map(tuple, one["python"])), one["size"], 0, one["blocks"], one["native"], one["is_mapped"])
-            for one in json.loads(done.stdout)
+            Survivors(
+                tuple(map(tuple, stack["python"])),
+                stack["size"],
+                0,
+                stack["blocks"],
+                stack["native"],
+                stack["is_mapped"],
+            )
+            for stack in json.loads(done.stdout)
         ]
 
 

@@ -10,7 +10,7 @@ from leakmagic import libraries
 
 
 class BackwardThreads:
-    """It waits for the traced code to start a pass, since ours would start those threads otherwise."""
+    """Traces those threads once the traced code starts a pass. To reach them sooner would start them."""
 
     def __init__(self, on_call: Callable[[FrameType, str, object], Any]) -> None:
         self._on_call: Callable[[FrameType, str, object], Any] | None = on_call
@@ -19,14 +19,15 @@ class BackwardThreads:
         self._previous: dict[int, Any] = {}
 
     def see_call(self, frame: FrameType) -> None:
+        """Join the threads of a library if this call starts its backward pass."""
         for adapter in self._waiting:
             if adapter.frees_graphs(frame.f_code):
-                self._waiting = [one for one in self._waiting if one is not adapter]
+                self._waiting = [other for other in self._waiting if other is not adapter]
                 self._joined.append(adapter)
                 adapter.on_own_threads(self._join)
 
     def close(self) -> None:
-        """From Python 3.12 a trace function slows every thread, so it must not wait for its next event to go."""
+        """Take the trace function off those threads now. From Python 3.12 it slows every thread until it is gone."""
         self._on_call, self._waiting = None, []
         while self._joined:
             self._joined.pop().on_own_threads(self._leave)

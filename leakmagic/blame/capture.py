@@ -42,13 +42,14 @@ class _Files:
                     self._segments[range(start, start + _number(found["size"]))] = file
 
     def along(self, stack: int) -> Iterator[str]:
+        """Yield the file of each frame of a native stack, the innermost first."""
         while 0 < stack <= len(self._frames):
             address, stack = self._frames[stack - 1]
             yield next((file for segment, file in self._segments.items() if address in segment), "")
 
 
 def _native_frames(record: Any, files: _Files) -> Iterator[tuple[str, str]]:
-    """Up to the Python code that called them. One address can stand for several inlined functions."""
+    """Yield the functions and files up to the Python code that called them. An address can stand for several."""
     along, done = files.along(record.native_stack_id), 0
     for depth in range(1, _DEEPEST):
         file, frames = next(along, ""), record.native_stack_trace(depth)
@@ -60,6 +61,7 @@ def _native_frames(record: Any, files: _Files) -> Iterator[tuple[str, str]]:
 
 
 def _survivors(reader: Any, kinds: Any, mark: int) -> Iterator[Any]:
+    """Yield the records of the blocks that were allocated before the mark, and never freed."""
     frees, blocks, is_before_mark = (kinds.FREE, kinds.MUNMAP), dict[int, Any](), True
     for record in reader.get_allocation_records():
         if record.allocator in frees:
@@ -79,12 +81,12 @@ def main(capture: str, mark: str) -> None:
     for record in _survivors(reader, memray.AllocatorType, int(mark)):
         by_stack[record.stack_id, record.native_stack_id].append(record)
     files = _Files(capture)
-    heaviest = sorted(by_stack.values(), key=lambda records: -sum(one.size for one in records))[:_MOST_STACKS]
+    heaviest = sorted(by_stack.values(), key=lambda records: -sum(block.size for block in records))[:_MOST_STACKS]
     stacks = [
         {
-            "size": sum(one.size for one in records),
+            "size": sum(block.size for block in records),
             "is_mapped": records[0].allocator == memray.AllocatorType.MMAP,
-            "blocks": [(one.address, one.size) for one in records[:: -(-len(records) // _MOST_BLOCKS)]],
+            "blocks": [(block.address, block.size) for block in records[:: -(-len(records) // _MOST_BLOCKS)]],
             # With no limit it would leave out as many outer frames as there were when tracking began.
             "python": [(file, line) for _, file, line in reversed(records[0].stack_trace(sys.maxsize))],
             "native": list(_native_frames(records[0], files)),

@@ -33,9 +33,11 @@ MOST_TRACED = 24
 _MOST_PATHS, _LONGEST_PATH, _MOST_CONTAINERS = 8, 40, 100_000
 IN_PYTHON = (Place.NAMED, Place.UNNAMED, Place.GARBAGE)
 _MUTABLE = (Family.LIST, Family.DEQUE, Family.DICT, Family.SET, Family.C_CONTAINER)
+# Native growth is traced first if it is so many times that in Python.
 _DWARFS = 100
 # A line is the only one that stores if it adds this share of a container's new entries.
 _SOLE_SHARE = 0.91
+# The traced runs for a counter that is noisy, and the collections that a counter's probe may make.
 _NOISY_RUNS, _COLLECTIONS = 5, 4
 
 
@@ -59,23 +61,25 @@ class Blamed:
     """The surest first."""
 
     def conclude(self) -> None:
-        """Call after each traced run."""
-        probe, self.site = next(iter([(one, site) for one in self.probes if (site := one.blame())]), (None, None))
+        """Take the line from the surest probe that has one. Call this after each traced run."""
+        sites = [(probe, probe.blame()) for probe in self.probes]  # each must be asked after each run
+        probe, self.site = next(((probe, site) for probe, site in sites if site), (None, None))
         self.statement = self.site.top if self.site else None
         self.is_in_place = isinstance(probe, ContainerProbe)
-        depths = [one.replaced for one in self.probes if isinstance(one, BindingProbe) and one.replaced is not None]
-        self.replaced = min(depths, default=None)
+        bindings = [binding for binding in self.probes if isinstance(binding, BindingProbe)]
+        self.replaced = min((binding.replaced for binding in bindings if binding.replaced is not None), default=None)
         self.other_lines = probe.other_lines() if isinstance(probe, CounterProbe) else ()
         is_shared = self.site and isinstance(probe, ContainerProbe) and probe.share_of(self.site) < _SOLE_SHARE
         self.is_sole = not (is_shared or self.other_lines)
 
 
 def most_telling(growths: Sequence[Growth], most: int | None = MOST_TRACED) -> list[Growth]:
+    """Return the growths that are most worth tracing: those in counters first, and then the largest."""
     return sorted(growths, key=lambda growth: (growth.place in IN_PYTHON, -growth.bytes_per_run))[:most]
 
 
 def _runs(growth: Growth) -> int:
-    """The traced runs that it takes to be sure of seeing it grow."""
+    """Return how many traced runs it takes to be sure of seeing a growth grow."""
     if growth.is_out_of_step or is_compiled_code(growth):
         return 0
     if growth.shape is Shape.PLATEAU and growth.place is not Place.GARBAGE and not growth.limit:
@@ -84,7 +88,9 @@ def _runs(growth: Growth) -> int:
         return 1
     if growth.place is Place.NATIVE and growth.trend.wait == 1 and growth.source:
         is_noisy = growth.source.kind == "malloc" and growth.bytes_per_run < limits.LINE_NOISE
-        return _NOISY_RUNS if is_noisy else 3 if growth.source.kind == "resident" else 1
+        if is_noisy:
+            return _NOISY_RUNS
+        return 3 if growth.source.kind == "resident" else 1
     return growth.trend.wait
 
 
@@ -247,12 +253,14 @@ class Lines:
 
 
 def next_node_number() -> int | None:
+    """Return the number that autograd will give this thread's next node, if autograd is in use."""
     return next((number for adapter in libraries.loaded() if (number := adapter.next_node_number()) is not None), None)
 
 
 def _holder_probes(
     names: Names, region: Region, growth: Growth
 ) -> Iterator[ContainerProbe | BindingProbe | InstanceProbe]:
+    """Yield the probes for a named holder's growth, the surest first."""
     snapshot, reader, objects = names.snapshot, names.snapshot.reader, names.snapshot.objects
     is_mutable = region.are(*_MUTABLE)
     if growth.manner == "entries":
@@ -264,7 +272,7 @@ def _holder_probes(
         root = snapshot.roots[nodes[0]]
         # Another thread's local cannot be read again, so we hold what it leads to, if that is not itself replaced.
         if len(nodes) <= _LONGEST_PATH and (root.scope is not None or len(nodes) > 1):
-            yield BindingProbe(reader, root, names.bare_steps(nodes), [objects[one] for one in nodes])
+            yield BindingProbe(reader, root, names.bare_steps(nodes), [objects[link] for link in nodes])
     if growth.manner == "structure":
         gained = region.nodes[region.rows["signature"] == growth.gained]
         classes = [

@@ -41,7 +41,8 @@ class ContainerProbe:
         for length, containers in self._by_length.items():
             counts = list(map(sys.getrefcount, containers))
             if min(counts, default=_HELD_BY_US + 1) <= _HELD_BY_US:
-                containers[:] = [one for one, count in zip(containers, counts, strict=True) if count > _HELD_BY_US]
+                pairs = zip(containers, counts, strict=True)
+                containers[:] = [container for container, count in pairs if count > _HELD_BY_US]
             total += sum(map(length, containers))
         return total
 
@@ -53,17 +54,17 @@ class ContainerProbe:
                 self._stored.update(dict.fromkeys(self._last_address(), site))
 
     def share_of(self, site: Site) -> float:
-        """Of the entries that were added, those by the same line of the cell."""
+        """Return the share of the new entries that this site's line of the cell added."""
         return self._net[site.top] / max(1, sum(net for net in self._net.values() if net > 0))
 
     def _only(self) -> Any:
-        return (
-            next((one for containers in self._by_length.values() for one in containers), None)
-            if self._is_single
-            else None
-        )
+        """Return the container, if just one is watched."""
+        if not self._is_single:
+            return None
+        return next((container for containers in self._by_length.values() for container in containers), None)
 
     def _last_address(self) -> list[int]:
+        """Return the address of the container's newest entry, in a list that is empty if it cannot be told."""
         container = self._only()
         try:
             match self._reader.family(container):
@@ -76,7 +77,7 @@ class ContainerProbe:
         return []
 
     def blame(self) -> Site | None:
-        """Where a line adds entries that are removed again, the one whose entries stay is to blame."""
+        """Return the line that added the entries. If some are removed again, it is the line whose entries stay."""
         container, net = self._only(), sum(self._net.values())
         if self._stored and container is not None and len(self._added) > 1 and net < sum(self._added.values()):
             is_dict = self._reader.family(container) is Family.DICT
@@ -88,6 +89,7 @@ class ContainerProbe:
 
 
 _Binding = tuple[list[Hashable], int]
+"""The identity of each object along a path, and the size of the last."""
 
 
 class BindingProbe:
@@ -95,7 +97,7 @@ class BindingProbe:
 
     def __init__(self, reader: Reader, root: Root, steps: Sequence[Step], objects: Sequence[object]) -> None:
         self._reader, self._trail = reader, Trail(reader, root, steps)
-        self._adapter = next((reader.kind(one).adapter for one in objects if reader.family(one) is Family.TENSOR), None)
+        self._adapter = next((reader.kind(obj).adapter for obj in objects if reader.family(obj) is Family.TENSOR), None)
         self._best: tuple[int, Site] | None = None
         self._last: _Binding | None = None
         self.replaced: int | None = None
@@ -120,7 +122,7 @@ class BindingProbe:
             self._best = gain, self._to_the_raise(site, before[0][-1])
 
     def _to_the_raise(self, site: Site, earlier: Hashable) -> Site:
-        """An exception gets its traceback where it is caught. The new entries lead to where it was raised."""
+        """Extend a site to where an exception was raised, by the entries that its traceback has gained."""
         entry = None if self._adapter else self._trail.objects()[-1]
         spots = []
         while type(entry) is TracebackType and id(entry) != earlier:
@@ -129,7 +131,10 @@ class BindingProbe:
         return Site(site.top, (*site.calls, *spots[1:]))
 
     def blame(self) -> Site | None:
-        """Call after each run. If the path still leads nowhere, what it led through has been moved or taken."""
+        """Return the line that rebound or enlarged what the path leads to. Call this after each run.
+
+        If the path still leads nowhere, what it led through has been moved or taken.
+        """
         with self._adapter.quiet() if self._adapter else nullcontext():
             if missing := [steps for steps, obj in enumerate(self._trail.objects()) if obj is None]:
                 self._note_replaced(missing[0])
@@ -140,7 +145,10 @@ class BindingProbe:
 
 
 class InstanceProbe:
-    """Finds the line that makes a class's instances, for a structure that may grow anywhere. Each holds its class."""
+    """Finds the line that makes a class's instances, for a structure that may grow anywhere.
+
+    Each instance holds a reference to its class, so the class's reference count tells how many there are.
+    """
 
     def __init__(self, cls: type) -> None:
         self._class = cls
@@ -158,7 +166,7 @@ class InstanceProbe:
 
 
 def _is_in_constructor(site: Site) -> bool:
-    """While it runs, the call has a reference of its own."""
+    """Return whether a site is in a constructor, whose call has a reference to the class while it runs."""
     return bool(site.calls) and site.calls[-1].code.co_name in ("__init__", "__new__")
 
 
@@ -166,14 +174,14 @@ class CounterProbe:
     """Watches a counter of the process, such as the native heap, on each line of the cell."""
 
     def __init__(self, read: Callable[[], int], per_run: float, runs: int = 1, collections: int = 0) -> None:
-        """It takes the median of `runs` traced runs. In all it may collect so many times."""
+        """Take the median of `runs` traced runs, and collect garbage at most `collections` times in all."""
         self._read, self._per_run, self._runs, self._collections = read, per_run, runs, collections
         self._last: int | None = None
         self._nets: list[Counter[Site]] = [Counter()]
         self._rises: dict[Site, float] = {}
 
     def read(self) -> int:
-        """What a line replaces may be freed only by the collector, and would otherwise count against it."""
+        """Read the counter, after a collection if it has risen. What a line replaces may be freed only by that."""
         value = self._read()
         if self._last is not None and value - self._last >= _SHARE * self._per_run and self._collections:
             self._collections -= 1
@@ -186,7 +194,10 @@ class CounterProbe:
         self._nets[-1][site] += after - before
 
     def blame(self) -> Site | None:
-        """Call after each run. A later line may give back what one takes, so the largest need not leak."""
+        """Return the line whose rise matches the growth. Call this after each run.
+
+        A later line may give back what an earlier one takes, so the largest rise need not be the leak.
+        """
         nets, self._nets = self._nets, [*self._nets, Counter()]
         if len(nets) < self._runs:
             return None
@@ -203,7 +214,7 @@ class CounterProbe:
         return blamed
 
     def other_lines(self) -> list[tuple[int, float]]:
-        """Numbers and shares of the lines that, with the blamed one, add up to the growth."""
+        """Return the numbers and the rises of the lines that, with the blamed line, add up to the growth."""
         return [(site.top.line, net) for site, net in self._rises.items() if site.top]
 
 
@@ -223,7 +234,10 @@ class NodeProbe:
         self._end = after
 
     def maker_of(self, number: int | None) -> Site | None:
-        """A node of an earlier run stands for its twin in the traced one, if both runs made as many."""
+        """Return the line that made a node.
+
+        A node of an earlier run stands for its twin in the traced run, if both runs made as many.
+        """
         if number is None or not self._firsts or number >= self._end:
             return None
         start = self._firsts[0]

@@ -4,9 +4,9 @@ import inspect
 import sys
 import tracemalloc
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from leakmagic.blame import bytecode
 from leakmagic.blame.allocations import places
@@ -57,7 +57,7 @@ class ReferenceListener(Listener):
         return [reference for references in self._unseen.values() for reference in references]
 
     def packages(self, line: Spot) -> list[str]:
-        """The libraries that a line calls or, if we saw none, whose objects it uses."""
+        """Return the libraries that a line calls or, if we saw none, those whose objects it uses."""
         for table in (self._called, self._named):
             found = (packages for spot, packages in table.items() if place(spot) == place(line))
             if packages := sorted(set().union(*found) - {""}):
@@ -123,6 +123,7 @@ class ReferenceListener(Listener):
                 (self._called if is_called else self._named)[spot].add(package_of(value))
 
     def _unexplained(self, frame: FrameType) -> tuple[list[object], dict[int, int]]:
+        """Return the objects near a frame, and by address the references to each that we cannot see."""
         objects, known = self._near(frame)
         objects.append([])  # for its count, which has our own references alone
         counts = list(map(sys.getrefcount, objects))
@@ -130,7 +131,7 @@ class ReferenceListener(Listener):
         return objects[:-1], {address: count - counts[-1] - known[address] for address, count in pairs}
 
     def _near(self, frame: FrameType) -> tuple[list[object], Counter[int]]:
-        """With the references to each that lie among them."""
+        """Return the objects near a frame's variables, and by address the references to each that lie among them."""
         known, found, level = Counter[int](), dict[int, object](), self._result[:]
         for _, value, references in _variables(frame):
             known[id(value)] += references
@@ -152,22 +153,23 @@ class ReferenceListener(Listener):
         kind = self._reader.kind(obj)
         if kind.layout.family is Family.FUNCTION:  # its globals would crowd out all else
             return [obj.__closure__]  # type: ignore[attr-defined]
-        if kind.layout.family is Family.TENSOR or self._reader.length(obj) > _LONGEST * (kind.rule.mode > Mode.LEAF):
+        is_walked = kind.rule.mode > Mode.LEAF
+        if kind.layout.family is Family.TENSOR or self._reader.length(obj) > (_LONGEST if is_walked else 0):
             return []
-        return (referents(obj) if kind.rule.mode > Mode.LEAF else []) + (kind.rule.hidden or _nothing)(obj)
-
-
-def _nothing(obj: object) -> list[Any]:
-    return []
+        children = referents(obj) if is_walked else []
+        return children + kind.rule.hidden(obj) if kind.rule.hidden else children
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, object, int]]:
-    """Those that its code names, with the references that each has. Before 3.13 a frame keeps a copy of its locals."""
+    """Yield the name, the value and the number of references of each variable that a frame's code names.
+
+    Before Python 3.13 a frame keeps a copy of its locals, which is a second reference.
+    """
     code, own = frame.f_code, frame.f_locals
     if _is_function(code):
         yield from ((name, value, 1 + (type(own) is dict)) for name, value in list(own.items()))
-    scopes: Sequence[Any] = [frame.f_globals] + [own] * (not _is_function(code) and own is not frame.f_globals)
-    for scope in (one for one in scopes if is_a(one, dict)):
+    scopes = [frame.f_globals] if _is_function(code) or own is frame.f_globals else [frame.f_globals, own]
+    for scope in filter(lambda scope: is_a(scope, dict), scopes):
         yield from ((name, dict.get(scope, name), 1) for name in code.co_names if dict.__contains__(scope, name))
 
 

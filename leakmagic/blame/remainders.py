@@ -48,7 +48,7 @@ _DATA_LIBRARIES = ("numpy", "torch")
 
 @dataclass
 class Traced:
-    """Of one growth."""
+    """Where the memory of one growth is allocated, and what loses it."""
 
     allocated: Site | None = None
     taken: Site | None = None
@@ -81,7 +81,7 @@ def _may_be_objects(growth: Growth) -> bool:
 
 
 class Remainders:
-    """Whatever happens, call `close` afterwards."""
+    """Traces the allocations of growth that no holder explains. Whatever happens, call `close` afterwards."""
 
     def __init__(self, is_top: Callable[[FrameType], bool], faults: Faults, clock: Clock) -> None:
         self._is_top, self._faults, self._clock = is_top, faults, clock
@@ -101,23 +101,23 @@ class Remainders:
         return _may_be_objects(growth) and not self._is_slow
 
     def left_out(self, growths: Sequence[Growth]) -> str:
-        """A sentence on what could not be traced of them, and what to do about it."""
-        if self._is_slow and any(_is_native(one) or _may_be_objects(one) for one in growths):
+        """Return a sentence on what could not be traced of these growths, and what to do about it."""
+        if self._is_slow and any(_is_native(growth) or _may_be_objects(growth) for growth in growths):
             return (
                 "To see where the memory that nothing holds is allocated, check a part that takes under "
                 f"{limits.SLOWEST_TRACED_SECONDS} s."
             )
         if not any(map(_is_native, growths)) or self._native.has_run:
             return ""
-        remedy = (
-            (memrays_obstacle() or "give it more runs")
-            if has_memray()
-            else "run `pip install memray` (Linux and macOS)"
-        )
+        if has_memray():
+            remedy = memrays_obstacle() or "give it more runs"
+        else:
+            remedy = "run `pip install memray` (Linux and macOS)"
         return f"To see which C function allocates the native memory, {remedy}."
 
     def runs_needed(self, growths: Sequence[Growth]) -> int:
-        return RUNS * (any(map(self._wants_stack, growths)) + any(map(self._wants_objects, growths)))
+        tools = (self._wants_stack, self._wants_objects)
+        return sum(RUNS for is_wanted in tools if any(map(is_wanted, growths)))
 
     def native_tracers(self, growths: Sequence[Growth], runs_left: Callable[[], float]) -> Iterator[Tracer]:
         if any(map(self._wants_stack, growths)) and runs_left() >= RUNS:
@@ -136,7 +136,10 @@ class Remainders:
         self._python.close()
 
     def traced(self, snapshot: Snapshot, growth: Growth, counted: Site | None) -> Traced:
-        """`counted` is where the counter rose. The snapshot tells which survivors have a holder."""
+        """Return where a growth is allocated and lost.
+
+        `counted` is where the counter rose. The snapshot tells which survivors have a holder.
+        """
         found = Traced()
         if _is_native(growth) and self._native.survivors:
             self._add_stack(found, snapshot, growth)
@@ -147,27 +150,28 @@ class Remainders:
         return found
 
     def _suspects(self, found: Traced, site: Site | None) -> list[str]:
-        """By the native stack, or else the Python one, or else what the user's line calls."""
+        """Return the libraries to blame: by the native stack, or else the Python one, or else the user's line."""
         innermost = [package_of_file(spot.code.co_filename) for spot in (site.calls[-1:] if site else ())]
         for packages in ([found.library], innermost, self._packages_on(site) if site else []):
-            if kept := [one for one in packages if one and (one not in _DATA_LIBRARIES or found.is_an_operators)]:
+            if kept := [name for name in packages if name and (name not in _DATA_LIBRARIES or found.is_an_operators)]:
                 return kept
         return []
 
     def _packages_on(self, site: Site) -> list[str]:
         spot = users_spot(site)
         packages = self._references.packages(spot) if spot and self._references else []
-        return [one for one in packages if one not in _DATA_LIBRARIES] or packages
+        return [name for name in packages if name not in _DATA_LIBRARIES] or packages
 
     def _add_stack(self, found: Traced, snapshot: Snapshot, growth: Growth) -> None:
+        """Fill in the native stack whose survivors account for the growth, if one does."""
         held, groups = _addresses(snapshot), defaultdict(list)
-        for one in _users(self._native):
-            if one.is_mapped is (growth.source == RESIDENT) and not _is_held(one, held):
-                frames = stacks.own_frames(one.frames)
+        for survivors in _users(self._native):
+            if survivors.is_mapped is (growth.source == RESIDENT) and not _is_held(survivors, held):
+                frames = stacks.own_frames(survivors.frames)
                 functions = [name for name, _ in frames]
                 named = (adapter.native_culprits(functions) for adapter in libraries.loaded())
                 culprits = next(filter(None, named), None) or [*filter(None, [stacks.entry_point(frames)])]
-                groups[one.places, tuple(culprits)].append((one.size, frames))
+                groups[survivors.places, tuple(culprits)].append((survivors.size, frames))
         sizes = {key: sum(size for size, _ in rows) for key, rows in groups.items()}
         if (key := _accounting_for(growth.bytes_per_run, sizes)) is None:
             return
@@ -181,20 +185,21 @@ class Remainders:
         found.stack = stacks.folded(list(dict.fromkeys(frames)), found.culprits)
 
     def _add_objects(self, found: Traced, snapshot: Snapshot, growth: Growth, site: Site | None) -> None:
-        survivors = {one.places: one for one in _users(self._python)}
+        """Fill in the lost reference, or else the Python stack whose survivors account for the growth."""
+        survivors = {alike.places: alike for alike in _users(self._python)}
         if references := self._lost(snapshot, growth, survivors, site):
             found.taken, found.lost, found.stack = references[0].site, references[0].name, ()
             lines = {*references[0].site.calls, references[0].site.top}
-            others = (users_spot(one.site) for one in references if one.address == references[0].address)
+            others = (users_spot(other.site) for other in references if other.address == references[0].address)
             found.others = [spot for spot in dict.fromkeys(others) if spot and spot not in lines]
             found.allocated = self._python.site(references[0].origin) if references[0].origin else found.allocated
         if growth.source == BLOCKS:
-            small = {key: one.blocks for key, one in survivors.items() if one.size <= _SMALL_BLOCK * one.blocks}
+            small = {key: alike.blocks for key, alike in survivors.items() if alike.size <= _SMALL_BLOCK * alike.blocks}
             if (key := _accounting_for(growth.count, small)) is not None:
                 found.allocated = self._python.site(key)
                 found.block_bytes = _block_bytes(survivors[key])
         elif found.allocated is None and not references:
-            key = _accounting_for(growth.bytes_per_run, {key: one.size for key, one in survivors.items()})
+            key = _accounting_for(growth.bytes_per_run, {key: alike.size for key, alike in survivors.items()})
             # What a holder keeps survives too, so only the counter's own line will do.
             if key is not None and (growth.source is None or (site and _is_on(self._python.site(key), site))):
                 found.allocated = self._python.site(key)
@@ -206,60 +211,69 @@ class Remainders:
         survivors: dict[Stack, Survivors],
         site: Site | None,
     ) -> list[UnseenReference]:
-        """The references of objects that are part of this growth."""
-        references = sorted(self._references.unseen if self._references else (), key=lambda one: one.is_new)
+        """Return the unseen references to objects that are part of this growth."""
+        references = sorted(self._references.unseen if self._references else (), key=lambda reference: reference.is_new)
         if growth.place is Place.UNNAMED:
             (region,) = regions(snapshot, [growth.anchors])
             addresses = set(snapshot.addresses[region.members].tolist())
-            return [one for one in references if one.address in addresses and _is_still(snapshot, one)]
+            return [
+                reference
+                for reference in references
+                if reference.address in addresses and _is_still(snapshot, reference)
+            ]
         # No walk finds one that the collector does not track. Such objects pile up where it was allocated.
         return [
-            one
-            for one in references
-            if (alike := survivors.get(one.origin)) and not _is_still(snapshot, one)
+            reference
+            for reference in references
+            if (alike := survivors.get(reference.origin)) and not _is_still(snapshot, reference)
             if alike.size >= limits.ACCOUNTED * growth.bytes_per_run
-            or (site and _is_on(self._python.site(one.origin), site))
+            or (site and _is_on(self._python.site(reference.origin), site))
         ]
 
 
 def _users(allocations: Allocations) -> Iterator[Survivors]:
-    """Less our own, from within a run or between the two."""
-    for one in allocations.survivors:
-        own = one.places[-1:] if allocations.site(one.places).top else one.places
+    """Yield the survivors that are not our own, from within a run or between the two."""
+    for survivors in allocations.survivors:
+        own = survivors.places[-1:] if allocations.site(survivors.places).top else survivors.places
         if not any(is_our_file(file) for file, _ in own):
-            yield one
+            yield survivors
 
 
 def _block_bytes(survivors: Survivors) -> int:
-    """Each is rounded up by itself: their mean would be a whole step higher for one large block among thousands."""
+    """Return the mean size of small blocks.
+
+    Each is rounded up by itself: their mean would be a whole step higher for one large block among thousands.
+    """
     sizes = [size for _, size in survivors.examples if size <= _SMALL_BLOCK] or [survivors.size // survivors.blocks]
     return round(fmean(_ALIGNMENT * math.ceil(size / _ALIGNMENT) for size in sizes))
 
 
 def _is_on(first: Site, second: Site) -> bool:
-    """A counter is read only on the top lines."""
+    """Return whether two sites are on the same top line. A counter is read only there."""
     return first.top is not None and first.top == second.top
 
 
 def _is_still(snapshot: Snapshot, reference: UnseenReference) -> bool:
+    """Return whether the snapshot still has the object that a reference was taken to."""
     node = snapshot.find(reference.address)
     return node is not None and snapshot.reader.kind(snapshot.objects[node]).name == reference.name
 
 
 def _addresses(snapshot: Snapshot) -> np.ndarray:
-    """Of every object and buffer, in order."""
+    """Return the address of every object and buffer, in order."""
     buffers = (snapshot.host_buffers(family, 0).values() for family in (Family.ARRAY, Family.STORAGE))
     starts = np.array([address for found in buffers for address, _, _ in found], np.uint64)
     return np.sort(np.concatenate([snapshot.addresses, starts]))
 
 
 def _is_held(survivors: Survivors, addresses: np.ndarray) -> bool:
+    """Return whether most of these blocks contain an object or a buffer of the snapshot."""
     starts, sizes = np.array(survivors.examples, np.uint64).T
     return bool((addresses.searchsorted(starts + sizes) > addresses.searchsorted(starts)).mean() > 1 / 2)
 
 
 def _accounting_for(growth: float, sizes: dict[T, int]) -> T | None:
-    """The largest, if all add up to the growth. If they are more than that, the only one that matches it."""
+    """Return the largest entry if all add up to the growth. If they are more, return the only one that matches it."""
     if sum(sizes.values()) > (1 + limits.ACCOUNTED) * growth:
         sizes = {key: size for key, size in sizes.items() if abs(size - growth) <= limits.MATCHING * growth}
         return next(iter(sizes)) if len(sizes) == 1 else None

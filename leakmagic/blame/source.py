@@ -46,16 +46,16 @@ class Visit:
 
 
 def place(spot: Spot | None) -> tuple[str, int] | None:
-    """Lines are compared by this: one may be in a comprehension's code, a compiler's copy or a stand-in."""
+    """Return the file and the line by which to compare a spot, whose code may be a comprehension's or a copy."""
     return (spot.code.co_filename, spot.line) if spot else None
 
 
 def site_of(places: Stack, tops: Sequence[CodeType]) -> Site:
-    """From a stack that a tool gives without its code objects. They get empty stand-ins."""
+    """Return the site of a stack that a tool gives without its code objects. They get empty stand-ins."""
     lines = {(code.co_filename, line): code for code in tops for _, _, line in code.co_lines()}
-    start = next((at for at, one in enumerate(places) if one in lines), None)
+    start = next((index for index, entry in enumerate(places) if entry in lines), None)
     top = None if start is None else Spot(lines[places[start]], places[start][1])
-    below = (one for one in places[0 if start is None else start + 1 :] if not is_our_file(one[0]))
+    below = (entry for entry in places[0 if start is None else start + 1 :] if not is_our_file(entry[0]))
     return Site(top, tuple(Spot(_EMPTY.replace(co_filename=file), line) for file, line in below))
 
 
@@ -79,27 +79,28 @@ def source_line(target: Target, spot: Spot | None) -> SourceLine | None:
 
 
 def deeper_spot(site: Site | None) -> Spot | None:
-    """The innermost line that the user can edit or, if the cell calls a library directly, the library's."""
+    """Return the innermost line that the user can edit or, if the cell calls a library directly, the library's."""
     if site is None:
         return None
     calls = [spot for spot in _below_magic(site.calls) if place(spot) != place(site.top)]
     own = [spot for spot in calls if not is_library(spot.code.co_filename)]
     # Every assignment to a torch module goes through its __setattr__. The assignment itself says more.
     calls = [spot for spot in calls if spot.code.co_name != "__setattr__"]
-    return (own or calls or [None])[-1]  # type: ignore[list-item]
+    return (own or calls)[-1] if own or calls else None
 
 
 def users_spot(site: Site) -> Spot | None:
+    """Return the innermost line that the user wrote."""
     calls = reversed(_below_magic(site.calls))
     return next((spot for spot in calls if not is_library(spot.code.co_filename)), site.top)
 
 
 def _below_magic(calls: tuple[Spot, ...]) -> tuple[Spot, ...]:
-    """A magic such as %time compiles the rest of its line, under a name that is no file's. The line says it all."""
+    """Drop the frames of a magic such as %time, which compiles the rest of its line under a name that is no file's."""
     if calls and calls[0].code.co_name in ("run_line_magic", "run_cell_magic"):
-        for at, spot in enumerate(calls):
+        for index, spot in enumerate(calls):
             if _COMPILED_BY_MAGIC.match(spot.code.co_filename):
-                return tuple(one for one in calls[at:] if one.code.co_filename != spot.code.co_filename)
+                return tuple(call for call in calls[index:] if call.code.co_filename != spot.code.co_filename)
             if not is_library(spot.code.co_filename):  # a script under %run
                 break
     return calls

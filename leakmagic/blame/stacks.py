@@ -19,7 +19,7 @@ _ALLOCATING = re.compile(r"(?:^|_|::|Mem_|Raw)(?:[mc]|re|aligned_?)?alloc(?:ate)
 
 
 def plain_name(function: str) -> str:
-    """Without its types."""
+    """Return a native function's name without its types."""
     if function.startswith(("<unknown>", "operator new")):
         return UNKNOWN if function[0] == "<" else "operator new"
     name, count = function.replace("(anonymous namespace)::", ""), 1
@@ -31,32 +31,32 @@ def plain_name(function: str) -> str:
 
 
 def own_frames(frames: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Names and files, less the interpreter's frames, those that only pass a call on, and the allocator's."""
+    """Return names and files, less the interpreter's frames, those that only pass a call on, and the allocator's."""
     named = ((plain_name(function), file, PurePath(file).name) for function, file in frames)
     kept = [
         (name, file)
         for name, file, base in named
         if not (_INTERPRETER.match(base) or _CALLING_FILE.match(base) or _CALLING.match(name))
     ]
-    runtime = [one for one in kept if _RUNTIME.match(PurePath(one[1]).name)]
-    kept = [one for one in kept if one not in runtime] or runtime
-    return [one for one, _ in groupby(list(dropwhile(lambda one: _ALLOCATING.search(one[0]), kept)) or kept)]
+    runtime = [frame for frame in kept if _RUNTIME.match(PurePath(frame[1]).name)]
+    kept = [frame for frame in kept if frame not in runtime] or runtime
+    return [frame for frame, _ in groupby(list(dropwhile(lambda frame: _ALLOCATING.search(frame[0]), kept)) or kept)]
 
 
 def entry_point(frames: Sequence[tuple[str, str]]) -> str:
-    """The function through which the innermost library was called, or else that library."""
-    for file, inside in groupby(frames, lambda one: one[1]):
+    """Return the function through which the innermost library was called, or else that library."""
+    for file, inside in groupby(frames, lambda frame: frame[1]):
         return next((name for name, _ in reversed(list(inside)) if name != UNKNOWN), PurePath(file).name)
     return ""
 
 
 def folded(frames: Sequence[tuple[str, str]], essential: Sequence[str]) -> tuple[NativeFrame, ...]:
-    """Both ends, and the functions that are `essential`. One frame with no library stands for each stretch between."""
+    """Return both ends of a stack, and the `essential` functions. A frame with no library stands for each gap."""
     is_short = len(frames) <= _MOST_INNER + _MOST_OUTER + 1
     rows = (
         NativeFrame(name, PurePath(file).name)
-        if is_short or not _MOST_INNER <= at < len(frames) - _MOST_OUTER or name in essential
+        if is_short or not _MOST_INNER <= index < len(frames) - _MOST_OUTER or name in essential
         else NativeFrame("…", "")
-        for at, (name, file) in enumerate(frames)
+        for index, (name, file) in enumerate(frames)
     )
     return tuple(row for row, _ in groupby(rows))

@@ -19,7 +19,7 @@ from leakmagic.steps.target import Target
 _MOST_KEYS = 100_000
 _KEYS_SHOWN = 3
 _Change = tuple[float, Counter[Any], Counter[Any]]
-"""Of the value; and the keys that were added, and removed."""
+"""The change in the value, the keys that were added, and those that were removed."""
 
 
 class _Reading(NamedTuple):
@@ -39,7 +39,7 @@ def _spell(keys: Counter[tuple[str, Any]]) -> tuple[str, ...]:
 
 
 class WatchProbe:
-    """The user asked for this value, so here alone we do call its `len` and `iter`."""
+    """Reads a watched value. The user asked for it, so here alone we do call an object's `len` and `iter`."""
 
     def __init__(self, expression: str, evaluate: Callable[[], Any]) -> None:
         self._expression, self._evaluate = expression, evaluate
@@ -70,7 +70,7 @@ class WatchProbe:
         self._changes[site] = change + after.value - before.value, added, removed
 
     def end_run(self, tracer: Tracer | None) -> None:
-        """`tracer` has watched the run's lines, unless it was needed for something else."""
+        """Record the value after a run. `tracer` has watched its lines, unless the run was traced otherwise."""
         if tracer and not tracer.has_given_up:
             self._last_watched = len(self._values) + 1
             for site, change in self._changes.items():
@@ -89,9 +89,8 @@ class WatchProbe:
         for execution, site, (change, added, removed) in self._latest.values():
             if line := cell_line(target, site):
                 keys = added.total(), removed.total(), _spell(added), _spell(removed)
-                rows.append(
-                    WatchLine(line.line, line.code, change, *keys, execution * (execution < self._last_watched))
-                )
+                earlier = execution if execution < self._last_watched else 0
+                rows.append(WatchLine(line.line, line.code, change, *keys, earlier))
         return Watch(
             self._expression, tuple(self._values), tuple(sorted(rows, key=lambda row: row.line)), self._problem
         )

@@ -25,7 +25,7 @@ class Activation(NamedTuple):
 
 
 class Graphs:
-    """Reads only the snapshot's edges, so nothing is unpacked."""
+    """The autograd graphs of a snapshot. It reads only the snapshot's edges, so nothing is unpacked."""
 
     def __init__(self, names: Names, is_in_graph: Any, parameters: Mapping[int, Module | None], since: int) -> None:
         """`is_in_graph` says which nodes' paths lead through a graph. `parameters` is by storage. The checked code's
@@ -47,7 +47,7 @@ class Graphs:
         self._unnamed: list[int] = nodes[tensors & ~is_named].tolist()
         self._results = [tensor for tensor in named if self._children(tensor, Family.NODE)]
         computed = {storage for tensor in self._results for storage in self.storages(tensor)}
-        self._inputs = {one: tensor for tensor in named for one in self.storages(tensor) if one not in computed}
+        self._inputs = {data: tensor for tensor in named for data in self.storages(tensor) if data not in computed}
         operations = nodes[snapshot.are(nodes, Family.NODE)].tolist()
         # In the order in which they ran. An accumulator has no number, and comes first.
         numbers = {node: -1 if (number := names.node_number(node)) is None else number for node in operations}
@@ -65,12 +65,12 @@ class Graphs:
         return [child for child in self._edges.get(node, ()) if self._families[child] is family]
 
     def storages(self, tensor: int) -> list[int]:
-        """A second wrapper of one buffer leads to the first."""
+        """Return a tensor's storages. A second wrapper of one buffer leads to the first."""
         own = self._children(tensor, Family.STORAGE)
         return own + [first for storage in own for first in self._children(storage, Family.STORAGE)]
 
     def activations(self) -> dict[int, Activation]:
-        """By storage. What a name holds with no graph, as an input batch is held, is none."""
+        """Return the activations by storage. What a name holds with no graph, such as an input batch, is left out."""
         modules, found = self._modules(), dict[int, Activation]()
         for node in self._operations:
             for tensor in self._children(node, Family.TENSOR):
@@ -81,20 +81,21 @@ class Graphs:
             is_own = bool(self._own) and self._own.issuperset(self._children(tensor, Family.NODE))
             for storage in self.storages(tensor):
                 found.setdefault(storage, Activation(tensor, None, "", is_own))
-        return {storage: one for storage, one in found.items() if storage not in self._inputs}
+        return {storage: activation for storage, activation in found.items() if storage not in self._inputs}
 
     def saved_inputs(self) -> list[int]:
-        """The tensors that the checked code's graphs save and a name holds, but for the parameters."""
+        """Return the tensors that the checked code's graphs save and a name holds, but for the parameters."""
         storages = self._own_storages.difference(self._parameters)
         return [tensor for storage, tensor in self._inputs.items() if storage in storages]
 
     def own_modules(self) -> set[Module | None]:
-        """Those whose parameters the checked code's graphs use."""
+        """Return the modules whose parameters the checked code's graphs use."""
         return {self._parameters[storage] for storage in self._own_storages.intersection(self._parameters)}
 
     def _modules(self) -> dict[int, Module | None]:
+        """Return the module that each operation belongs to."""
         modules: dict[int, Module | None] = {}
-        order = {node: at for at, node in enumerate(self._operations)}
+        order = {node: index for index, node in enumerate(self._operations)}
         weights: set[int] = set()  # accumulators, and what only transposes or casts them
         for node in self._operations:
             inputs = sorted(self._operands[node], key=order.__getitem__, reverse=True)
@@ -102,6 +103,6 @@ class Graphs:
             used = [self._parameters[storage] for storage in held if storage in self._parameters]
             if len(used) == len(held) and (inputs or used) and weights.issuperset(inputs) and len(inputs) <= 1:
                 weights.add(node)
-            used += (modules.get(one) for one in sorted(inputs, key=lambda one: one not in weights))
+            used += map(modules.get, sorted(inputs, key=lambda operand: operand not in weights))
             modules[node] = next(filter(None, used), None)
         return modules

@@ -21,14 +21,17 @@ def explained(
     stages: Sequence[PeakStage] = (),
     failed: FailedAllocation | None = None,
 ) -> Peak:
-    """`height` is by device, above the start of the run. No advice promises to go below one of the other `stages`."""
+    """Return a peak with its parts, its lines and its advice.
+
+    `height` is by device, above the start of the run. No advice promises to go below one of the other `stages`.
+    """
     temporaries = unseen(at_peak, at_start, height) if at_start and height else {}
     parts = [PeakPart("temporary", "", size, _where(device)) for device, size in temporaries.items()]
     sizes = height or at_peak.bytes_by_device
     device = leading_device(sizes) if sizes else "cpu"
     if failed:
         # The error may give no index.
-        device = next((one for one in (device, *sizes) if one.startswith(failed.device)), failed.device)
+        device = next((name for name in (device, *sizes) if name.startswith(failed.device)), failed.device)
         temporaries = {device: failed.bytes or 0}
     savings = Savings(at_peak, device, temporaries.get(device, 0), (height or {}).get(device), stages, site, target)
     spot = users_spot(site) if site else None
@@ -44,7 +47,7 @@ def explained(
 
 
 def unseen(at_peak: Alive, at_start: Alive, height: dict[str, int]) -> dict[str, int]:
-    """The part of the height that the snapshots do not account for."""
+    """Return the part of the height that the snapshots do not account for, by device."""
     now, then = at_peak.bytes_by_device, at_start.bytes_by_device
     missing = {device: size - now.get(device, 0) + then.get(device, 0) for device, size in height.items()}
     return {device: size for device, size in missing.items() if size > 0}

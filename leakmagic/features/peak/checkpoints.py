@@ -22,7 +22,7 @@ class Checkpoint(NamedTuple):
 
 
 def best_checkpoint(activations: Iterable[tuple[Module, int]]) -> Checkpoint | None:
-    """The activations' modules and bytes come in the order in which they were saved."""
+    """Return the way that saves the most. The activations' modules and bytes come in the order of their saving."""
     parts: dict[Module, dict[Module, list[int]]] = defaultdict(lambda: defaultdict(list))
     for module, size in activations:
         while module.parent:
@@ -35,11 +35,13 @@ def best_checkpoint(activations: Iterable[tuple[Module, int]]) -> Checkpoint | N
 def _ways(
     parent: Module, own: dict[Module, list[int]], parts: dict[Module, dict[Module, list[int]]]
 ) -> Iterator[Checkpoint]:
-    """Each piece still keeps its input, taken to be the first that it saved, and one at a time is whole again."""
+    """Yield the ways to checkpoint one module's parts."""
     # A mere list of modules cannot be called.
-    blocks = {one: sizes for one, sizes in own.items() if one.is_sequence or not _is_numbered(parts.get(one, ()))}
+    blocks = {
+        block: sizes for block, sizes in own.items() if block.is_sequence or not _is_numbered(parts.get(block, ()))
+    }
     if len(blocks) > 1 and (_is_numbered(blocks) or len(blocks) <= _MOST_NAMES):
-        paths = [one.written for one in blocks]
+        paths = [block.written for block in blocks]
         names = [pattern(paths)] if _is_numbered(blocks) else paths
         yield Checkpoint(", ".join(path.spell() for path in names), _saving(list(blocks.values())))
     if parent.is_sequence and (segments := round(math.sqrt(len(own)))) > 1:
@@ -50,8 +52,12 @@ def _ways(
 
 
 def _is_numbered(modules: Iterable[Module]) -> bool:
-    return {one.path.steps[-1].via for one in modules} == {Via.INDEX}
+    return {module.path.steps[-1].via for module in modules} == {Via.INDEX}
 
 
 def _saving(pieces: list[list[int]]) -> int:
+    """Return the bytes that checkpointing these pieces saves.
+
+    Each piece still keeps its input, taken to be the first that it saved, and one piece at a time is whole again.
+    """
     return sum(sum(sizes[1:]) for sizes in pieces) - max(sum(sizes[1:]) for sizes in pieces)

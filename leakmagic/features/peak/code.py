@@ -18,7 +18,7 @@ _TRAINS = re.compile(r"(.*_)?(train|training|fit|learn|step)(_.*)?")
 
 
 class Drop(NamedTuple):
-    """Where a variable can let go."""
+    """Where a variable can let go of its value."""
 
     spot: Spot | None
     """Before this line; None if the run has no use for it at all."""
@@ -38,6 +38,7 @@ class RunCode:
         self._cell_words = set(re.findall(r"\w+", "\n".join(line.partition("#")[0] for line in target.lines[1:])))
 
     def _may_derive(self, words: set[str]) -> bool:
+        """Return whether code that uses these names may call backward, itself or through the user's functions."""
         words = {*words, *CALLED_UNNAMED}
         while more := {word for code, names in self._functions if code.co_name in words for word in names} - words:
             words |= more
@@ -45,23 +46,24 @@ class RunCode:
         return any(map(GRADIENT.fullmatch, words)) or any(map(_TRAINS.fullmatch, unknown))
 
     def words(self) -> set[str]:
+        """Return the names that the cell and the user's functions on the stack use."""
         return {*(name for spot in self._own for name in mentions(spot.code)), *self._cell_words}
 
     def library_modules(self) -> set[str]:
-        """The last names of those in which the peak's line is."""
+        """Return the last names of the library modules on the peak's stack."""
         return {PurePath(spot.code.co_filename).stem for spot in self._stack if spot not in self._own}
 
     def may_call_backward(self) -> bool:
         return not self._own or self._may_derive(self.words())
 
     def may_call_backward_here(self) -> bool:
-        """In the innermost function that is no module's own."""
+        """Return whether the innermost function that is no module's own may call backward."""
         callers = [spot.code for spot in self._own if spot.code.co_name not in CALLED_UNNAMED]
         is_cell = bool(callers and self._top and callers[-1] is self._top.code)
         return not callers or self._may_derive(mentions(callers[-1]) | (self._cell_words if is_cell else set()))
 
     def drop(self, variable: Variable) -> Drop | None:
-        """None if it is still needed."""
+        """Return where a variable can let go of its value, or None if the value is still needed."""
         name, top = variable.name, self._top
         if variable.code:
             spots = [spot for spot in self._own if spot.code is variable.code]
@@ -86,11 +88,11 @@ class RunCode:
         return Drop(spot, bool(stores) and stores[0] >= spot.line)
 
     def _is_shown_later(self, name: str, top: Spot) -> bool:
-        """A cell's last expression is compiled apart."""
+        """Return whether the cell's last expression, which is compiled apart, uses the name."""
         last = max(line or 0 for _, _, line in top.code.co_lines())
         return is_word_in(name, "\n".join(self._target.lines[last:]))
 
     def _is_carried(self, variable: Variable, liveness: Liveness) -> bool:
-        """Whether the next run starts by reading it."""
+        """Return whether the next run starts by reading the variable."""
         loads, stores = liveness.lines(variable.name, "LOAD"), liveness.lines(variable.name, "STORE")
         return not variable.is_rebound and bool(loads) and loads[0] <= stores[0]

@@ -45,7 +45,10 @@ class Failure(Feature):
     """Gives the report the peak at which an allocation failed."""
 
     def start(self, session: Session) -> None:
-        """Small objects can fill an address space to its last page. Ours are never touched, so none is resident."""
+        """Reserve room for the explanation: small objects can fill an address space to its last page.
+
+        The reserved pages are never touched, so none is resident.
+        """
         super().start(session)
         self._target, self._faults = session.target, session.faults
         self._first_node = next_node_number()
@@ -58,7 +61,7 @@ class Failure(Feature):
         self._reserve = None
 
     def on_error(self, error: BaseException, is_reported: bool) -> None:
-        """Nothing that goes wrong here replaces `error`."""
+        """Explain the error if it is a failed allocation. Nothing that goes wrong here replaces `error`."""
         self.stop()
         with self._faults.losing("the failed allocation"), suppress(MemoryError):
             pinning_nothing(lambda: self._explain(error))
@@ -73,7 +76,7 @@ class Failure(Feature):
         target = self._target
         chain = [(error, frames, _failed_allocation(error)) for error, frames in _chain(ending, target)]
         # With no room for a traceback's entry, Python raises a new error that has fewer frames.
-        chain.sort(key=lambda one: _site(one[1], target).top is None)
+        chain.sort(key=lambda link: _site(link[1], target).top is None)
         for error, frames, failed in chain:
             if failed:
                 self._explain_frames(frames, failed, class_name(type(error)).removeprefix(_NUMPYS))
@@ -103,20 +106,23 @@ class Failure(Feature):
 
 
 def _field(error: BaseException, name: str) -> Any:
-    """A subclass may have made it a property."""
+    """Read a field of an exception without running a property that a subclass may have put in its place."""
     return members(BaseException)[name].__get__(error)
 
 
 def _chain(error: BaseException | None, target: Target) -> Iterator[tuple[BaseException, Frames]]:
-    """It and its causes. A cause's traceback starts where it was caught, so the frames above are the later error's."""
-    callers = {id(one.frame) for one in own_stack() if not target.is_top(one.frame)}
+    """Yield an error and its causes, each with its frames.
+
+    A cause's traceback starts where it was caught, so the frames above that are the later error's.
+    """
+    callers = {id(frame) for frame, _ in own_stack() if not target.is_top(frame)}
     frames: Frames = []
     for depth in range(_LONGEST_CHAIN):
         own = list(walk_tb(_field(error, "__traceback__"))) if error is not None else []
         # A check may itself be started in an `except` block, whose error is none of this run's.
         if error is None or (depth and own and id(own[0][0]) in callers):
             return
-        frames = [*takewhile(lambda one: not own or one[0] is not own[0][0], frames), *own]  # noqa: B023
+        frames = [*takewhile(lambda entry: not own or entry[0] is not own[0][0], frames), *own]  # noqa: B023
         yield error, frames
         cause = _field(error, "__cause__")
         error = _field(error, "__context__") if cause is None else cause
@@ -129,6 +135,8 @@ def _failed_allocation(error: BaseException) -> FailedAllocation | None:
 
 
 def _site(frames: Frames, target: Target) -> Site:
-    top = next((at for at, (frame, _) in enumerate(frames) if target.is_top(frame)), -1)
+    top = next((index for index, (frame, _) in enumerate(frames) if target.is_top(frame)), -1)
     spots = [Spot(frame.f_code, line or frame.f_code.co_firstlineno) for frame, line in frames]
-    return Site(spots[top] if top >= 0 else None, tuple(one for one in spots[top + 1 :] if not is_our_code(one.code)))
+    return Site(
+        spots[top] if top >= 0 else None, tuple(spot for spot in spots[top + 1 :] if not is_our_code(spot.code))
+    )

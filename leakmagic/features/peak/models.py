@@ -33,7 +33,7 @@ class Module:
 
 
 class Held(NamedTuple):
-    """A tensor."""
+    """A tensor, with its memory and what holds it."""
 
     node: int
     data: list[int]
@@ -64,7 +64,7 @@ class Training:
 
     @cached_property
     def _examples(self) -> list[int]:
-        """A node of each kind; -1 if there is none."""
+        """A node of each kind, or -1 where the snapshot has none."""
         kinds, examples = self._snapshot.nodes["kind"], np.full(len(self._reader.types), -1)
         examples[kinds] = np.arange(len(kinds))
         return list(examples.tolist())
@@ -78,7 +78,7 @@ class Training:
         return [node for node in nodes if is_wanted(type(self._object(node)))]  # classes of one name share a kind
 
     def _held(self, models: Models, tensor: object, path: Path | None, module: Module | None = None) -> Held:
-        data = [self._nodes[id(one)] for one in models.storages(tensor) if id(one) in self._nodes]
+        data = [self._nodes[id(storage)] for storage in models.storages(tensor) if id(storage) in self._nodes]
         return Held(self._nodes[id(tensor)], data, path, module)
 
     def _read(self, models: Models, tensors: list[int]) -> None:
@@ -95,10 +95,10 @@ class Training:
         for node in self._instances(models.is_optimizer):
             self.optimizers.append(class_name(type(self._object(node))))
             state = self._state(models, node)
-            self.optimizer_state += (self._held(models, one, path) for one, path in state if id(one) in wanted)
+            self.optimizer_state += (self._held(models, value, path) for value, path in state if id(value) in wanted)
 
     def _in_modules(self, models: Models) -> Iterator[tuple[int, tuple[Path, Module]]]:
-        """By address, each tensor's first path from an outermost module."""
+        """Yield each tensor's address, with its first path from an outermost module and the module that has it."""
         nodes = self._instances(models.is_module)
         members = {id(module): models.members(module) for module in map(self._object, nodes)}
         inner, seen = {id(value) for named in members.values() for _, value in named}, set[int]()
@@ -120,7 +120,10 @@ class Training:
                             yield id(value), (path.then(step), module)
 
     def _state(self, models: Models, optimizer: int) -> Iterator[tuple[object, Path]]:
-        """What its containers hold. Other objects may lead to a whole trainer, so only those in `state` are entered."""
+        """Yield the tensors in an optimizer's containers, with their paths.
+
+        Other objects may lead to a whole trainer, so only those in `state` are entered.
+        """
         pending = [(self._object(optimizer), self._names.route(optimizer).path, False)]
         seen = {id(self._object(optimizer))}
         for obj, path, is_state in pending:

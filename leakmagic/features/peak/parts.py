@@ -49,7 +49,7 @@ class GraphFacts(NamedTuple):
 
 @dataclass(frozen=True)
 class Alive:
-    """Plain values, which pin nothing."""
+    """What is alive at one moment of a run, as plain values that pin nothing."""
 
     parts: tuple[PeakPart, ...] = ()
     """Largest first."""
@@ -92,7 +92,7 @@ def alive(
         census.shares,
         census.graph,
         tuple(census.training.optimizers),
-        tuple(one.code for one in Variables(names).functions(None)),
+        tuple(function.code for function in Variables(names).functions(None)),
         dict(offsets or {}),
     )
 
@@ -123,7 +123,7 @@ class _Census:
         self.pieces = list(self._pieces())
 
     def _below(self, nodes: Sequence[int] | Integers) -> Any:
-        """For each node, whether its path leads through one like these."""
+        """Return, for each node, whether its path leads through a node with the signature of one of these."""
         above = self._snapshot.totals.table["parent"]
         is_marked = np.zeros(len(above), bool)
         is_marked[self._signatures[nodes]] = True
@@ -133,7 +133,7 @@ class _Census:
         return self._snapshot.reader.types[int(self._snapshot.nodes["kind"][node])].device
 
     def _claim(self, storages: Sequence[int]) -> tuple[str, int]:
-        """Their device, and the bytes that no earlier role has."""
+        """Claim the bytes of these storages that no earlier role has, and return their device and that size."""
         nodes = [self._on_device.get(storage, storage) for storage in storages]
         size = 0
         for node in nodes:
@@ -149,8 +149,8 @@ class _Census:
         if len(operations := np.flatnonzero(self._snapshot.are(slice(None), Family.NODE))):
             parameters = {storage: held.module for held in self.training.parameters for storage in held.data}
             graphs = Graphs(self._names, self._below(operations), parameters, self._since)
-            claimed = [(one, *self._claim([storage])) for storage, one in graphs.activations().items()]
-            claimed = [(one, device, size) for one, device, size in claimed if size]
+            claimed = [(saved, *self._claim([storage])) for storage, saved in graphs.activations().items()]
+            claimed = [(saved, device, size) for saved, device, size in claimed if size]
             yield from self._activations(claimed)
             self.graph = self._graph_facts(graphs, claimed)
             yield Piece("activations", "cpu", int(self._unclaimed[operations].sum()))
@@ -175,8 +175,8 @@ class _Census:
                 yield Piece(role, device, size, path, ending, self._spell(held.node))
 
     def _activations(self, claimed: _Claimed) -> Iterator[Piece]:
-        """They go by module or, where that would take too many rows, by its class."""
-        places = {one.module: erased(one.module.path) for one, _, _ in claimed if one.module}
+        """Yield the activations by module or, where that would take too many rows, by its class."""
+        places = {saved.module: erased(saved.module.path) for saved, _, _ in claimed if saved.module}
         is_by_class, paths = len(set(places.values())) > MOST_ROWS, dict[int, Path]()
         for (tensor, module, operation, _), device, size in claimed:
             detail = self._spell(tensor) + (operation and f", saved by {operation}")
@@ -188,7 +188,7 @@ class _Census:
                 continue
             if (signature := int(self._signatures[tensor])) not in paths:
                 route = self._names.route(tensor)
-                graph = (at for at, node in enumerate(route.nodes) if self._snapshot.family(node) is Family.NODE)
+                graph = (index for index, node in enumerate(route.nodes) if self._snapshot.family(node) is Family.NODE)
                 paths[signature] = erased(Path(route.path.root, route.path.steps[: next(graph, None)]))
             yield Piece("activations", device, size, paths[signature], paths[signature], detail)
 
@@ -196,15 +196,16 @@ class _Census:
         models = set(map(_model, graphs.own_modules()))  # the forward pass may not have reached every layer
         parameters = [held for held in self.training.parameters if _model(held.module) in models]
         unrelated = Counter({("activations", "cpu"): int(self._unclaimed[graphs.earlier_operations].sum())})
-        for one, device, size in claimed:
-            unrelated["activations", device] += 0 if one.is_own else size
-        others = {one for held in self.training.gradients if _model(held.module) not in models for one in held.data}
+        for saved, device, size in claimed:
+            if not saved.is_own:
+                unrelated["activations", device] += size
+        others = {data for held in self.training.gradients if _model(held.module) not in models for data in held.data}
         for node in (self._on_device.get(storage, storage) for storage in others):
             unrelated["gradients", self._device(node)] += max(0, self._names.data_bytes(node))
-        modules = [(one.module, size) for one, _, size in claimed if one.is_own and one.module]
+        modules = [(saved.module, size) for saved, _, size in claimed if saved.is_own and saved.module]
         weights = {self._form(held.node) for held in parameters}
         shapes, inputs = {shape for shape, _ in weights}, graphs.saved_inputs()
-        forms = [(self._form(one.tensor), size) for one, _, size in claimed if one.is_own]
+        forms = [(self._form(saved.tensor), size) for saved, _, size in claimed if saved.is_own]
         batch = self._names.shape(max(inputs, key=self._names.element_bytes))[:1] if inputs else ()
         return GraphFacts(
             best_checkpoint(modules),
@@ -216,15 +217,15 @@ class _Census:
         )
 
     def _form(self, tensor: int) -> tuple[tuple[int, ...], int]:
-        """Its sizes in any order, and its bytes."""
+        """Return a tensor's sizes in sorted order, and its bytes."""
         return tuple(sorted(self._names.shape(tensor))), self._names.element_bytes(tensor)
 
     def _spell(self, tensor: int) -> str:
-        """Its role says the rest."""
+        """Return a tensor's dtype and shape. Its role says the rest."""
         return self._names.spell(tensor).removesuffix(", requires grad")
 
     def _others(self) -> Iterator[Piece]:
-        """Data goes by its signature, and all else by its root."""
+        """Yield what no role has claimed: data by its signature, and all else by its root."""
         data = np.flatnonzero(self._unclaimed >= _LEAST_DATA)
         data = data[self._snapshot.are(data, Family.STORAGE, Family.ARRAY, Family.BUFFER)]
         totals = np.bincount(self._signatures[data], self._unclaimed[data])
@@ -258,7 +259,7 @@ class _Census:
         return Piece(self._role(largest), self._device(largest), size, path, erased(path).steps, detail, "")
 
     def _holder(self, node: int) -> int:
-        """Source code names a tensor, and not its storage."""
+        """Return the tensor that wraps a storage, which is what source code names, or else the node itself."""
         parent = int(self._parents[node])
         is_wrapped = parent >= 0 and self._snapshot.family(parent) in (Family.STORAGE, Family.TENSOR)
         return self._holder(parent) if is_wrapped and self._snapshot.family(node) is Family.STORAGE else node

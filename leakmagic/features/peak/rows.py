@@ -31,13 +31,13 @@ class Piece(NamedTuple):
 
 
 def erased(path: Path, names: bool = False) -> Path:
-    """With `[*]` for each position, and with `names` for each key."""
+    """Return a path with `[*]` for each position, and with `names` for each key too."""
     steps = (_EACH if step.via in ENTRY_VIAS and (names or type(step.key) is not str) else step for step in path.steps)
     return Path(path.root, tuple(steps))
 
 
 def pattern(paths: Sequence[Path]) -> Path:
-    """What paths from one root share: `[*]` where only their entries differ, and `.*` for any other stretch."""
+    """Return what paths from one root share: `[*]` where only their entries differ, and `.*` for any other stretch."""
     head, tail = common_steps(path.steps for path in paths), common_steps(path.steps[::-1] for path in paths)
     if all(len(path.steps) == len(head) for path in paths):
         return Path(paths[0].root, tuple(head))
@@ -47,7 +47,7 @@ def pattern(paths: Sequence[Path]) -> Path:
 
 
 def rows(pieces: Sequence[Piece]) -> tuple[PeakPart, ...]:
-    """Largest first. Those that get no row of their own share one for each role."""
+    """Return the rows, largest first. Pieces that get no row of their own share one for each role."""
     groups: dict[Hashable, list[Piece]] = defaultdict(list)
     for piece in pieces:
         groups[piece.role, piece.device, piece.path and piece.path.root, piece.likeness].append(piece)

@@ -20,7 +20,7 @@ _FUSED = ("Adam", "AdamW")
 
 
 class Saving(NamedTuple):
-    """One change."""
+    """One change that would lower the peak."""
 
     bytes: float
     text: str
@@ -30,7 +30,7 @@ class Saving(NamedTuple):
 
 
 class Savings:
-    """Of the device that matters most."""
+    """Works out the advice for the device that matters most."""
 
     def __init__(
         self,
@@ -57,31 +57,44 @@ class Savings:
         return max(0, self._alive.bytes_by_role_and_device.get(key, 0) - self._alive.graph.unrelated.get(key, 0))
 
     def advice(self) -> tuple[str, ...]:
+        """Return the sentences of the changes that are worth making, the largest saving first."""
         found = [*self._of_activations(), *self._of_variables(), *self._of_the_line(), *self._of_the_optimizer()]
-        capped = [one if one.is_old else one._replace(bytes=min(one.bytes, self._height or one.bytes)) for one in found]
         least_old = max(self._least, _LEAST_OLD_SHARE * self._total)
-        worthwhile = [one for one in capped if one.bytes >= (least_old if one.is_old else self._least)]
-        worthwhile.sort(key=lambda one: -one.bytes)
-        return tuple(_spelled(one) for one in worthwhile[:_MOST_ADVICE])
+        worthwhile = []
+        for saving in found:
+            if self._height and not saving.is_old:
+                saving = saving._replace(bytes=min(saving.bytes, self._height))
+            if saving.bytes >= (least_old if saving.is_old else self._least):
+                worthwhile.append(saving)
+        worthwhile.sort(key=lambda saving: -saving.bytes)
+        return tuple(map(_spelled, worthwhile[:_MOST_ADVICE]))
 
     def _fall(self, saving: float, elsewhere: Callable[[int, Mapping[str, int]], float]) -> float:
-        """`elsewhere` gives what another stage saves, from its position and its roles."""
+        """Return a saving, capped where another stage would become the highest.
+
+        `elsewhere` gives what another stage saves, from its index and its roles.
+        """
         totals = [sum(stage.bytes_by_role.values()) for stage in self._stages]
-        others = [(at, stage.bytes_by_role) for at, stage in enumerate(self._stages) if not stage.is_peak]
-        return min([saving, *(max(totals) - totals[at] + elsewhere(at, roles) for at, roles in others)])
+        others = [(index, stage.bytes_by_role) for index, stage in enumerate(self._stages) if not stage.is_peak]
+        return min([saving, *(max(totals) - totals[index] + elsewhere(index, roles) for index, roles in others)])
 
     def _of_activations(self) -> Iterator[Saving]:
         graph, activations = self._alive.graph, self._activations
         if activations < self._least:
             return
 
+        old = sum(size for (role, _), size in graph.unrelated.items() if role == "activations")
+
         def in_graphs(share: float) -> Callable[[int, Mapping[str, int]], float]:
-            """A line's temporaries may be activations that no name holds yet."""
-            steps = [".step(" in stage.line.code for stage in self._stages]
-            old = sum(size for (role, _), size in graph.unrelated.items() if role == "activations")
-            return lambda at, roles: (
-                share * (max(0, roles.get("activations", 0) - old) + roles.get("temporary", 0) * (not steps[at]))
-            )
+            """Return what a stage saves if this share of its activations goes."""
+
+            def saving(index: int, roles: Mapping[str, int]) -> float:
+                size = max(0, roles.get("activations", 0) - old)
+                if ".step(" not in self._stages[index].line.code:  # temporaries may be activations with no name yet
+                    size += roles.get("temporary", 0)
+                return share * size
+
+            return saving
 
         is_sure = not self._code.may_call_backward()
         if is_sure or (graph.is_evaluating and not self._code.may_call_backward_here()):
@@ -106,7 +119,10 @@ class Savings:
             yield Saving(self._fall(scaled / 2, in_graphs(0.5)), "Halve the batch: saves up to {}.")
 
     def _of_old_gradients(self) -> Iterator[Saving]:
-        """Backward makes them again as it frees the activations, so the lesser of the two is saved."""
+        """Yield the saving of freeing old gradients early.
+
+        Backward makes them again as it frees the activations, so the lesser of the two is saved.
+        """
         saving = self._fall(min(self._role("gradients"), self._activations), lambda _, roles: self._activations)
         yield Saving(
             saving,
@@ -120,11 +136,12 @@ class Savings:
         for names in sorted(shares, key=lambda names: -shares[names]):
             if shares[names] < self._least or len(taken) == _MOST_DROPS:
                 return
-            drops = {one: drop for one in sorted(names, key=lambda one: one.name) if (drop := self._code.drop(one))}
+            variables = sorted(names, key=lambda variable: variable.name)
+            drops = {variable: drop for variable in variables if (drop := self._code.drop(variable))}
             if len(drops) == len(names) and all(map(names.isdisjoint, taken)) and len(set(drops.values())) == 1:
                 taken.append(names)
                 size = sum(size for others, size in shares.items() if others <= names)
-                yield self._dropping([one.name for one in drops], next(iter(drops.values())), size)
+                yield self._dropping([variable.name for variable in drops], next(iter(drops.values())), size)
 
     def _dropping(self, names: list[str], drop: Drop, size: int) -> Saving:
         listed, is_one = " and ".join(f"`{name}`" for name in names), len(names) == 1
@@ -137,15 +154,20 @@ class Savings:
             text = f"{listed} still {'holds' if is_one else 'hold'} the last result while the next is computed"
             saving = self._fall(size, lambda *_: size)
             return Saving(saving, f"{text}. Put `{' = '.join(names)} = None` {where}: saves up to {{}}.")
-        peak = next((at for at, stage in enumerate(self._stages) if stage.is_peak), 0)
-        uses = (at for at in range(peak) if any(is_word_in(name, self._stages[at].line.code) for name in names))
+        peak = next((index for index, stage in enumerate(self._stages) if stage.is_peak), 0)
+        uses = (
+            index for index in range(peak) if any(is_word_in(name, self._stages[index].line.code) for name in names)
+        )
         last_use = max(uses, default=-1)
-        saving = self._fall(size, lambda at, _: size * (at > last_use))
+        saving = self._fall(size, lambda index, _: size if index > last_use else 0)
         text = f"{listed} {'is' if is_one else 'are'} not read again. Put `del {', '.join(names)}` {where}"
         return Saving(saving, f"{text}: saves up to {{}}.")
 
     def _of_the_line(self) -> Iterator[Saving]:
-        """With a graph, or in a backward pass, what the line makes is kept for as long in pieces as it is whole."""
+        """Yield the saving on the line's own temporaries.
+
+        With a graph, or in a backward pass, what the line makes is kept for as long in pieces as it is whole.
+        """
         saving = self._fall(self._temporary, lambda *_: 0)
         is_in_adam = not self._code.library_modules().isdisjoint(name.lower() for name in _FUSED)
         if self._alive.optimizers and (is_in_adam or ".step(" in self._line):
@@ -164,6 +186,7 @@ class Savings:
 
 
 def _spelled(saving: Saving) -> str:
-    """A path may have braces too, but the figure comes after it."""
+    """Return a saving's sentence with its figure. A path may have braces too, but the figure comes after it."""
     before, _, after = saving.text.rpartition("{}")
-    return before + spell_bytes(saving.bytes) + ", before the run as well as at its peak" * saving.is_old + after
+    when = ", before the run as well as at its peak" if saving.is_old else ""
+    return before + spell_bytes(saving.bytes) + when + after

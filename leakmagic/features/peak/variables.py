@@ -31,7 +31,10 @@ Shares = dict[frozenset[Variable], Counter[str]]
 
 
 def shares(snapshot: Snapshot, sizes: Any) -> Shares:
-    """Plain objects of one signature share one fate here. That is quick, and can only understate."""
+    """Return the bytes that each small set of the user's variables alone keeps alive.
+
+    Plain objects of one signature share one fate here. That is quick, and can only understate.
+    """
     nodes, table = snapshot.nodes, snapshot.totals.table
     apart = np.flatnonzero(snapshot.are(slice(None), Family.TENSOR, Family.STORAGE, Family.NODE, Family.ARRAY))
     vertices, count = nodes["signature"].astype(np.int64), len(table) + len(apart)
@@ -68,8 +71,8 @@ def shares(snapshot: Snapshot, sizes: Any) -> Shares:
 
 
 def _vertices_at(snapshot: Snapshot, vertices: Integers, addresses: Any) -> Integers:
-    """-1 for an address that is no node's. The nodes are many, so it is the others that are sorted."""
+    """Return the vertex at each address, or -1 if it is no node's. The nodes are many, so the addresses are sorted."""
     wanted, inverse = np.unique(addresses.view(np.int64), return_inverse=True)
-    at, found = positions(wanted, snapshot.addresses.view(np.int64)), np.full(len(wanted), -1)
-    found[at[at >= 0]] = vertices[at >= 0]
+    indices, found = positions(wanted, snapshot.addresses.view(np.int64)), np.full(len(wanted), -1)
+    found[indices[indices >= 0]] = vertices[indices >= 0]
     return found[inverse]
