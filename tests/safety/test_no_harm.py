@@ -18,6 +18,12 @@ from leakmagic.counters import allocators
 from leakmagic.runtime.collector import Collector
 from leakmagic.steps.cell import Cell
 
+traces_a_long_loop = pytest.mark.real_clock
+"""By the simulated clock the tracer's readings are nearly free, and it would take them all, for minutes.
+
+What these tests assert does not depend on how many it takes.
+"""
+
 SHELL = """
         from IPython.core.interactiveshell import InteractiveShell
         from leakmagic.heap.handle import Handle
@@ -36,6 +42,7 @@ SHELL = """
 """
 
 
+@traces_a_long_loop
 @needs_torch
 @pytest.mark.parametrize("stage", ["before", "during"])
 def test_million_node_chain_can_be_freed_after_a_look(tmp_path, stage):
@@ -55,6 +62,7 @@ def test_million_node_chain_can_be_freed_after_a_look(tmp_path, stage):
     assert printed.endswith("freed\n")
 
 
+@traces_a_long_loop
 @needs_torch
 def test_chain_that_another_thread_built_can_be_freed_after_a_look(tmp_path):
     source = """
@@ -105,6 +113,7 @@ def test_process_that_has_awaited_a_future_can_be_looked_at(tmp_path):
     assert run_script(tmp_path, source) == "clean\n"
 
 
+@traces_a_long_loop
 def test_list_nested_a_million_deep(tmp_path):
     source = f"""{SHELL}
         shell.run_cell("nest = []\\nfor _ in range(700_000): nest = [nest]")
