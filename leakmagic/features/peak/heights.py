@@ -110,7 +110,8 @@ class HeightMeter:
 
     def begin(self, follows_snapshot: bool = False) -> None:
         """Start an interval. What other threads did since the last one counts, unless a snapshot hides it."""
-        if self._marks[-1].is_full and not is_profiled():  # to end a capture would stop a profiler that the run started
+        # To end a capture would stop a profiler that the run has started.
+        if self._marks[-1].is_full and sys.getprofile() is None:
             self._marks[-1].stop()
             self._add_mark(_Method(self._method + 1))
             follows_snapshot = True  # it leaves as much of ours behind
