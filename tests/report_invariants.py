@@ -20,6 +20,8 @@ def violations(report):
         yield f"the findings are not sorted by size: {sizes}"
     if report.verdict in ("leak", "cycle") and not report.findings:
         yield f"the verdict is {report.verdict}, with no finding"
+    if report.verdict == "clean" and report.findings:
+        yield "the verdict is clean, with a finding"
     if (report.verdict == "inconclusive") != bool(report._reason):
         yield f"the verdict is {report.verdict}, with the reason {report._reason!r}"
     if report.bytes_per_run is None and report.verdict != "inconclusive":
@@ -29,12 +31,20 @@ def violations(report):
     yield from _size_violations("the report", report.bytes_per_run or 0, report.bytes_by_device)
     for finding in (*report.findings, *report._ignored):
         yield from _size_violations(f"the finding {finding.path!r}", finding.bytes_per_run, finding.bytes_by_device)
+        if not (finding.kind and finding.summary and finding.advice):
+            yield f"the finding {finding.path!r} lacks a kind, a summary or advice"
     if report.peak:
-        sizes = [report.peak.bytes or 0, *report.peak.bytes_by_device.values()]
-        sizes += [part.bytes for part in report.peak.parts]
-        if min(sizes) < 0:
-            yield f"the peak has a negative size: {sizes}"
+        yield from _peak_violations(report.peak)
     yield from _saving_violations(report)
+
+
+def _peak_violations(peak):
+    yield from _size_violations("the peak", peak.bytes or 0, peak.bytes_by_device)
+    sizes = [part.bytes for part in peak.parts]
+    if sizes != sorted(sizes, reverse=True):
+        yield f"the peak's parts are not sorted by size: {sizes}"
+    if any(size < 0 for size in sizes):
+        yield f"a part of the peak has a negative size: {sizes}"
 
 
 def _size_violations(subject, size, by_device):
@@ -93,5 +103,5 @@ def take_logged():
 
 
 # A job may still be followed while a report is made.
-for _function in (violations, _size_violations, _saving_violations, _maker, _log):
+for _function in (violations, _peak_violations, _size_violations, _saving_violations, _maker, _log):
     as_library_code(_function)

@@ -7,7 +7,7 @@ from report_invariants import violations
 from support import ROOT
 
 import leakmagic
-from leakmagic.report import Peak
+from leakmagic.report import Peak, PeakPart
 
 REPORT = leakmagic.load(ROOT / "tests" / "reports" / "format1_graph.json")
 
@@ -35,7 +35,12 @@ def test_saved_report_keeps_the_invariants(path):
         ({"verdict": "inconclusive"}, "with the reason ''"),
         ({"_reason": "too few runs"}, "with the reason 'too few runs'"),
         ({"_warmups": 1000}, "warm-ups"),
-        ({"peak": Peak(-1, {}, None, None, ())}, "negative"),
+        ({"peak": Peak(-1, {"cpu": -1}, None, None, ())}, "negative"),
+        ({"peak": Peak(2, {"cpu": 1}, None, None, ())}, "not the sum"),
+        ({"peak": Peak(None, {}, None, None, (PeakPart("other", "a", -1),))}, "negative"),
+        ({"peak": Peak(None, {}, None, None, (PeakPart("other", "a", 1), PeakPart("other", "b", 2)))}, "not sorted"),
+        ({"verdict": "clean"}, "clean, with a finding"),
+        ({"findings": (replace(REPORT.findings[0], advice=""),)}, "lacks"),
         ({"_notes": ["a list"]}, "not the same"),
         ({"executions": 100.5}, "cannot be saved"),
     ],
