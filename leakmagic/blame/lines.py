@@ -15,10 +15,8 @@ from leakmagic.blame.source import Site, Spot, Visit
 from leakmagic.blame.threads import OtherThreads
 from leakmagic.blame.trace import TOP_FRAME, Listener, Tracer
 from leakmagic.counters.sources import Counters
-from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place
 from leakmagic.detect.trend import Shape
-from leakmagic.features.recompiles.tally import is_compiled_code
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
@@ -31,6 +29,9 @@ from leakmagic.steps.target import Target
 # Each one slows the traced run. Any more are counted, and left unexplained.
 MOST_TRACED = 24
 _MOST_PATHS, _LONGEST_PATH, _MOST_CONTAINERS = 8, 40, 100_000
+_LINE_NOISE = 20_000
+"""One traced run cannot place less native growth than this on a line."""
+_RUN_STARTS_KEPT = 64
 IN_PYTHON = (Place.NAMED, Place.UNNAMED, Place.GARBAGE)
 _MUTABLE = (Family.LIST, Family.DEQUE, Family.DICT, Family.SET, Family.C_CONTAINER)
 # Native growth is traced first if it is so many times that in Python.
@@ -75,19 +76,21 @@ class Blamed:
 
 def most_telling(growths: Sequence[Growth], most: int | None = MOST_TRACED) -> list[Growth]:
     """Return the growths that are most worth tracing: those in counters first, and then the largest."""
-    return sorted(growths, key=lambda growth: (growth.place in IN_PYTHON, -growth.bytes_per_run))[:most]
+    return sorted(growths, key=lambda growth: (growth.is_ignored, growth.place in IN_PYTHON, -growth.bytes_per_run))[
+        :most
+    ]
 
 
 def _runs(growth: Growth) -> int:
     """Return how many traced runs it takes to be sure of seeing a growth grow."""
-    if growth.is_out_of_step or is_compiled_code(growth):
+    if growth.is_out_of_step or growth.is_claimed:
         return 0
     if growth.shape is Shape.PLATEAU and growth.place is not Place.GARBAGE and not growth.limit:
         return 0
     if growth.shape is Shape.SAWTOOTH:
         return 1
     if growth.place is Place.NATIVE and growth.trend.wait == 1 and growth.source:
-        is_noisy = growth.source.kind == "malloc" and growth.bytes_per_run < limits.LINE_NOISE
+        is_noisy = growth.source.kind == "malloc" and growth.bytes_per_run < _LINE_NOISE
         if is_noisy:
             return _NOISY_RUNS
         return 3 if growth.source.kind == "resident" else 1
@@ -158,7 +161,7 @@ class Lines:
         """Call before each run, on its thread: autograd numbers each thread's nodes apart."""
         if (number := next_node_number()) is not None:
             self._run_starts.append(number)
-            del self._run_starts[: -limits.ALWAYS_READ]  # or the list would grow, as a leak does
+            del self._run_starts[:-_RUN_STARTS_KEPT]  # or the list would grow, as a leak does
 
     def new_node_probe(self) -> NodeProbe | None:
         """Return a probe for the autograd nodes that a traced run makes, if autograd is in use."""

@@ -24,7 +24,6 @@ from leakmagic.blame.allocations import (
 from leakmagic.blame.references import ReferenceListener, UnseenReference
 from leakmagic.blame.source import Site, Spot, Stack, users_spot
 from leakmagic.blame.trace import USERS_FRAMES, Tracer
-from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place
 from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.detect.trend import Shape
@@ -41,6 +40,10 @@ from leakmagic.runtime.origin import is_our_file
 T = TypeVar("T")
 _SMALL_BLOCK, _ALIGNMENT = 512, 16
 """Python's own allocator serves up to this size, in such steps."""
+_ACCOUNTED, _MATCHING = 0.5, 0.25
+"""Stacks explain a remainder if they add up to within the first share of it, or one is within the second."""
+SLOWEST_TRACED_SECONDS = 10
+"""Tracing allocations can make a run ten times slower, and memray writes each to a file. A longer run is spared."""
 _MOST_LIBRARIES = 3
 _DATA_LIBRARIES = ("numpy", "torch")
 """They allocate arrays for others to hold, so it proves nothing that what is lost came from them."""
@@ -92,7 +95,7 @@ class Remainders:
 
     @property
     def _is_slow(self) -> bool:
-        return self.seconds_per_run >= limits.SLOWEST_TRACED_SECONDS
+        return self.seconds_per_run >= SLOWEST_TRACED_SECONDS
 
     def _wants_stack(self, growth: Growth) -> bool:
         return _is_native(growth) and not self._is_slow and has_memray() and not memrays_obstacle()
@@ -105,7 +108,7 @@ class Remainders:
         if self._is_slow and any(_is_native(growth) or _may_be_objects(growth) for growth in growths):
             return (
                 "To see where the memory that nothing holds is allocated, check a part that takes under "
-                f"{limits.SLOWEST_TRACED_SECONDS} s."
+                f"{SLOWEST_TRACED_SECONDS} s."
             )
         if not any(map(_is_native, growths)) or self._native.has_run:
             return ""
@@ -226,7 +229,7 @@ class Remainders:
             reference
             for reference in references
             if (alike := survivors.get(reference.origin)) and not _is_still(snapshot, reference)
-            if alike.size >= limits.ACCOUNTED * growth.bytes_per_run
+            if alike.size >= _ACCOUNTED * growth.bytes_per_run
             or (site and _is_on(self._python.site(reference.origin), site))
         ]
 
@@ -274,9 +277,9 @@ def _is_held(survivors: Survivors, addresses: np.ndarray) -> bool:
 
 def _accounting_for(growth: float, sizes: dict[T, int]) -> T | None:
     """Return the largest entry if all add up to the growth. If they are more, return the only one that matches it."""
-    if sum(sizes.values()) > (1 + limits.ACCOUNTED) * growth:
-        sizes = {key: size for key, size in sizes.items() if abs(size - growth) <= limits.MATCHING * growth}
+    if sum(sizes.values()) > (1 + _ACCOUNTED) * growth:
+        sizes = {key: size for key, size in sizes.items() if abs(size - growth) <= _MATCHING * growth}
         return next(iter(sizes)) if len(sizes) == 1 else None
     largest = max(sizes, key=sizes.__getitem__, default=None)
-    is_enough = largest is not None and sizes[largest] >= limits.MATCHING * growth
-    return largest if is_enough and sum(sizes.values()) >= limits.ACCOUNTED * growth else None
+    is_enough = largest is not None and sizes[largest] >= _MATCHING * growth
+    return largest if is_enough and sum(sizes.values()) >= _ACCOUNTED * growth else None

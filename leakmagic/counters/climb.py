@@ -1,18 +1,23 @@
 """Memory that climbs inside a loop or a call, though the run as a whole may give it back."""
 
-from itertools import pairwise
-
 from leakmagic.counters import sources
 from leakmagic.counters.sampler import Sampler
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.noise import Noise, counter_trend
+from leakmagic.detect.series import Points, rise_of
+from leakmagic.detect.trend import Shape
 
-_NOTABLE_CLIMB = 1_000_000
+_NOISE = Noise(total=limits.STEP_BYTES, per_run=0, drift=0, step=limits.STEP_BYTES)
 _BYTES_PER_BLOCK = 48
 _MOST_SAMPLES, _FIRST_INTERVAL = 64, 0.01
-_PARTS = 6
 
 
 def _level() -> int:
     return sum(sources.rough_bytes(_BYTES_PER_BLOCK).values())
+
+
+def _steady_rise(points: Points) -> int:
+    return rise_of(points) if counter_trend(points, _NOISE).shape is Shape.GROWING else 0
 
 
 class ClimbMeter:
@@ -28,11 +33,9 @@ class ClimbMeter:
             self._levels.append(_level())
 
     def climb(self) -> int:
-        """Bytes, or 0. Steady growth doubles with the iterations, and first-use costs do not."""
-        rises = [after - before for before, after in pairwise(self._levels)]
-        triples = zip(rises, rises[1:], rises[2:], strict=False)
-        steady = [a + b + c for a, b, c in triples if 0 < 1.5 * a < b < 2.5 * a and 1.5 * b < c < 2.5 * b]
-        return max(steady) if steady and max(steady) >= _NOTABLE_CLIMB else 0
+        """Return the bytes of the largest steady climb, or 0. A loop may start with a set-up, and be emptied later."""
+        points, length = [(1 << doublings, level) for doublings, level in enumerate(self._levels)], limits.SURE_RISES
+        return max((_steady_rise(points[at : at + length]) for at in range(len(points) - length + 1)), default=0)
 
 
 class ClimbSampler:
@@ -58,15 +61,13 @@ class ClimbSampler:
         return steady_climb(self._levels)
 
     def borrowed(self) -> int:
-        """Call just after the run. It is a lower bound."""
+        """Return the least that the run took and gave back. Call it just after the run."""
         return max(0, max(self._levels) - _level()) if self._levels else 0
 
 
 def steady_climb(levels: list[int]) -> int:
-    """Bytes, or 0. The floor must rise evenly for most of the time, as it does not in a forward and backward pass."""
-    rising = levels[: levels.index(max(levels)) + 1] if levels else []
-    if len(rising) < max(_PARTS, len(levels) / 2):
+    """Return the bytes that the samples rose by, or 0. They must rise for most of the run, unlike activations."""
+    rising = list(enumerate(levels))[: levels.index(max(levels)) + 1] if levels else []
+    if len(rising) < max(limits.SHORT_QUIET, len(levels) / 2):
         return 0
-    cuts = (len(rising) * part // _PARTS for part in range(2, _PARTS + 1))  # the first parts may be a set-up
-    rises = [late - early for early, late in pairwise(min(rising[start:end]) for start, end in pairwise(cuts))]
-    return sum(rises) if sum(rises) >= _NOTABLE_CLIMB and min(rises) >= max(rises) / 4 else 0
+    return _steady_rise(rising[len(rising) // 3 :])  # the first third may be a set-up

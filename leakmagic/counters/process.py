@@ -1,21 +1,8 @@
-"""Descriptors, threads and child processes."""
+"""The process's descriptors and threads."""
 
-import mmap
 import os
-import re
-import sys
-from collections.abc import Sequence
-from contextlib import suppress
 
 import psutil
-
-from leakmagic.counters import private
-from leakmagic.counters.files import read_text
-from leakmagic.features.workers.owners import pid_of
-from leakmagic.runtime.classes import attributes
-
-_MAPPING = re.compile(r"Private_Dirty: +(\d+) kB\n(?:.*\n)?Anonymous: +([1-9]\d*)")
-_PAGE_ENTRY, _EXCLUSIVE_BIT = 8, 56
 
 
 def descriptors() -> int:
@@ -24,50 +11,3 @@ def descriptors() -> int:
 
 def threads() -> int:
     return psutil.Process().num_threads()
-
-
-def children() -> dict[int, str]:
-    """The names of all descendants, by pid. It reads the whole process table."""
-    found = {}
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):  # it has ended, or is not ours to read
-            found[child.pid] = child.name()
-    return found
-
-
-def started_children() -> set[int]:
-    """Those of `multiprocessing`, at next to no cost. `active_children` would reap the ones that have ended."""
-    known = attributes(sys.modules.get("multiprocessing.process")).get("_children", ())
-    return set(filter(None, map(pid_of, list(known))))
-
-
-def child_memory(pid: int) -> tuple[int, int] | None:
-    """The anonymous bytes that it alone maps, and all that it maps. Neither has shared memory or mapped files.
-
-    The first also rises as a forked child copies pages. The second misses what goes into the free heap it inherited.
-    """
-    with suppress(OSError):
-        if sizes := [(int(a), int(b)) for a, b in _MAPPING.findall(read_text(f"/proc/{pid}/smaps"))]:
-            return 1024 * sum(map(min, sizes)), 1024 * sum(anonymous for _, anonymous in sizes)
-    with suppress(psutil.Error):
-        if size := _private_bytes(pid):
-            return size, size
-    return None
-
-
-def _private_bytes(pid: int) -> int:
-    """Not psutil's unique set size, which needs root on macOS."""
-    if psutil.MACOS:
-        return private.physical_footprint(private.system(), pid) or 0
-    info = psutil.Process(pid).memory_info()
-    return int(info.vms if psutil.WINDOWS else info.rss - getattr(info, "shared", 0))  # there, vms is the commit charge
-
-
-def are_copied(pid: int, addresses: Sequence[int]) -> list[bool]:
-    """For each address, whether a forked child has that page to itself. Where Linux does not tell, none is."""
-    try:
-        with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pages:
-            entries = [os.pread(pages.fileno(), _PAGE_ENTRY, at // mmap.PAGESIZE * _PAGE_ENTRY) for at in addresses]
-    except OSError:
-        return [False] * len(addresses)
-    return [bool(int.from_bytes(entry, sys.byteorder) >> _EXCLUSIVE_BIT & 1) for entry in entries]

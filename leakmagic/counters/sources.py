@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from leakmagic.counters import malloc, process
 from leakmagic.counters.resident import Resident
 from leakmagic.detect.growth import Source
 from leakmagic.detect.ledger import BLOCKS, GROSS, MALLOC, RESIDENT
+from leakmagic.detect.series import Points
 from leakmagic.detect.thresholds import BLOCK_BYTES
-from leakmagic.detect.trend import Points
-from leakmagic.features.workers.lives import Children
 from leakmagic.runtime.interpreter import clear_type_cache
 
 _RESOURCES = {Source("resource", "descriptor"): process.descriptors, Source("resource", "thread"): process.threads}
@@ -33,12 +32,12 @@ def _devices(in_use: Collection[str]) -> dict[Source, int]:
 
 
 def rough_bytes(per_block: int) -> dict[str, int]:
-    """By device, at next to no cost."""
+    """Return the bytes in use by device, at next to no cost."""
     return {"cpu": malloc.rough_bytes() + per_block * sys.getallocatedblocks(), **libraries.allocated(())}
 
 
-class _Series:
-    """Its room is taken ahead, since a list would grow with each run, just as a leak does."""
+class CounterSeries:
+    """One counter's readings. Their room is taken ahead, since a list would grow with each run, just as a leak does."""
 
     def __init__(self) -> None:
         self._rows, self._used = np.zeros((_FIRST_CAPACITY, 2), np.int64), 0
@@ -58,84 +57,72 @@ class Counters:
     """Reads the counters, less what our own work has added to them."""
 
     def __init__(self) -> None:
-        self.resident, self.children = Resident(), Children()
+        self.resident = Resident()
+        self.read_elsewhere: Callable[[Source], int] = lambda source: 0
+        """Reads a counter of another process. The feature that measures those sets it."""
         self.devices_in_use: Collection[str] = ()
-        self._series: dict[Source, _Series] = {}
+        self._series: dict[Source, CounterSeries] = {}
         self._offsets = Counter[Source]()
         self._recorded_offsets = Counter[Source]()
         self.unseen_falls = Counter[Source]()
-        """See `Ledger.unseen_falls`."""
+        self.released: Levels = {}
+        """See `Ledger` for both."""
         self._latest: tuple[Levels, Counter[Source]] = {}, Counter()
         self._disturbed: dict[Source, Callable[[], int]] = {MALLOC: malloc.exact_bytes, BLOCKS: _blocks}
         if self.resident.is_available:
             self._disturbed[RESIDENT] = self.resident.read
         elif not malloc.is_exact():
             self._disturbed[MALLOC] = self.resident.read
-        self.garbage = _Series()
 
     def reader(self, source: Source, is_precise: bool = True) -> Callable[[], int]:
         if source == MALLOC and not is_precise:
             return malloc.rough_bytes
         if source.is_childs:
-            return lambda: self.children.level(source)
+            return lambda: self.read_elsewhere(source)
         if source.kind == "device":
             return lambda: _devices([source.device])[source]
         return (self._disturbed | _RESOURCES)[source]
-
-    @property
-    def has_children(self) -> bool:
-        """Looking for them is slow."""
-        return bool(self.children.lives)
 
     def levels(self) -> Levels:
         return {source: read() for source, read in self._disturbed.items()} | _devices(self.devices_in_use)
 
     def rough_total(self) -> int:
-        """Bytes in all heaps, at next to no cost. Where a block is in none of our objects, its size is a guess."""
+        """Return the bytes in all heaps, at next to no cost. The size of Python's small blocks is a guess."""
         ours = self._offsets[MALLOC] + BLOCK_BYTES * self._offsets[BLOCKS]
         return sum(rough_bytes(BLOCK_BYTES).values()) - ours
 
     def slow_levels(self, left_out: Collection[Source | None]) -> Levels:
-        """What `rough_total` does not show."""
+        """Return the counters that `rough_total` does not show."""
         readers = _RESOURCES | ({RESIDENT: self.resident.read} if self.resident.is_available else {})
         return {source: read() - self._offsets[source] for source, read in readers.items() if source not in left_out}
 
     def record_resources(self, run: int) -> None:
         self._record(run, {source: read() for source, read in _RESOURCES.items()})
 
-    def record_memory(self, run: int, with_children: bool) -> None:
+    def record_memory(self, run: int) -> None:
         self._latest = (levels := self.levels()), self._offsets.copy()
         self._record(run, {source: value - self._offsets[source] for source, value in levels.items()})
         for source in levels:
-            # Growth is judged from the first run's reading.
-            self.unseen_falls[source] += (run > 1) * max(0, self._recorded_offsets[source] - self._offsets[source])
+            if run > 1:  # growth is judged from the first run's reading
+                self.unseen_falls[source] += max(0, self._recorded_offsets[source] - self._offsets[source])
             self._recorded_offsets[source] = self._offsets[source]
         if not malloc.is_exact():
             self._record(run, {GROSS: levels[MALLOC]})
-        if with_children:
-            self.record_children(run, everywhere=True)
-
-    def record_children(self, run: int, everywhere: bool) -> None:
-        """See `Children.find`."""
-        with self.excluded() if run and self.children.has_newcomers else nullcontext():
-            self.children.find(everywhere)
-            if self.children.lives:
-                self.children.read(run, self.rough_total())
 
     def _record(self, run: int, values: dict[Source, int]) -> None:
         if not values.keys() <= self._series.keys():
-            with self.excluded() if run else nullcontext():
-                self._series |= {source: _Series() for source in values.keys() - self._series.keys()}
+            with self.excluded():
+                self._series |= {source: CounterSeries() for source in values.keys() - self._series.keys()}
         for source, value in values.items():
             self._series[source].add(run, value)
 
     def readings(self, last: int = 0) -> dict[Source, Points]:
-        """All of them, or the last so many."""
+        """Return all the readings, or the last so many."""
         return {source: series.points(last) for source, series in self._series.items()}
 
     @contextmanager
     def excluded(self, symmetric: bool = False) -> Iterator[None]:
-        """What we add is not the cell's. What goes may be, freed by another thread."""
+        """Leave out of later readings what the block adds. What it frees may be the job's, unless `symmetric`."""
         before = self.levels(), self._offsets.copy()
         yield
         self._exclude(*before, self.levels(), symmetric)

@@ -1,47 +1,11 @@
-"""What the snapshots of a check showed, by signature. It keeps only what changed."""
+"""Sums up the snapshots of a check by signature, and keeps only what changed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-COUNT, BYTES, LENGTH = range(3)
-NAMESPACE = -1
-"""The group of a signature that stands for a module's variables."""
-KEY_BIT, OWN_DICT = 1 << 31, 65
-"""In a signature's label: the step is by a string key, or leads to an instance's `__dict__`."""
-
-
-class TypeInfo(NamedTuple):
-    """A class, by its name."""
-
-    name: str
-    device: str = "cpu"
-    is_container: bool = False
-    is_in_c: bool = False
-    """A container whose own tables are among its referents."""
-    is_data: bool = False
-    """Its size is measured, and not estimated."""
-    is_fixed_size: bool = False
-    is_storage: bool = False
-    is_node: bool = False
-    is_function: bool = False
-    is_weak: bool = False
-    has_finalizer: bool = False
-
-
-class RootInfo(NamedTuple):
-    """Whose name a path starts from."""
-
-    name: str
-    is_users: bool = True
-    is_unnamed: bool = False
-    """C code holds it, and `name` only says what it is like."""
-    is_plumbing: bool = False
-    is_ours: bool = False
-    is_rebound: bool = False
-    is_local: bool = False
-    """A running function's."""
+from leakmagic.detect.census import COUNT, Census, RootInfo, TypeInfo
 
 
 class Totals(NamedTuple):
@@ -61,10 +25,8 @@ class Totals(NamedTuple):
 class History:
     """The snapshots so far. Runs are counted from the end of the warm-up."""
 
-    def __init__(self, baseline: Totals, is_sparse: bool = False) -> None:
+    def __init__(self, baseline: Totals) -> None:
         self.latest = baseline
-        self.is_sparse = is_sparse
-        """The snapshots lie so far apart that what happens between them is not known."""
         self.runs = [0]
         self.changes: list[tuple[int, Any, Any]] = []
         """A position in `runs`, the signatures that had changed by then, and by how much."""
@@ -72,20 +34,49 @@ class History:
         """By run."""
         self.objects = [baseline.objects]
 
+    def census(self) -> Census:
+        """Return the signatures that have changed, with their ancestors. It is a small part of a large heap."""
+        totals, table = self.latest, self.latest.table
+        changed = np.concatenate([np.zeros(0, np.int64), *(ids for _, ids, _ in self.changes)])
+        ids = above = np.unique(changed)
+        while len(above := np.setdiff1d(table["parent"][above], np.append(ids, -1))):
+            ids = np.union1d(ids, above)
+        rows = table[ids]
+        groups = np.unique(rows["group"][rows["group"] >= 0])
+        counts = np.zeros(len(ids), np.int64)
+        is_counted = ids < len(totals.by_signature)
+        counts[is_counted] = totals.by_signature[ids[is_counted], COUNT]
+        return Census(
+            runs=tuple(self.runs),
+            objects=tuple(count - self.objects[0] for count in self.objects),
+            signatures=ids,
+            parents=np.where(rows["parent"] < 0, -1, ids.searchsorted(rows["parent"])),
+            labels=rows["label"],
+            groups=np.where(rows["group"] < 0, rows["group"], groups.searchsorted(rows["group"])),
+            depths=rows["depth"],
+            is_recursive=np.bincount(table["target"], minlength=len(table))[ids] > 1,
+            counts=counts,
+            roots={int(at): totals.roots[int(ids[at])] for at in np.flatnonzero(rows["parent"] < 0)},
+            types=tuple(totals.types[group] for group in groups.tolist()),
+            who=ids.searchsorted(changed),
+            when=np.repeat([at for at, _, _ in self.changes], [len(ids) for _, ids, _ in self.changes]).astype(int),
+            deltas=np.concatenate([np.zeros((0, 3), np.int64), *(deltas for _, _, deltas in self.changes)]),
+        )
+
     def has_more_weak_references(self) -> bool:
         first, last = self.by_type[0], self.by_type[max(self.by_type)]
         weak = [number for number, info in enumerate(self.latest.types[: len(last)]) if info.is_weak]
         return bool(last[weak, COUNT].sum() > first[[number for number in weak if number < len(first)], COUNT].sum())
 
     def gains(self) -> Any:
-        """By signature, since the first snapshot."""
+        """Return what each signature has gained since the first snapshot."""
         sums = np.zeros((len(self.latest.table), 3), np.int64)
         for _, ids, deltas in self.changes:
             sums[ids] += deltas
         return sums
 
     def add(self, run: int, totals: Totals) -> None:
-        """A second snapshot after the same run replaces the first."""
+        """Add a snapshot. A second one after the same run replaces the first."""
         self.by_type[run] = totals.by_type
         if run == self.runs[-1]:
             del self.runs[-1], self.objects[-1]
@@ -101,7 +92,7 @@ class History:
         self.latest = totals
 
     def rename(self, totals: Totals, old: Any, new: Any) -> None:
-        """`totals` are of the latest moment too, but the objects with signatures `old` now have `new`."""
+        """Replace the latest snapshot with one in which the objects with signatures `old` have `new`."""
         names = np.arange(len(totals.table))
         names[old] = new
         self.changes = [(at, *_summed(names[ids], deltas)) for at, ids, deltas in self.changes]
@@ -124,7 +115,7 @@ class History:
 
 
 def _summed(ids: Any, deltas: Any) -> tuple[Any, Any]:
-    """One row for each signature that has changed in all."""
+    """Return one row for each signature that has changed in all."""
     unique, positions = np.unique(ids, return_inverse=True)
     sums = np.zeros((len(unique), 3), np.int64)
     np.add.at(sums, positions, deltas)

@@ -1,29 +1,18 @@
 """The ledger: what the allocators count, less what the snapshots explain."""
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place, Source
-from leakmagic.detect.signatures import Explained
-from leakmagic.detect.sparse import sparse_rate, sparse_trend
-from leakmagic.detect.trend import (
-    UNSETTLED,
-    Points,
-    Shape,
-    Trend,
-    are_even,
-    counter_trend,
-    rate,
-    rate_between,
-    slope,
-    trend,
-)
+from leakmagic.detect.noise import Noise, counter_rate, counter_trend
+from leakmagic.detect.series import Points, rise_of, slope, span_of
+from leakmagic.detect.trend import UNSETTLED, Shape, Trend, count_trend, growth_rate
 
 MALLOC = Source("malloc", "native")
 BLOCKS = Source("blocks", "Python's small blocks")
@@ -58,242 +47,161 @@ class Ledger:
     unseen_falls: Mapping[Source, int] = field(default_factory=dict)
     """What went during our own work, and is left out of the readings with it. Another thread may have freed it."""
 
-    def counters(self) -> dict[Source, Points]:
-        """Those that are judged."""
-        left_out = (GROSS, MALLOC) if self.quality is Quality.NONE else (GROSS,)
-        return {source: points for source, points in self.readings.items() if source not in left_out}
+
+class Accounted(NamedTuple):
+    """What the objects had gained at each snapshot."""
+
+    runs: Sequence[int]
+    data: np.ndarray
+    estimated: np.ndarray
+    """Host bytes whose size is known, and the rest."""
+    objects: np.ndarray
+    by_device: Mapping[str, tuple[np.ndarray, np.ndarray]]
+    """Bytes and blocks."""
+
+
+class Remainder(NamedTuple):
+    """What no object explains of one counter, in the counter's own unit."""
+
+    points: Points
+    noise: Noise
+
+    def least_shown(self, runs: int = 0) -> float:
+        """Return the least growth per run that is sure to show, if a check that drifts may go on for `runs`."""
+        noise = self.noise
+        least = (noise.doubt or noise.total) / span_of(self.points)
+        if runs:
+            least = min(least, max(noise.drift, noise.total / runs))
+        # Noise can take a leak just below its floor. Of pages, as much again may lie in those that a snapshot freed.
+        return max(least, noise.per_run) * (1 + limits.ESTIMATE_ERROR) * (2 if noise.doubt else 1)
 
 
 class Balance(NamedTuple):
     """The ledger's result."""
 
-    growths: list[Growth]
-    remainders: dict[Source, Points]
-    sensitivity: dict[Source, float]
-    """The least growth per run that would have shown, had the check been free to run on; absent with too few runs."""
-    floors: dict[Source, float]
-    """The same, in the runs that it has had."""
+    growths: Sequence[Growth]
+    remainders: Mapping[Source, Remainder]
+    """Absent for a counter with too few readings."""
 
 
-class _Account(NamedTuple):
-    """What the objects explain of one counter, and how far that can be off."""
-
-    explained: Any
-    error: float
-    """Per run."""
-    total: float
-    least: float
-    drift: float
-    unit: int = 1
-
-
-def balance(ledger: Ledger, explained: Explained) -> Balance:
-    result = Balance([], {}, {}, {})
-    for source, points in ledger.counters().items():
+def balance(ledger: Ledger, accounted: Accounted, is_followed: bool = False) -> Balance:
+    """Return the growth in each counter that the objects do not explain."""
+    growths, remainders = [], {}
+    for source, points in ledger.readings.items():
         if source.kind == "resource":
-            result.growths.extend(_resource_growth(source, points))
-            continue
-        account = _account(source, ledger, explained)
-        if is_coarse := source == MALLOC and ledger.quality.is_coarse:
-            # A leak fills the pages that a snapshot freed, and the next snapshot takes new ones in its place.
-            gross = ledger.readings[GROSS]
-            points, account = gross, account._replace(total=account.total + _own_pages(gross, points))
-        whole = _remainder(points, explained.runs, account.explained)
-        # The first run replaces values that are frozen, and that only the collector could free.
-        remainder: Points = [point for point in whole if point[0]]
-        remainder = whole if len(remainder) < 3 else remainder
-        if len(remainder) < 3:
-            continue
-        floor = max(account.total / (remainder[-1][0] - remainder[0][0]), account.least)
-        counted = [point for point in points if point[0] >= remainder[0][0]]
-        found = _remainder_trend(remainder, counted, max(floor, account.error), account)
-        if is_coarse:
-            found = _coarse_trend(found, remainder, counted, account.error, ledger.quality)
-        rise, kept = remainder[-1][1] - remainder[0][1], whole[-1][1] - whole[0][1] - ledger.released.get(source, 0)
-        if kept < rise / 2 and ledger.released.get(source):
-            found = Trend()
-        elif found.shape is Shape.GROWING and not is_coarse and ledger.unseen_falls.get(source, 0) > rise / 2:
-            found = found._replace(shape=Shape.DOUBTFUL, is_settled=False)
-        result.remainders[source], result.floors[source] = remainder, max(floor, account.error)
-        result.sensitivity[source] = max(
-            min(floor, max(account.drift, account.total / limits.MOST_RUNS)), account.error
-        )
-        if is_coarse:
-            seen = max(limits.RESIDENT_DRIFT, limits.COARSE_TOTAL / (remainder[-1][0] - remainder[0][0]))
-            result.floors[source] = result.sensitivity[source] = max(seen / limits.COARSE_SHOWN, account.error)
-        if found != Trend():
-            sizes = [(run, account.unit * (value - remainder[0][1])) for run, value in remainder]
-            per_run = rate(
-                _steps(sizes, account.total * account.unit) if found.wait > 1 else _climb(sizes, found), found
-            )
-            result.growths.append(
-                Growth(Place.NATIVE, found, sizes, {source.device: per_run}, per_run / account.unit, source=source)
-            )
-    return result
+            growths.append(_resource_growth(source, points, is_followed))
+        elif source != GROSS and not (source == MALLOC and ledger.quality is Quality.NONE):
+            whole = _remainder(source, ledger, accounted, is_followed)
+            # A check's first run replaces values that are frozen, and that only the collector could free.
+            later = [point for point in whole.points if point[0] or is_followed]
+            remainder = whole._replace(points=later) if len(later) >= limits.FEWEST_RUNS else whole
+            if len(remainder.points) >= limits.FEWEST_RUNS:
+                remainders[source] = remainder
+                growth = counter_growth(source, *remainder, is_followed)
+                growths.append(growth if is_followed else _trusted(growth, ledger, whole, remainder))
+    return Balance([growth for growth in growths if growth.trend != Trend()], remainders)
 
 
-def _climb(sizes: Points, found: Trend) -> Points:
-    """The part that shows its pace."""
-    if found.shape is Shape.PLATEAU and found.rises > 1:
-        top = limits.PLATEAU_REACHED * max(size for _, size in sizes)
-        return sizes[: 1 + next(at for at, (_, size) in enumerate(sizes) if size >= top)]
-    return sizes[len(sizes) // 3 :] if found.shape >= Shape.DOUBTFUL else sizes
+def counter_growth(source: Source, points: Points, noise: Noise, is_followed: bool) -> Growth:
+    """Return the trend and the rate of a counter of memory."""
+    trend, unit = counter_trend(points, noise, is_followed), limits.BLOCK_BYTES if source == BLOCKS else 1
+    rate = counter_rate(points, noise, trend, is_followed)
+    sizes = [(run, unit * (value - points[0][1])) for run, value in points]
+    return Growth(Place.NATIVE, trend, sizes, {source.device: unit * rate}, rate, source=source)
 
 
-def _own_pages(gross: Points, net: Points) -> float:
-    """The most of the rise in `gross` that can be ours."""
-    ours = [whole - part for (_, whole), (_, part) in zip(gross, net, strict=True)]
-    return limits.OWN_PAGES * max([0, *(late - early for early, late in pairwise(ours))])
+def _trusted(growth: Growth, ledger: Ledger, whole: Remainder, judged: Remainder) -> Growth:
+    """Return the growth less surely, where the way in which a check reads the counter could have caused it."""
+    assert growth.source
+    rise, released = rise_of(judged.points), ledger.released.get(growth.source, 0)
+    if released and rise_of(whole.points) - released < rise / 2:
+        return replace(growth, trend=Trend())
+    if growth.source == MALLOC and ledger.quality.is_coarse:
+        is_early = ledger.quality is Quality.RESIDENT and judged.points[-1][0] < limits.COARSE_RUNS
+        return replace(growth, trend=UNSETTLED) if is_early and growth.shape is Shape.FLAT else growth
+    if growth.shape is Shape.GROWING and ledger.unseen_falls.get(growth.source, 0) > rise / 2:
+        return growth.with_shape(Shape.DOUBTFUL, False)
+    return growth
 
 
-def _coarse_trend(found: Trend, remainder: Points, counted: Points, error: float, quality: Quality) -> Trend:
-    """A rise in the process's pages that is too small to call a leak is still no ground to call it clean."""
-    if found.shape is not Shape.FLAT:
-        return found
-    if _floor_rises(remainder, error) and _floor_rises(counted, 0):
-        return UNSETTLED._replace(shape=Shape.DOUBTFUL)
-    return UNSETTLED if quality is Quality.RESIDENT and counted[-1][0] < limits.COARSE_RUNS else found
+def _resource_growth(source: Source, points: Points, is_followed: bool) -> Growth:
+    trend = count_trend(points, is_followed)
+    if trend.shape is not Shape.GROWING and trend.rises < limits.FEWEST_RUNS:  # a pool has started, or a log was opened
+        trend = Trend(is_settled=trend.is_settled or points[-1][0] >= limits.UNSTEADY_RUNS)
+    return Growth(Place.RESOURCE, trend, points, count=growth_rate(points, trend), source=source)
 
 
-def _floor_rises(points: Points, error: float) -> bool:
-    """The first quarter is left out: in it, our snapshots and the code's temporaries take the pages that they reuse."""
-    points = points[len(points) // 4 :]
-    part = max(1, len(points) // 3)
-    early, middle, late = (min(value for _, value in points[at:][:part]) for at in (0, part, -part))
-    least = max(limits.COARSE_TOTAL, (points[-part][0] - points[0][0]) * max(limits.RESIDENT_DRIFT, error))
-    return late - early >= least and late - middle >= limits.NOISE_SHARE * least  # or it was one step
+def _remainder(source: Source, ledger: Ledger, accounted: Accounted, is_followed: bool) -> Remainder:
+    points, noise = ledger.readings[source], _noise(source, ledger)
+    explained, error = _explained(source, ledger, accounted, is_followed)
+    if source == MALLOC and ledger.quality.is_coarse and not is_followed:
+        # A leak fills the pages that a snapshot freed, and the next snapshot takes new ones in its place.
+        net, points = points, ledger.readings[GROSS]
+        ours = [whole - part for (_, whole), (_, part) in zip(points, net, strict=True)]
+        largest = max([0, *(late - early for early, late in pairwise(ours))])
+        noise = noise._replace(total=noise.total + 2 * largest, doubt=limits.HUGE_PAGE_BYTES)
+    runs = max(1, accounted.runs[-1])
+    least = noise.per_run
+    if is_followed:  # a small drift adds up in a long job, but not without end
+        least = min(least, limits.DRIFT_BYTES / runs)
+    noise = noise._replace(per_run=max(least, _allowance(source, ledger) + float(error[-1]) / runs))
+    return Remainder(_unexplained(points, accounted.runs, explained, error), noise)
 
 
-def sparse_growths(ledger: Ledger, explained: Explained) -> Iterator[Growth]:
-    """The same where the counters were read only with each of a few snapshots."""
-    for source, readings in ledger.counters().items():
-        points = [point for point in readings if point[0] in explained.runs]
-        if source.kind == "resource":
-            found = sparse_trend(points)
-            if found.shape >= Shape.DOUBTFUL:
-                yield Growth(Place.RESOURCE, found, points, count=sparse_rate(points, found), source=source)
-        elif len(points) > 1:
-            account = _account(source, ledger, explained)
-            sizes = _beyond_noise(points, dict(zip(explained.runs, account.explained.tolist(), strict=True)), account)
-            if (found := _sparse_remainder_trend(sizes)).shape >= Shape.PLATEAU:
-                per_run = sparse_rate(sizes, found)
-                found = found._replace(period=0, wait=1)
-                yield Growth(
-                    Place.NATIVE, found, sizes, {source.device: per_run}, per_run / account.unit, source=source
-                )
-
-
-def _sparse_remainder_trend(sizes: Points) -> Trend:
-    """Caches by input shape take ever less, and unevenly, as shapes repeat. The later half of the job shows that."""
-    found, (runs, values) = sparse_trend(sizes), zip(*sizes, strict=True)
-    if found.shape < Shape.DOUBTFUL or found.rises < limits.FEWEST_RUNS:
-        return found
-    whole, later = values[-1], values[-1] - np.interp((runs[0] + runs[-1]) / 2, runs, values)
-    rates = [rate_between(*pair) for pair in pairwise(sizes[-1 - limits.FEWEST_RUNS :])]
-    if later < min(limits.DRIFT_BYTES, limits.NOISE_SHARE * whole) and not are_even(rates, limits.EVEN_COUNTER):
-        return found._replace(shape=Shape.PLATEAU, is_settled=True)
-    is_going_on = found.rises >= limits.SURE_RISES and later >= max(limits.DRIFT_BYTES, limits.SLOWING * whole)
-    return found._replace(shape=Shape.GROWING) if is_going_on else found
-
-
-def _beyond_noise(points: Points, explained: Mapping[int, float], account: _Account) -> Points:
-    """The remainder in bytes, which moves only once it has moved by more than it can be off."""
-    (start, counted), pace = points[0], 0.0
-    sizes = [(start, 0)]
-    for run, value in points[1:]:
-        span, known = run - start, explained[run] - explained[start]
-        drift = min(span * account.least, limits.DRIFT_BYTES / account.unit)
-        noise = max(account.total, drift, span * account.error, limits.ESTIMATE_ERROR * abs(known))
-        change = value - counted - known
-        # When objects go, the remainder can rise though the process does not.
-        if min(change, value - counted) > noise or max(change, value - counted) < -noise:
-            sizes.append((run, sizes[-1][1] + round(change) * account.unit))
-            start, counted, pace = run, value, change / span
-        elif not 0 < pace * span < 2 * noise:  # or it is too soon to tell
-            sizes.append((run, sizes[-1][1]))
-    return sizes
-
-
-def _account(source: Source, ledger: Ledger, explained: Explained) -> _Account:
-    def per_run(values: Any) -> float:
-        return abs(float(values[-1])) / max(1, explained.runs[-1])
-
-    nothing, host = np.zeros(len(explained.runs)), explained.data + explained.estimated
+def _noise(source: Source, ledger: Ledger) -> Noise:
     if source.kind == "blocks":
-        error = limits.BLOCKS_PER_OBJECT * per_run(explained.objects)
-        return _Account(
-            explained.objects, error, limits.BLOCKS_TOTAL, limits.BLOCKS_LEAST, limits.BLOCKS_DRIFT, limits.BLOCK_BYTES
-        )
+        step = limits.STEP_BYTES / limits.BLOCK_BYTES
+        return Noise(limits.BLOCKS_TOTAL, limits.BLOCKS_PER_RUN, limits.BLOCKS_DRIFT, step)
     if source.kind == "device":
-        size, blocks = explained.by_device.get(source.device, (nothing, nothing))
-        error = limits.DEVICE_BLOCK * per_run(blocks) + limits.ESTIMATE_ERROR * per_run(size)
-        return _Account(size, error, 0, limits.DEVICE_BLOCK, limits.DEVICE_BLOCK)
-    error = limits.ESTIMATE_ERROR * per_run(explained.estimated) + limits.DATA_ERROR * per_run(explained.data)
+        return Noise(limits.DEVICE_BLOCK, limits.DEVICE_BLOCK, limits.DEVICE_BLOCK, limits.STEP_BYTES)
     if source.kind == "malloc" and not ledger.quality.is_coarse:
-        error += limits.SIZE_CLASS_ERROR * per_run(explained.data) * (ledger.quality is Quality.ROUNDED)
-        least = limits.NATIVE_LEAST + limits.DISTRIBUTED_DRIFT * ledger.is_distributed
-        return _Account(host, error, limits.NATIVE_TOTAL, least, max(least, limits.NATIVE_DRIFT))
+        per_run = limits.NATIVE_PER_RUN + (limits.DISTRIBUTED_PER_RUN if ledger.is_distributed else 0)
+        return Noise(limits.NATIVE_TOTAL, per_run, limits.NATIVE_DRIFT, limits.STEP_BYTES)
+    return Noise(limits.LARGE_BYTES, limits.RESIDENT_PER_RUN, limits.RESIDENT_PER_RUN, limits.LARGE_BYTES)
+
+
+def _explained(
+    source: Source, ledger: Ledger, accounted: Accounted, is_followed: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return what the objects explain of the counter at each snapshot, and how far each figure can be off."""
+    host, nothing = accounted.data + accounted.estimated, np.zeros(len(accounted.runs))
+    if source.kind == "blocks":
+        return accounted.objects, limits.BLOCKS_PER_OBJECT * abs(accounted.objects)
+    if source.kind == "device":
+        size, blocks = accounted.by_device.get(source.device, (nothing, nothing))
+        return size, limits.DEVICE_BLOCK * abs(blocks) + limits.ESTIMATE_ERROR * abs(size)
+    if source.kind == "resident" or ledger.quality.is_coarse:
+        return nothing if source.kind == "resident" else host, (1 + limits.ESTIMATE_ERROR) * abs(host)
+    # jemalloc has four size classes to each doubling. In a job, buffers come and go between the snapshots.
+    is_rough = ledger.quality is Quality.ROUNDED or is_followed
+    data_error = limits.ESTIMATE_ERROR if is_rough else limits.DATA_ERROR
+    return host, limits.ESTIMATE_ERROR * abs(accounted.estimated) + data_error * abs(accounted.data)
+
+
+def _allowance(source: Source, ledger: Ledger) -> float:
+    """Return how much of other counters' growth per run may show in this count of pages too."""
+    if not (source.kind == "resident" or (source.kind == "malloc" and ledger.quality.is_coarse)):
+        return 0.0
     # Windows and macOS charge a GPU's memory to the process.
-    on_devices = sum(max(0, slope(points)) for one, points in ledger.readings.items() if one.kind == "device")
-    if source.kind == "malloc":
-        error = limits.RESIDENT_FACTOR * (per_run(host) + on_devices)
-    elif source.kind == "resident":
-        in_malloc = abs(slope(ledger.readings.get(MALLOC, ())))
-        host, error = nothing, limits.RESIDENT_FACTOR * (per_run(host) + in_malloc + on_devices)
-    return _Account(host, error, limits.RESIDENT_TOTAL, limits.RESIDENT_DRIFT, limits.RESIDENT_DRIFT)
+    others = sum(max(0, slope(points)) for other, points in ledger.readings.items() if other.kind == "device")
+    if source.kind == "resident":
+        others += abs(slope(ledger.readings.get(MALLOC, ())))
+    return (1 + limits.ESTIMATE_ERROR) * others
 
 
-def _remainder(points: Points, runs: Sequence[int], explained: Any) -> Points:
-    """Between two snapshots we know what is explained only if it stayed, or if the counter rose evenly."""
-    if not points:
-        return []
-    times, values = np.array(points).T
+def _unexplained(points: Points, runs: Sequence[int], explained: np.ndarray, error: np.ndarray) -> Points:
+    """Return the counter less what is explained, after each run for which that is known."""
+    times, values = np.array([point for point in points if point[0] <= runs[-1]], np.int64).reshape(-1, 2).T
     is_known = np.isin(times, runs)
+    # Between two snapshots it is known only if it hardly changed, or if the counter rose evenly.
     for (start, end), change in zip(pairwise(runs), np.diff(explained), strict=True):
         inside = slice(*times.searchsorted([start, end + 1]))
         steps = np.diff(values[inside]) / np.diff(times[inside])
-        is_known[inside] |= not change or (
-            (len(steps) > 0 and np.ptp(steps) <= max(abs(steps).max(), abs(change)) / 2)
-            or abs(change) < limits.NATIVE_DRIFT
-        )
-    remainder = values - np.interp(times, runs, explained).astype(np.int64)
-    return list(zip(times[is_known].tolist(), remainder[is_known].tolist(), strict=True))
-
-
-def _remainder_trend(remainder: Points, counted: Points, floor: float, account: _Account) -> Trend:
-    span, rise = remainder[-1][0] - remainder[0][0], remainder[-1][1] - remainder[0][1]
-    drift = max(account.drift, account.error)
-    # When objects go, the remainder can rise though the process does not.
-    if counted[-1][1] - counted[0][1] < span * min(floor, drift) / 2 and counted[-1][1] - counted[0][1] < account.total:
-        return Trend()
-    found = counter_trend(remainder, floor, drift)
-    if rise < max(account.total, span * account.error):
-        return Trend() if found.shape is Shape.PLATEAU else found
-    least = max(account.total, span * account.error / limits.SURE_RISES)
-    steps = _steps(remainder, least)
-    stepped = trend(steps)
-    # It comes at a period if large steps, with runs between them, make up most of it.
-    if stepped.shape is Shape.GROWING and stepped.period > 1 and steps[-1][1] > rise / 2:
-        return stepped if stepped.rises > 2 else stepped._replace(shape=Shape.DOUBTFUL)
-    if found.shape >= Shape.DOUBTFUL or (found.shape is Shape.PLATEAU and stepped.rises != 1):
-        return found
-    if rise * account.unit < limits.NATIVE_STEP:
-        return Trend(is_settled=found.is_settled)
-    # It took much, but not steadily. Either it has stopped, or we cannot tell.
-    last_rise = next(run for run, value in remainder if remainder[-1][1] - value < rise / 10)
-    has_stopped = remainder[-1][0] - last_rise >= limits.SHORT_QUIET
-    return Trend(Shape.PLATEAU, found.is_settled) if has_stopped else UNSETTLED._replace(shape=Shape.DOUBTFUL)
-
-
-def _steps(points: Points, least: float) -> Points:
-    """The series with only its large steps."""
-    steps = (late - early if abs(late - early) >= least else 0 for (_, early), (_, late) in pairwise(points))
-    return list(zip((run for run, _ in points), accumulate(steps, initial=0), strict=True))
-
-
-def _resource_growth(source: Source, points: Points) -> Iterator[Growth]:
-    found = trend(points)
-    if found.shape is not Shape.GROWING and found.rises < limits.FEWEST_RUNS:  # a pool has started, or a log was opened
-        found = Trend(is_settled=found.is_settled or points[-1][0] >= limits.UNSTEADY_RUNS)
-    if found != Trend():
-        yield Growth(Place.RESOURCE, found, points, count=rate(points, found), source=source)
+        is_even = len(steps) > 0 and np.ptp(steps) <= max(abs(steps).max(), abs(change)) / 2
+        is_known[inside] |= is_even or abs(change) < limits.NATIVE_DRIFT
+    times, counted = times[is_known], np.diff(values[is_known])
+    changes = counted - np.diff(np.interp(times, runs, explained))
+    # When objects go, the remainder can rise though the counter does not.
+    changes = np.where(changes > 0, np.minimum(changes, np.maximum(counted, 0)), changes)
+    changes[abs(changes) <= abs(np.diff(np.interp(times, runs, error)))] = 0
+    return list(zip(times.tolist(), [0, *changes.cumsum().round().astype(np.int64).tolist()], strict=False))

@@ -1,1 +1,1 @@
-"""One check: when to run, count, snapshot and trace, and when to stop."""
+"""Runs a check: two drivers ask a policy what to do after each run, and one observer gathers the evidence."""

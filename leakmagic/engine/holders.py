@@ -1,90 +1,45 @@
 """What a snapshot shows of the holders that rise: their limits, their weights, and whether they are ignored."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 from leakmagic.blame.capacity import enforced_limit
-from leakmagic.blame.lines import Lines, most_telling
-from leakmagic.counters import headroom
-from leakmagic.detect.growth import Growth, Limit, Place
+from leakmagic.blame.lines import MOST_TRACED, Lines, most_telling
+from leakmagic.blame.source import Site
+from leakmagic.detect.growth import Growth, GrowthKey, Limit, Place
 from leakmagic.detect.ignore import matches
 from leakmagic.detect.trend import Shape
-from leakmagic.detect.verdict import limited
-from leakmagic.engine.outcome import Outcome
+from leakmagic.engine.session import Session
 from leakmagic.explain.axis import Sizes, shapes_in
 from leakmagic.explain.named import locate
-from leakmagic.features.recompiles.findings import Recompilation
 from leakmagic.heap.graph import Integers
 from leakmagic.heap.limits import limit_by_type
 from leakmagic.heap.names import Names
 from leakmagic.heap.region import Region, regions
+from leakmagic.heap.roots import modules
+from leakmagic.runtime.classes import attributes
 
 _DETAIL = "the limits of containers"
 
 
 class Holders:
-    """Remembers it, as plain values, until the next snapshot."""
+    """Remembers these facts, as plain values, from one snapshot to the next."""
 
-    def __init__(self, outcome: Outcome) -> None:
-        self._outcome = outcome
-        self._limits: list[tuple[Growth, Limit]] = []
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.limits: Sequence[tuple[GrowthKey, Limit]] = ()
+        self.ignored_paths: set[str] = set()
         self._weights: dict[tuple[int, ...], Integers] = {}
         self._shapes: dict[tuple[int, ...], set[Sizes]] = {}
-        self._ignored: dict[tuple[int, ...], bool] = {}
+        self._is_ignored: dict[GrowthKey, bool] = {}
 
-    def examine(self, names: Names, growths: Sequence[Growth]) -> None:
-        self._limits = []
-        rising = most_telling([one for one in growths if one.place is Place.NAMED and one.shape >= Shape.DOUBTFUL])
-        for growth, region in zip(rising, regions(names.snapshot, [one.anchors for one in rising]), strict=True):
-            with self._outcome.faults.losing(_DETAIL):
-                self._examine(names, growth, region)
+    @property
+    def ignored(self) -> list[GrowthKey]:
+        return [key for key, is_ignored in self._is_ignored.items() if is_ignored]
 
-    def _examine(self, names: Names, growth: Growth, region: Region) -> None:
-        if not len(region.members):
-            return
-        if limit := limit_by_type(region, growth):
-            self._limits.append((growth, limit))
-        if len(region.members) > len(growth.anchors) == 1 and len(self._weights.get(growth.anchors, ())) != len(
-            region.members
-        ):
-            self._weights[growth.anchors] = region.member_weights()
-        if growth.manner == "larger" and growth.anchors not in self._shapes:
-            self._shapes[growth.anchors] = shapes_in(names, region)
-        # Which of several holders grows is known only from the second look at them.
-        if self._outcome.ignore and growth.shape is Shape.GROWING:
-            path = locate(names, region, self._weights.get(growth.anchors)).path.spell()
-            self._ignored[growth.anchors] = matches(self._outcome.ignore, path)
-            if self._ignored[growth.anchors]:
-                self._outcome.ignored_paths.add(path)
-
-    def find_enforced_limits(self, names: Names, lines: Lines) -> None:
-        """Those that the storing functions enforce, once they are known."""
-        rising = self._outcome.assessment.having(Shape.GROWING, Shape.DOUBTFUL)
-        self._limits += self.recompilation(names, lines).limits(rising)
-        growths = most_telling(
-            [one for one in rising if one.place is Place.NAMED and one.manner == "entries" and not one.limit]
-        )
-        namespace = next(iter(self._outcome.target.namespaces), {})
-        with self._outcome.faults.losing(_DETAIL):
-            for growth, region in zip(growths, regions(names.snapshot, [one.anchors for one in growths]), strict=True):
-                if (site := lines.of(growth).site) and len(region.members):
-                    path = names.route(int(region.members[0])).path
-                    name = str(path.steps[-1].key) if path.steps else _variable(names, int(region.members[0]))
-                    if limit := enforced_limit(region, name, site, namespace):
-                        self._limits.append((growth, limit))
-
-    def recompilation(self, names: Names, lines: Lines) -> Recompilation:
-        outcome = self._outcome
-        return Recompilation(names, outcome.compilations, lines, outcome.target, outcome.unit, outcome.warmups)
-
-    def with_limit(self, growth: Growth) -> Growth:
-        limit = next((limit for known, limit in self._limits if known.is_like(growth)), None)
-        if limit is None or growth.limit or growth.shape < Shape.DOUBTFUL:
-            return growth
-        free = headroom.free_bytes()
-        return limited(
-            growth, limit, free.get(max(growth.by_device, key=growth.by_device.__getitem__, default="cpu"), free["cpu"])
-        )
+    def is_ignored(self, growth: Growth) -> bool:
+        return self._is_ignored.get(growth.key, False)
 
     def earlier_weights(self, growth: Growth) -> Integers | None:
         return self._weights.get(growth.anchors)
@@ -92,14 +47,60 @@ class Holders:
     def earlier_shapes(self, growth: Growth) -> set[Sizes]:
         return self._shapes.get(growth.anchors, set())
 
-    def gains(self) -> Any:
-        assert self._outcome.history
-        return self._outcome.history.gains()
+    def examine(self, names: Names, growths: Sequence[Growth]) -> None:
+        """Look at the named holders of these growths, if they rise."""
+        rising = [growth for growth in growths if growth.shape >= Shape.DOUBTFUL]
+        # A holder that has stopped rising keeps its limit: it may have been emptied, and be judged as it was before.
+        kept = ((key, limit) for key, limit in self.limits if key.place is Place.NAMED)
+        self.limits = [(key, limit) for key, limit in kept if not any(growth.key.matches(key) for growth in rising)]
+        for start in range(0, len(rising), MOST_TRACED):
+            batch = rising[start : start + MOST_TRACED]
+            for growth, region in zip(batch, regions(names.snapshot, [part.anchors for part in batch]), strict=True):
+                if len(region.members):
+                    with self._session.faults.losing(_DETAIL):
+                        self._examine(names, growth, region)
 
-    def is_ignored(self, growth: Growth) -> bool:
-        return self._ignored.get(growth.anchors, False)
+    def add_limits(self, limits: Iterable[tuple[Growth, Limit]]) -> None:
+        self.limits = [*self.limits, *((growth.key, limit) for growth, limit in limits)]
+
+    def find_enforced_limits(self, names: Names, lines: Lines, rising: Sequence[Growth]) -> None:
+        """Add the limits that the storing functions enforce, once tracing has found those."""
+        unlimited = (growth for growth in rising if growth.place is Place.NAMED and not growth.limit)
+        growths = most_telling([growth for growth in unlimited if growth.manner == "entries"])
+        with self._session.faults.losing(_DETAIL):
+            found = regions(names.snapshot, [growth.anchors for growth in growths])
+            for growth, region in zip(growths, found, strict=True):
+                if (site := lines.of(growth).site) and len(region.members):
+                    name = _last_name(names, int(region.members[0]))
+                    if limit := enforced_limit(region, name, site, self._globals_at(site)):
+                        self.add_limits([(growth, limit)])
+
+    def _examine(self, names: Names, growth: Growth, region: Region) -> None:
+        if limit := limit_by_type(region, growth):
+            self.add_limits([(growth, limit)])
+        # Which of several holders grows is known only from the second look at them.
+        has_several = len(region.members) > len(growth.anchors) == 1
+        if has_several and len(self._weights.get(growth.anchors, ())) != len(region.members):
+            self._weights[growth.anchors] = region.member_weights()
+        if growth.manner == "larger" and growth.anchors not in self._shapes:
+            self._shapes[growth.anchors] = shapes_in(names, region)
+        if self._session.ignore and growth.shape is Shape.GROWING:
+            path = locate(names, region, self._weights.get(growth.anchors)).path.spell()
+            self._is_ignored[growth.key] = matches(self._session.ignore, path)
+            if self._is_ignored[growth.key]:
+                self.ignored_paths.add(path)
+
+    def _globals_at(self, site: Site) -> dict[Any, Any]:
+        """Return the global variables that the storing line sees: its own module's, or else the user's."""
+        file = site.calls[-1].code.co_filename if site.calls else None
+        tables = (attributes(module) for module in modules().values())
+        own = [table for table in tables if type(name := table.get("__file__")) is str and name == file]
+        return cast(dict[Any, Any], ChainMap(*own[:1], *self._session.target.namespaces[:1]))
 
 
-def _variable(names: Names, node: int) -> str:
-    root = names.snapshot.roots.get(node)
-    return root.variable if root and root.variable else names.route(node).path.root
+def _last_name(names: Names, node: int) -> str:
+    """Return the attribute, key or variable by which the path ends at this node."""
+    path, root = names.route(node).path, names.snapshot.roots.get(node)
+    if path.steps:
+        return str(path.steps[-1].key)
+    return root.variable if root and root.variable else path.root

@@ -166,7 +166,7 @@ def spell_filling(entries: int, size: int) -> str:
 
 
 def _sawtooth_template(growth: Growth, height: str) -> str:
-    is_uncounted = growth.figures and growth.figures.is_sparse and not growth.trend.rises
+    is_uncounted = growth.figures and growth.figures.is_followed and not growth.trend.rises
     if growth.trend.period:
         rhythm = f"every {growth.trend.period} {{run}}s"
     elif is_uncounted:

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from leakmagic.detect.assessment import Assessment
+from leakmagic.detect.census import BYTES, COUNT, TypeInfo
+from leakmagic.detect.evidence import Evidence
 from leakmagic.detect.growth import Place, Source
-from leakmagic.detect.history import BYTES, COUNT, History, TypeInfo
-from leakmagic.detect.trend import Points, Shape, rate, trend
-from leakmagic.detect.verdict import Assessment
+from leakmagic.detect.history import History
+from leakmagic.detect.series import Points
+from leakmagic.detect.trend import Shape, count_trend, growth_rate
 from leakmagic.report import Series, TypeChange
 
 _CHARTED_TYPES = 3
@@ -39,17 +42,25 @@ class TypeTable:
         for name, rows in by_name.items():
             counts, sizes = (list(zip(self.runs, rows[:, column].tolist(), strict=True)) for column in (COUNT, BYTES))
             if (
-                (found := trend(sizes)).rises >= min(2, len(sizes) - 1)
-                and rate(sizes, found) > 0
+                (found := count_trend(sizes)).rises >= min(2, len(sizes) - 1)
+                and growth_rate(sizes, found) > 0
                 and found.shape is not Shape.FLAT
             ):
-                changes.append(TypeChange(name, round(rate(counts, found), 2), round(rate(sizes, found), 1)))
+                changes.append(
+                    TypeChange(name, round(growth_rate(counts, found), 2), round(growth_rate(sizes, found), 1))
+                )
         return sorted(changes, key=lambda change: -change.bytes_per_run)[:_LISTED_TYPES]
 
 
-def charted_series(
-    table: TypeTable, remainders: Mapping[Source, Points], assessment: Assessment, warmups: int
-) -> Iterator[Series]:
+def _remainders(evidence: Evidence) -> Mapping[Source, Points]:
+    """Return what no object explains of each counter. A followed job's chart has all the heaps in one line instead."""
+    if evidence.is_followed or not (observations := evidence.observations):
+        return {}
+    own = {source: remainder.points for source, remainder in observations.balance.remainders.items()}
+    return own | {growth.source: growth.points for growth in observations.elsewhere if growth.source}
+
+
+def charted_series(table: TypeTable, evidence: Evidence, assessment: Assessment, warmups: int) -> Iterator[Series]:
     """Yield the lines of a report's charts. Bytes and objects are counted from the end of the warm-up."""
 
     def series(name: str, group: Any, points: Points) -> Series:
@@ -68,7 +79,7 @@ def charted_series(
         if any(tensors.values):
             yield tensors
     moving = {growth.source for growth in assessment.growths}
-    for source, points in remainders.items():
+    for source, points in _remainders(evidence).items():
         if source.kind in ("malloc", "device") or source in moving:
             name = "other native" if source.kind == "malloc" else source.name
             unit = next(

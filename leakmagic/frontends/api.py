@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 
 from leakmagic.detect.ignore import as_patterns
-from leakmagic.detect.thresholds import DEFAULT_WARMUP
-from leakmagic.engine.check import Checker
-from leakmagic.engine.schedule import Plan
+from leakmagic.engine.repeat.check import Checker
+from leakmagic.engine.repeat.plan import Plan
+from leakmagic.engine.session import DEFAULT_WARMUP
 from leakmagic.frontends.features import standard_features
 from leakmagic.report import Report
 from leakmagic.steps.function import function_target, named_watches, run_function

@@ -4,8 +4,10 @@ from leakmagic.engine.feature import Feature
 from leakmagic.features.fixes.feature import FixesFeature
 from leakmagic.features.peak.failure import Failure
 from leakmagic.features.peak.feature import PeakFeature, PeakHint
+from leakmagic.features.recompiles.feature import RecompilesFeature
+from leakmagic.features.workers.feature import WorkersFeature
 
 
 def standard_features(peak: bool = False) -> list[Feature]:
     """Return new features for one session. They amend the report in this order."""
-    return [FixesFeature(), Failure(), PeakFeature() if peak else PeakHint()]
+    return [WorkersFeature(), RecompilesFeature(), FixesFeature(), Failure(), PeakFeature() if peak else PeakHint()]

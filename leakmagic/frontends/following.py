@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import CodeType, TracebackType
 
 from leakmagic.detect.ignore import as_patterns
-from leakmagic.detect.thresholds import ANNOUNCED_NATIVE_BYTES, ANNOUNCED_STEPS
 from leakmagic.engine.alone import alone
 from leakmagic.engine.follow.follower import Follower
+from leakmagic.engine.policies.follow import ANNOUNCED_STEPS
 from leakmagic.frontends.features import standard_features
 from leakmagic.heap.handle import Handle
 from leakmagic.render.files import export as export_report
@@ -20,12 +21,15 @@ from leakmagic.render.text import report_text
 from leakmagic.render.wording import is_minor
 from leakmagic.report import Report, StrPath
 from leakmagic.runtime.faults import is_from_a_signal
+from leakmagic.runtime.own_thread import in_own_thread
 from leakmagic.steps.block import block_target
 from leakmagic.steps.target import Target
 
-Step = str | Callable[..., object] | None
+StepName = str | Callable[..., object] | None
 _SHOWN_SECONDS, _UNSHOWN_SECONDS = 2.0, 15.0
 """Between reports. One that is shown nowhere serves only to announce native growth."""
+_ANNOUNCED_NATIVE_BYTES = 64_000_000
+"""Caches by input shape fill for hundreds of steps, so native growth alone is announced only from this size."""
 _running: list[Follower] = []
 
 
@@ -48,7 +52,7 @@ class Following:
     def __init__(
         self,
         target: Target,
-        step: Step = None,
+        step: StepName = None,
         ignore: Iterable[str] = (),
         export: Iterable[StrPath] | StrPath = (),
         on_report: Callable[[Report], None] | None = None,
@@ -112,7 +116,7 @@ class Following:
                 except KeyboardInterrupt:  # or the last report would say that the job still runs
                     follower.finish(None if has_succeeded else error, self._reports_errors)
                     raise
-            self._handles = [one.handles for one in follower.outcome.listed()]
+            self._handles = [explanation.handles for explanation in follower.explanations.listed]
             self._follower = None  # its tables take tens of megabytes
             self._export(self._report)
 
@@ -133,7 +137,7 @@ class Following:
             (finding._holder or finding.kind, finding.cell_line or finding.source_line) for finding in report.findings
         }
         is_early = all(finding.kind == "native" for finding in report.findings) and (
-            report.executions * (report.bytes_per_run or 0) < ANNOUNCED_NATIVE_BYTES
+            report.executions * (report.bytes_per_run or 0) < _ANNOUNCED_NATIVE_BYTES
         )
         if report.executions >= ANNOUNCED_STEPS and not is_early and leaks - self._leaks:
             self._leaks |= leaks
@@ -142,7 +146,7 @@ class Following:
     def _export(self, report: Report) -> None:
         for target in self._exports:
             try:
-                export_report(report, target)
+                in_own_thread(partial(export_report, report, target))
             except Exception as error:  # whatever it is, the job must go on
                 if is_from_a_signal(error):
                     raise
@@ -159,7 +163,7 @@ class Following:
 
 
 def follow(
-    step: Step = None, *, ignore: Iterable[str] = (), export: Iterable[StrPath] | StrPath = (), peak: bool = False
+    step: StepName = None, *, ignore: Iterable[str] = (), export: Iterable[StrPath] | StrPath = (), peak: bool = False
 ) -> Following:
     """Follow the `with` block as it runs, once and to its end, and report what grows from step to step.
 

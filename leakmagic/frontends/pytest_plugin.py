@@ -12,7 +12,7 @@ import pytest
 from leakmagic.units import parse_bytes
 
 if TYPE_CHECKING:
-    from leakmagic.engine.schedule import Plan
+    from leakmagic.engine.repeat.plan import Plan
 
 _SIGNATURE = "no_leaks(runs=None, warmup=2, ignore=(), max_bytes=0)"
 
@@ -51,7 +51,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
 def _settings(marker: "pytest.Mark") -> "tuple[Plan, int]":
     from leakmagic import render  # noqa: F401
     from leakmagic.detect.ignore import as_patterns
-    from leakmagic.engine.schedule import Plan
+    from leakmagic.engine.repeat.plan import Plan
     from leakmagic.frontends import api  # noqa: F401
 
     def no_leaks(runs: Any = None, warmup: Any = Plan.warmup, ignore: Any = (), max_bytes: Any = 0) -> tuple[Plan, int]:
@@ -93,7 +93,7 @@ class _RepeatedTest:
 
     @contextmanager
     def _checking(self) -> Iterator[Iterator[None]]:
-        from leakmagic.engine.check import Checker
+        from leakmagic.engine.repeat.check import Checker
         from leakmagic.frontends.api import fails
         from leakmagic.frontends.features import standard_features
         from leakmagic.steps.function import body_target
@@ -105,7 +105,7 @@ class _RepeatedTest:
             with checker:
                 yield checker.runs
         except BaseException:
-            if (run := checker.outcome.executions) > 1:
+            if (run := checker.session.executions) > 1:
                 note = f"This came in run {run}: no_leaks repeats the test's body, with its fixtures set up once."
                 self._item.add_report_section("call", "no_leaks", note)
             raise

@@ -11,7 +11,7 @@ from types import CellType
 import numpy as np
 
 from leakmagic.detect.growth import Growth, Limit
-from leakmagic.detect.thresholds import BLOCK_BYTES
+from leakmagic.detect.thresholds import BLOCK_BYTES, CHAINED, FEWEST_LINKED, MOST_SEARCHED
 from leakmagic.heap.graph import search
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.reader import LRU_CACHE, is_lru_cache
@@ -19,11 +19,8 @@ from leakmagic.heap.region import Region
 from leakmagic.heap.snapshot import Snapshot
 from leakmagic.runtime.classes import is_a, members
 
-_FEWEST_LINKED = 4
 _NUMBERS = frozenset(map(id, (int, float, bool, type(None))))
-_CHAINED = 0.6
 _SLOT_AND_OBJECT = 8 + 16  # the least that a new entry costs
-_MOST_CHECKED = 200_000
 
 
 def owners(snapshot: Snapshot, node: int) -> list[object]:
@@ -37,7 +34,7 @@ def limit_by_type(region: Region, growth: Growth) -> Limit | None:
     snapshot, holders = region.snapshot, region.members.tolist()
     if growth.manner != "entries":
         return _of_a_full_container(region, holders, growth) or _slots(region, holders, growth)
-    if all(_is_weak_table(snapshot, node) for node in holders[:_FEWEST_LINKED]):
+    if all(_is_weak_table(snapshot, node) for node in holders[:FEWEST_LINKED]):
         return Limit("weak")
     if (most := _most_in_all(snapshot, holders)) is not None:
         return Limit("entries", most) if entries_stand_alone(region) else None
@@ -99,7 +96,7 @@ def _of_a_full_container(region: Region, holders: list[int], growth: Growth) -> 
     The holders may be those entries.
     """
     snapshot = region.snapshot
-    if growth.gained is None or growth.is_recursive or len(holders) > _MOST_CHECKED:
+    if growth.gained is None or growth.is_recursive or len(holders) > MOST_SEARCHED:
         return None
     containers = set(holders)
     if all(type(snapshot.objects[node]) is tuple for node in holders):  # these cannot grow, only be replaced
@@ -121,7 +118,7 @@ def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
         return Limit("slots", len(entries), BLOCK_BYTES * len(entries))
     filled = len(set(map(id, entries)))
     is_filling = (
-        family is not Family.DICT and _FEWEST_LINKED // 2 < filled < len(entries) and entries_stand_alone(region)
+        family is not Family.DICT and FEWEST_LINKED // 2 < filled < len(entries) and entries_stand_alone(region)
     )
     return Limit("slots", len(entries), int(region.weights.max()) * len(entries) // filled) if is_filling else None
 
@@ -129,9 +126,9 @@ def _slots(region: Region, holders: list[int], growth: Growth) -> Limit | None:
 def entries_stand_alone(region: Region) -> bool:
     """Return whether dropping an entry frees it. It does not if each leads to the one before, as hidden states do."""
     entries = np.flatnonzero(np.append(region.is_member, False)[region.parents] & ~region.is_member)
-    if len(entries) < _FEWEST_LINKED or len(region.nodes) > _MOST_CHECKED:
+    if len(entries) < FEWEST_LINKED or len(region.nodes) > MOST_SEARCHED:
         return True
     holders, total = set(np.flatnonzero(region.is_member).tolist()), len(region.nodes)
     heavy = entries[region.objects[entries] >= np.median(region.objects[entries])]
     reached = (len(search(region.edges, [int(entry)], holders)) for entry in (heavy[0], heavy[-1]))
-    return max(reached) < _CHAINED * total
+    return max(reached) < CHAINED * total

@@ -29,7 +29,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from leakmagic.detect.history import TypeInfo
+from leakmagic.detect.census import TypeInfo
 from leakmagic.heap.kinds import CONTAINERS, Adapter, Family, Layout, Mode, Parts, Trait, WalkRule
 from leakmagic.heap.roots import Tier
 from leakmagic.runtime.classes import attributes, class_flags, class_module, class_name, class_sizes, is_a, members, mro

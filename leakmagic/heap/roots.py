@@ -17,6 +17,7 @@ from leakmagic.runtime.classes import attributes, class_module, is_a
 from leakmagic.runtime.frames import Locals, module_name, running_stacks, variables_along
 from leakmagic.runtime.interpreter import local_variables
 from leakmagic.runtime.origin import MIRRORS, is_library, is_our_code, is_our_module, is_plumbing_module
+from leakmagic.runtime.own_thread import job_thread
 
 RESULT_NAME = re.compile(r"_{1,3}|_\d+")
 """IPython's names for what cells have shown."""
@@ -105,7 +106,7 @@ def frame_roots() -> list[Root]:
     roots: list[Root] = []
     for thread, stack in running_stacks():
         is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(one.frame)) for one in stack), False
-        is_this_thread = thread == threading.get_ident()
+        is_this_thread = thread == job_thread()
         for (frame, _), found in zip(stack[::-1], variables_along(stack)[::-1], strict=True):
             code = frame.f_code
             is_users = not is_library(code.co_filename)
@@ -135,5 +136,5 @@ def _local(code: CodeType, name: str, tier: Tier, value: object, scope: Locals |
 
 def _is_side_loop(obj: object) -> bool:
     """An event loop that runs no cells. Libraries' tables lead to the kernel's, and to the timers that it sets."""
-    running_cells = (threading.get_ident(), threading.main_thread().ident)
+    running_cells = (job_thread(), threading.main_thread().ident)
     return is_a(obj, asyncio.BaseEventLoop) and attributes(obj).get("_thread_id") not in running_cells

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from leakmagic.detect.history import NAMESPACE, RootInfo, Totals
+from leakmagic.detect.census import NAMESPACE, RootInfo
+from leakmagic.detect.history import Totals
 from leakmagic.heap import walk
 from leakmagic.heap.graph import Integers, dominators, positions
 from leakmagic.heap.kinds import Family

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from leakmagic.detect.history import KEY_BIT, OWN_DICT
+from leakmagic.detect.census import KEY_BIT, OWN_DICT
 from leakmagic.heap.kinds import Mode, WalkRule
 from leakmagic.runtime.interpreter import referents, word_at
 

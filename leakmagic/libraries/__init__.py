@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, cast
 
 from leakmagic.heap.kinds import Adapter
-from leakmagic.libraries.arrow import Arrow
+from leakmagic.libraries.arrow import PyArrow
 from leakmagic.libraries.jax import Jax
 from leakmagic.libraries.numpy import Numpy
 from leakmagic.libraries.torch import Torch
@@ -16,7 +16,7 @@ from leakmagic.runtime.classes import attributes
 _KNOWN: tuple[tuple[str, str, Callable[[Any], Adapter]], ...] = (
     ("numpy", "ndarray", Numpy),
     ("torch", "autograd", Torch),
-    ("pyarrow", "default_memory_pool", Arrow),
+    ("pyarrow", "default_memory_pool", PyArrow),
     ("jax", "numpy", lambda module: Jax(module, cast(Numpy, loaded("numpy")[0]))),
 )
 TRAINERS = ("torch",)

@@ -5,7 +5,7 @@ from typing import Any
 from leakmagic.heap.kinds import Adapter
 
 
-class Arrow(Adapter):
+class PyArrow(Adapter):
     """Adds Arrow's pool to the native heap."""
 
     def __init__(self, module: Any) -> None:

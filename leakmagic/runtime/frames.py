@@ -3,11 +3,13 @@
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
+from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from leakmagic.runtime.interpreter import local_variables
 from leakmagic.runtime.origin import is_our_code
+from leakmagic.runtime.own_thread import job_thread
 
 
 class Running(NamedTuple):
@@ -40,8 +42,15 @@ def _may_be_a_callback(code: CodeType) -> bool:
     return code.co_argcount >= 3 or bool(code.co_flags & inspect.CO_VARARGS)
 
 
+def _job_frame() -> FrameType:
+    """Return the innermost frame of the thread that the caller works for."""
+    thread = job_thread()
+    return sys._getframe(1) if thread == get_ident() else sys._current_frames()[thread]
+
+
 def own_stack() -> list[Running]:
-    return _stack(sys._getframe(1))
+    """Return the frames of this thread or, on a thread of our own, of the one that is waiting for it."""
+    return _stack(_job_frame().f_back)
 
 
 def running_offsets() -> dict[CodeType, int]:
@@ -74,7 +83,7 @@ class Locals:
 
     def get(self, name: str) -> Any:
         """In its outermost call; None if there is none."""
-        frame, found = sys._getframe(1), None
+        frame, found = _job_frame(), None
         while (caller := frame.f_back) is not None:
             if caller.f_code is self._code:
                 found = caller, frame.f_code
@@ -82,7 +91,8 @@ class Locals:
         if found is None:
             return None
         frame, callee = found
-        is_hooked = is_our_code(callee) or sys.gettrace() is not None or sys.getprofile() is not None
+        may_be_traced = job_thread() != get_ident() or sys.gettrace() is not None or sys.getprofile() is not None
+        is_hooked = is_our_code(callee) or may_be_traced
         is_observed = frame.f_trace is not None or (is_hooked and _may_be_a_callback(callee))
         return dict(local_variables(frame, is_observed)).get(name)
 

@@ -9,7 +9,7 @@ from leakmagic.runtime.faults import Faults
 from leakmagic.steps.named.calls import GivenCall, NamedCall
 from leakmagic.steps.named.lines import Line
 from leakmagic.steps.named.monitor import Monitor
-from leakmagic.steps.named.place import Place
+from leakmagic.steps.named.place import StepStart
 from leakmagic.steps.named.planter import Planter
 from leakmagic.steps.named.watcher import LOST
 from leakmagic.steps.target import Target
@@ -17,7 +17,7 @@ from leakmagic.steps.target import Target
 _LINE = re.compile(r"(?:(.+):)?([0-9]+)")
 
 
-def _place(step: object, target: Target) -> Place:
+def _place(step: object, target: Target) -> StepStart:
     if type(step) is not str:
         return GivenCall(step)
     match = _LINE.fullmatch(step.strip())

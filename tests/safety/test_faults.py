@@ -22,7 +22,7 @@ def fail(*args, **kwargs):
         ("explain.findings.describe_holder", "leak", "", True, "what holds some of the growth"),
         ("explain.findings.join", "leak", "kept[-1]", True, "which findings have one cause"),
         ("engine.holders.limit_by_type", "leak", "kept[-1]", True, "the limits of containers"),
-        ("engine.recorder.balance", "inconclusive", None, None, "the rest of the check"),
+        ("detect.evidence.balance", "inconclusive", None, None, "the rest of the check"),
         ("heap.snapshot.frame_roots", "inconclusive", None, None, "the rest of the check"),
     ],
 )

@@ -53,17 +53,17 @@ def test_check_that_is_cut_short_names_what_had_grown(shell, error, cell, holder
 @pytest.mark.parametrize(
     ("where", "flags", "verdict"),
     [
-        ("engine.check.Checker.__enter__", "-n 6", "inconclusive"),
-        ("engine.recorder.Recorder._assess", "-n 6", "inconclusive"),
-        ("engine.recorder.Recorder._assess", "-n 6 --loop", "inconclusive"),
+        ("engine.repeat.check.Checker.__enter__", "-n 6", "inconclusive"),
+        ("engine.observer.Observer._assess", "-n 6", "inconclusive"),
+        ("engine.observer.Observer._assess", "-n 6 --loop", "inconclusive"),
         ("blame.trace.Tracer._on_line", "-n 6", "inconclusive"),
         ("explain.findings.Explainer.explain", "-n 6", "inconclusive"),
         ("frontends.ipython.progress.Progress.close", "-n 6", "leak"),
-        ("engine.check.build_report", "-n 6", "leak"),
+        ("engine.repeat.check.build_report", "-n 6", "leak"),
         ("frontends.ipython.comparison.Comparisons.add", "-n 6", "leak"),
         ("frontends.ipython.delivery.export", "-n 6", "leak"),
         ("frontends.ipython.showing.Screen.show_report", "-n 6", "leak"),
-        ("engine.follow.observer.Observer.finish", "--follow 3", "leak"),
+        ("engine.follow.stepper.Stepper.finish", "--follow 3", "leak"),
     ],
 )
 def test_interrupt_in_our_own_work_keeps_and_shows_the_report(shell, capsys, stop_in, where, flags, verdict):

@@ -3,16 +3,19 @@
 import ast
 import re
 
-import pytest
 from support import ROOT
-
-pytestmark = pytest.mark.fast
 
 PACKAGE = ROOT / "leakmagic"
 
 
 def rows_by_part():
-    table = (ROOT / "docs" / "architecture.md").read_text("utf-8").split("\n\n")[2].splitlines()[2:]
+    table = (
+        (ROOT / "docs" / "architecture.md")
+        .read_text("utf-8")
+        .partition("| Part |")[2]
+        .split("\n\n")[0]
+        .splitlines()[2:]
+    )
     return {part: row for row, line in enumerate(table) for part in re.findall(r"`(\w+)/?`", line.split("|")[1])}
 
 
@@ -48,3 +51,45 @@ def test_each_module_and_class_says_what_it_is():
     ]
 
     assert silent == []
+
+
+def modules_imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{name.name}" for name in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+
+
+def test_only_the_frontends_import_a_feature():
+    """So the core works without any, and no feature depends on another."""
+    found = [
+        (str(path.relative_to(PACKAGE)), module)
+        for path in PACKAGE.rglob("*.py")
+        for module in modules_imported_by(path)
+        if module.startswith("leakmagic.features.")
+        if path.relative_to(PACKAGE).parts[0] != "frontends"
+        if path.relative_to(PACKAGE).parts[:2] != ("features", module.split(".")[2])
+    ]
+
+    assert found == []
+
+
+def test_detection_reads_nothing_of_the_process():
+    """So a recording gives the same verdict anywhere."""
+    imported = {module for path in PACKAGE.glob("detect/*.py") for module in modules_imported_by(path)}
+    own = {module.split(".")[1] for module in imported if module.startswith("leakmagic.")}
+
+    assert own == {"detect", "report"}
+    assert {module.split(".")[0] for module in imported}.isdisjoint({"gc", "os", "psutil", "sys", "time"})
+
+
+def test_no_two_classes_share_a_name():
+    classes = [
+        node.name
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.parse(path.read_text("utf-8")).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    ]
+
+    assert sorted(name for name in set(classes) if classes.count(name) > 1) == []

@@ -1,37 +1,37 @@
 """Decides what a step is, passes the steps on, and keeps our own failures from the job."""
 
 import enum
-import math
 import threading
-import time
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from types import CodeType
 
+from leakmagic.counters import headroom
 from leakmagic.counters.climb import ClimbMeter
-from leakmagic.counters.headroom import Headroom
-from leakmagic.detect.thresholds import DEFAULT_WARMUP
+from leakmagic.counters.sources import Counters
+from leakmagic.engine.explanations import Explanations
 from leakmagic.engine.feature import Feature
-from leakmagic.engine.follow.observer import Observer
-from leakmagic.engine.follow.reporting import Circumstances, earlier_leaks, followed_report
-from leakmagic.engine.outcome import Outcome
-from leakmagic.features.recompiles.listener import Compilations
-from leakmagic.report import Report, RunUnit
+from leakmagic.engine.follow.notes import JobNotes, earlier_report
+from leakmagic.engine.follow.stepper import Stepper
+from leakmagic.engine.reporting import build_report
+from leakmagic.engine.session import DEFAULT_WARMUP, Session
+from leakmagic.report import Report
 from leakmagic.runtime import clock
 from leakmagic.runtime.classes import class_name
-from leakmagic.runtime.faults import Faults, is_from_a_signal
+from leakmagic.runtime.faults import is_from_a_signal
+from leakmagic.runtime.own_thread import in_own_thread
 from leakmagic.steps.named_step import NamedStep
 from leakmagic.steps.seconds import Seconds
 from leakmagic.steps.target import Target
 from leakmagic.steps.training import TrainingSteps
 
-# Before its first optimizer step a job often checks or accumulates a few batches, which are not worth a snapshot.
 _MODULE_WARMUP = 4
+"""Before its first optimizer step a job often checks or accumulates a few batches, which are not worth a snapshot."""
 
 
-class Sort(enum.IntEnum):
-    """Of step. A higher one takes over as soon as it is seen, and following starts afresh."""
+class StepKind(enum.IntEnum):
+    """A higher kind takes over as soon as it is seen, and following starts afresh."""
 
     SECOND = 0
     MODULE_CALL = 1
@@ -52,191 +52,197 @@ class Follower:
         interval: float,
         features: Sequence[Feature],
     ) -> None:
-        """Raises ValueError or TypeError for a step that cannot be watched. See `Observer` for `interval`."""
-        self._interval = interval
-        self._target, self._ignore, self._publish, self._faults = target, ignore, publish, Faults()
+        """Raises ValueError or TypeError for a step that cannot be watched. See `Stepper` for `interval`."""
+        self._session = Session(target, clock.system, "second", DEFAULT_WARMUP, ignore)
+        self._publish, self._interval, self._faults = publish, interval, self._session.faults
+        self._unstarted, self._features = features, list[Feature]()
         self._named = None if step is None else NamedStep(step, self._on_named, target, self._faults)
         self._training = TrainingSteps(self._on_iteration, self._on_module_call, self._faults)
-        self._seconds, self._features = Seconds(self._on_second), features
-        self._started: list[Feature] = []
+        self._seconds = Seconds(self._on_second)
         self._lock, self._sources = threading.Lock(), ExitStack()
-        self._worker: int | None = None
-        self._is_on, self._executions_then = False, 0
-        self._between, self._compilations = ClimbMeter(), Compilations()
-        self._headroom = Headroom()
+        self._working_thread: int | None = None
+        self._is_on, self._executions_a_second_ago = False, 0
+        self._between_steps, self._headroom = ClimbMeter(), headroom.Headroom()
         self._headroom.before_run()
-        self._begin(*((Sort.NAMED, self._named.description) if self._named else (Sort.SECOND, "one second")))
-        self._report = followed_report(self._observer, self._circumstances)
+        if self._named:
+            self._begin(StepKind.NAMED, self._named.description)
+        else:
+            self._begin(StepKind.SECOND, "one second")
+        self._report = self._new_report()
 
-    def _begin(self, sort: Sort, description: str) -> None:
-        warmups = _MODULE_WARMUP if sort is Sort.MODULE_CALL else DEFAULT_WARMUP
-        unit: RunUnit = "second" if sort is Sort.SECOND else "step"
-        self.outcome = Outcome(self._target, clock.system, unit, warmups, faults=self._faults, ignore=self._ignore)
-        self.outcome.features = list(map(weakref.proxy, self._features))
-        self.outcome.compilations = self._compilations
-        self._compilations.forget()
-        self._observer = Observer(self.outcome, self, self._publish_now, self._interval)
-        self._observer.displaced = self._named if sort is Sort.NAMED else None
-        self._sort, self._circumstances = sort, Circumstances(description)
-        for feature in self._started:
-            feature.session = self.outcome
-            feature.restart()
-        if any(feature.most_runs for feature in self._features):
-            self._observer.due_run = -math.inf
+    @property
+    def explanations(self) -> Explanations:
+        return self._stepper.explanations
+
+    @property
+    def report(self) -> Report:
+        """The report so far. While we are at work on another thread, it is the last one that was made."""
+        if self._is_on and self._lock.acquire(blocking=False):
+            try:
+                self._refresh_report()
+            finally:
+                self._lock.release()
+        return self._report
+
+    def prepared(self, code: CodeType) -> CodeType:
+        """Return the code to run in place of a script's or a cell's."""
+        return self._named.prepared(code) if self._named else code
 
     def start(self) -> None:
         self._is_on = True
-        for feature in self._features:
-            feature.start(self.outcome)
-            self._started.append(feature)
-        self._compilations.start(self._target.is_top, self._run_under_way, self._faults)
+        for feature in self._unstarted:
+            feature.start(self._session)
+            self._features.append(feature)
         sources: list[NamedStep | TrainingSteps | Seconds] = [self._training, self._seconds]
         for source in [self._named] if self._named else sources:
             self._sources.callback(source.stop)
             source.start()
 
-    def _run_under_way(self) -> int:
-        return self.outcome.executions - self.outcome.warmups + 1
-
-    def prepared(self, code: CodeType) -> CodeType:
-        """To be run in place of a script's or a cell's code."""
-        return self._named.prepared(code) if self._named else code
-
     def stop(self) -> None:
-        """Also in a forked child, where the lock may be held for good."""
+        """Take all our hooks off. This works in a forked child too, where the lock may be held for good."""
         self._is_on = False
-        try:
-            for feature in self._started:
+        with ExitStack() as last:
+            for feature in self._features:
+                last.callback(feature.close)
+            last.callback(self._sources.close)
+            last.callback(self._stepper.close)
+            for feature in self._features:
                 feature.stop()
-            self._observer.close()
-        finally:
-            self._sources.close()
-            self._compilations.stop()
 
     def finish(self, error: BaseException | None, is_reported: bool) -> Report:
-        """`error` ended the job."""
+        """Stop, and return the last report. `error` ended the job; `is_reported` says that a report follows it."""
         self._is_on = False
         with self._lock:
-            self._circumstances.is_over = True
-            self._circumstances.ended_by = class_name(type(error)) if error is not None else ""
             self.stop()
+            self._notes.is_over = True
             if error is not None:
-                for feature in self._started:
+                self._notes.ended_by = class_name(type(error))
+                for feature in self._features:
                     feature.on_error(error, is_reported)
-            self._observer.finish()
+            self._stepper.finish()
             self._note_climb_between_steps()
-            return self._refreshed()
-
-    @property
-    def report(self) -> Report:
-        if self._is_on and self._lock.acquire(blocking=False):
-            try:
-                self._refreshed()
-            finally:
-                self._lock.release()
-        return self._report
-
-    def _refreshed(self) -> Report:
-        try:
-            if not self.outcome.cut_short:
-                self._observer.judge()
-            report = followed_report(self._observer, self._circumstances)
-            for feature in self._started:
-                report = feature.amend(report)
-            self._report = report
-        except Exception as error:
-            self._faults.note("the latest report", error)
-            self._report = self._circumstances.failed(self._report, error)
-        return self._report
-
-    def _publish_now(self) -> None:
-        self._publish(self._refreshed())
+            self._refresh_report()
+            return self._report
 
     def tick(self) -> None:
-        self._on_step(Sort.TICK, "a call of tick()")
+        self._on_step(StepKind.TICK, "a call of tick()")
+
+    def _begin(self, kind: StepKind, description: str) -> None:
+        session = self._session
+        session.unit = "second" if kind is StepKind.SECOND else "step"
+        session.warmups = _MODULE_WARMUP if kind is StepKind.MODULE_CALL else DEFAULT_WARMUP
+        session.executions, session.temporary_bytes, session.counters = 0, 0, Counters()
+        displaced = self._named if kind is StepKind.NAMED else None
+        self._stepper = Stepper(session, self._features, self, displaced, self._publish_now, self._interval)
+        self._kind, self._notes = kind, JobNotes(session, self._stepper, description)
+        for feature in self._features:
+            feature.restart()
+
+    def _new_report(self) -> Report:
+        observer = self._stepper.observer
+        if not self._notes.cut_short:
+            self._stepper.judge()
+        observer.evidence = replace(observer.evidence, ending=self._notes.ending())
+        return build_report(observer, self._stepper.explanations, self._notes)
+
+    def _refresh_report(self) -> None:
+        try:
+            observer = self._stepper.observer
+            observer.evidence = replace(observer.evidence, free_bytes=headroom.free_bytes())
+            self._report = in_own_thread(self._new_report)
+        except Exception as error:
+            self._faults.note("the latest report", error)
+            self._report = earlier_report(self._report, error)
+
+    def _publish_now(self) -> None:
+        self._refresh_report()
+        self._publish(self._report)
 
     def _on_named(self) -> None:
-        self._on_step(Sort.NAMED, "")
+        self._on_step(StepKind.NAMED, "")
 
     def _on_iteration(self) -> None:
-        self._on_step(Sort.ITERATION, "one training iteration")
+        self._on_step(StepKind.ITERATION, "one training iteration")
 
     def _on_module_call(self, name: str) -> None:
-        if self._sort is Sort.ITERATION:
-            self._between.tick()
-            self._circumstances.module = name
+        if self._kind is StepKind.ITERATION:
+            self._between_steps.tick()
+            self._notes.module = name
         else:
-            self._on_step(Sort.MODULE_CALL, f"a call of the outermost module, {name}")
+            self._on_step(StepKind.MODULE_CALL, f"a call of the outermost module, {name}")
 
     def _on_second(self, may_work: bool) -> None:
         """In training, a second with no iteration may belong to an evaluation, whose module calls we then watch."""
-        if self._sort is Sort.ITERATION and self._executions_then == self.outcome.executions:
+        if self._kind is StepKind.ITERATION and self._executions_a_second_ago == self._session.executions:
             self._training.resume_module_calls()
-        elif self._sort is Sort.ITERATION:
+        elif self._kind is StepKind.ITERATION:
             self._note_climb_between_steps()
-            self._circumstances.has_stepped_since = True
-        self._executions_then = self.outcome.executions
-        self._on_step(Sort.SECOND, "", may_work)
+            self._notes.has_stepped_since = True
+        self._executions_a_second_ago = self._session.executions
+        self._on_step(StepKind.SECOND, "", may_work)
 
     def _note_climb_between_steps(self) -> None:
-        if climb := self._between.climb():
-            self._circumstances.climb = climb
-            self._circumstances.has_stepped_since = self._executions_then != self.outcome.executions
-        self._between = ClimbMeter()
+        if climb := self._between_steps.climb():
+            self._notes.climb = climb
+            self._notes.has_stepped_since = self._executions_a_second_ago != self._session.executions
+        self._between_steps = ClimbMeter()
 
-    def _on_step(self, sort: Sort, description: str, may_work: bool = True) -> None:
-        if sort < self._sort or not self._is_on:
+    def _on_step(self, kind: StepKind, description: str, may_work: bool = True) -> None:
+        if kind < self._kind or not self._is_on:
             return
-        if is_counted := sort is self._sort:
-            outcome, observer = self.outcome, self._observer
-            outcome.executions += 1
-            run = outcome.executions - outcome.warmups
-            if (run < observer.due_run and time.monotonic() < observer.due_time) or not may_work:
+        if is_counted := kind is self._kind:
+            session, stepper = self._session, self._stepper
+            session.executions += 1
+            if not may_work or (session.run < stepper.due_run and session.clock.now() < stepper.due_time):
                 return
-        # The first step of a higher sort waits for our own thread, or it and those after it would go uncounted.
-        if self._lock.acquire(blocking=sort > self._sort and self._worker != threading.get_ident()):
+        # The first step of a higher kind waits for the thread that is at work, or it and the next would go uncounted.
+        if self._lock.acquire(blocking=kind > self._kind and self._working_thread != threading.get_ident()):
             try:
-                self._worker = threading.get_ident()
-                self._work(sort, description, is_counted)
+                self._working_thread = threading.get_ident()
+                self._work(kind, description, is_counted)
             except Exception as error:
                 if is_from_a_signal(error):
                     raise
                 self._give_up(error)
             finally:
-                self._worker = None
+                self._working_thread = None
                 self._lock.release()
 
-    def _work(self, sort: Sort, description: str, is_counted: bool) -> None:
-        if self._is_on and sort > self._sort:
-            self._observer.close()
-            earlier = self._circumstances.earlier + earlier_leaks(self.outcome, self._circumstances)
-            if self.outcome.history:  # the record may be a snapshot's
-                self._headroom.before_run()
-            self._begin(sort, description)
-            self._circumstances.earlier = earlier
-            if sort is Sort.TICK:
-                self._sources.close()
-        if self._is_on and sort is self._sort:
-            self.outcome.executions += not is_counted
-            if self.outcome.history is None:
+    def _work(self, kind: StepKind, description: str, is_counted: bool) -> None:
+        if self._is_on and kind > self._kind:
+            self._change_kind(kind, description)
+        if self._is_on and kind is self._kind:
+            if not is_counted:
+                self._session.executions += 1
+            if self._stepper.observer.history is None:
                 self._warm_up()
-            if (run := self.outcome.executions - self.outcome.warmups) >= 0:
-                self._observer.work(run)
+            if (run := self._session.run) >= 0:
+                self._stepper.work(run)
+
+    def _change_kind(self, kind: StepKind, description: str) -> None:
+        self._stepper.close()
+        earlier = (*self._notes.earlier, *self._notes.leaks_so_far())
+        if self._stepper.observer.history:  # the process's peak so far may be a snapshot's
+            self._headroom.before_run()
+        self._begin(kind, description)
+        self._notes.earlier = earlier
+        if kind is StepKind.TICK:
+            self._sources.close()
 
     def _warm_up(self) -> None:
-        for feature in self._started:
-            feature.at_warm_up_step(self._observer.displaced)
-        if self.outcome.executions >= self.outcome.warmups:  # before a snapshot sets the process's record
+        for feature in self._features:
+            feature.at_warm_up_step(self._stepper.displaced)
+        if self._session.run >= 0:  # before a snapshot sets the process's peak
             self._headroom.after_run()
-            self.outcome.temporary_bytes = self._headroom.borrowed
+            self._session.temporary_bytes = self._headroom.borrowed
 
     def _give_up(self, error: Exception) -> None:
         if isinstance(error, OverflowError | MemoryError):
-            self.outcome.cut_short = "memory ran short for a snapshot of this heap"
+            self._notes.cut_short = "memory ran short for a snapshot of this heap"
         else:
             self._faults.note("the rest of the job", error)
-            self.outcome.cut_short = f"leakmagic itself failed, with {class_name(type(error))}"
-        self._circumstances.stopped_at = self.outcome.executions
+            self._notes.cut_short = f"leakmagic itself failed, with {class_name(type(error))}"
+        self._notes.stopped_at = self._session.executions
         with self._faults.losing("the rest of the job"):
             self.stop()
             self._publish_now()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from leakmagic.detect.history import BYTES, COUNT
+from leakmagic.detect.census import BYTES, COUNT
 from leakmagic.features.fixes.fix import Keeper
 from leakmagic.features.fixes.thresholds import FIX_LEAVES
 from leakmagic.heap.graph import Integers, owners, positions

@@ -11,12 +11,12 @@ from leakmagic.blame.source import Site, cell_line, deeper_spot, place, source_l
 from leakmagic.detect.growth import Growth, Limit, Place
 from leakmagic.detect.ledger import BLOCKS, MALLOC, RESIDENT
 from leakmagic.detect.trend import Shape
+from leakmagic.engine.feature import Explain
 from leakmagic.explain.explanation import BOUNDED, Diagnosis, Explanation, Remedy, bytes_by_device
-from leakmagic.explain.findings import Explainer
 from leakmagic.explain.native import call_graph, line_boxes
 from leakmagic.explain.sentence import Sentence
 from leakmagic.features.recompiles.listener import Compilations, CompilingLine
-from leakmagic.features.recompiles.tally import is_compiled_code, limit_of, may_explain, share_of
+from leakmagic.features.recompiles.tally import limit_of, may_explain, share_of
 from leakmagic.heap.graph import nearest
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
@@ -49,22 +49,22 @@ class Recompilation:
         self._keepers: list[str] = []
 
     def limits(self, growths: Sequence[Growth]) -> list[tuple[Growth, Limit]]:
-        """Those that the compiler enforces."""
+        """Return the limits that the compiler enforces."""
         return [(one, limit) for one in self._sorted(growths)[0] if (limit := limit_of(self._tallies, one))]
 
-    def explain(self, explainer: Explainer, growths: Sequence[Growth]) -> list[Explanation]:
-        """As `explainer` would, which is left the growths that have other causes."""
+    def explain(self, growths: Sequence[Growth], otherwise: Explain) -> list[Explanation]:
+        """Explain the growths that compiling causes as one finding, and leave the rest to `otherwise`."""
         effects, others = self._sorted(growths)
-        found = explainer.explain(self._names, others)
+        found = otherwise(others)
         if effects:
             found.append(self._write(sorted(effects, key=lambda one: -one.bytes_per_run)))
         return sorted(found, key=lambda one: -one.finding.bytes_per_run)
 
     def _sorted(self, growths: Sequence[Growth]) -> tuple[list[Growth], list[Growth]]:
-        """Those that compiling causes, and the others."""
+        """Return the growths that compiling causes, and the others."""
         if not self._compiling:
             return [], list(growths)
-        effects, narrowed = list(filter(is_compiled_code, growths)), dict[Growth, Growth]()
+        effects, narrowed = [growth for growth in growths if growth.is_claimed], dict[Growth, Growth]()
         with self._names.snapshot.reader.faults.losing(_DETAIL):
             suspects = [one for one in growths if may_explain(self._tallies, one)]
             named = [one for one in suspects if one.place is Place.NAMED]
@@ -81,7 +81,7 @@ class Recompilation:
         return effects, [narrowed.get(one, one) for one in growths if one not in effects]
 
     def _is_counted(self, growth: Growth) -> bool:
-        """Of a counter's growth that was not weighed. Machine code lies outside malloc, and C++ keeps numbers."""
+        """Return whether compiling causes a counter's growth that was not weighed, as of machine code."""
         site = self._lines.of(growth).site
         if growth.source == MALLOC:
             share = share_of(growth, [one.tally for one in self._compiling if not one.is_weighed])
@@ -97,7 +97,7 @@ class Recompilation:
         )
 
     def _is_effect(self, growth: Growth, region: Region) -> bool:
-        """Of a growth that has a holder."""
+        """Return whether compiling causes a growth that has a holder."""
         names, holder = self._names, int(region.members[-1])
         lineage = names.snapshot.lineage(holder)
         is_in_a_cache = f"{names.snapshot.roots[lineage[0]].name}.".startswith(self._modules + self._borrowed)

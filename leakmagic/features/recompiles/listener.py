@@ -1,7 +1,7 @@
 """Notes each compilation that a library makes, with its line and what it takes of the native heap."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +11,7 @@ from leakmagic import libraries
 from leakmagic.blame.source import Site, Spot, place, users_spot
 from leakmagic.counters import malloc
 from leakmagic.detect import thresholds as limits
-from leakmagic.detect.growth import Growth
-from leakmagic.features.recompiles.tally import Tally, split
+from leakmagic.features.recompiles.tally import Tally
 from leakmagic.heap.kinds import Compiled, CompileListener, Compiler
 from leakmagic.libraries.imports import ImportWatch
 from leakmagic.runtime.faults import Faults
@@ -100,7 +99,7 @@ class Compilations(CompileListener):
             tally.functions[function] += 1
 
     def _site(self) -> Site:
-        """With the user's own calls alone. On another thread it has no top."""
+        """Return where the user's own code is. On another thread it has no top."""
         calls: list[Spot] = []
         for frame, _ in own_stack():
             spot = Spot(frame.f_code, frame.f_lineno or 0)
@@ -110,7 +109,7 @@ class Compilations(CompileListener):
         return Site(None, tuple(reversed(calls)))
 
     def recurring(self) -> tuple[list[CompilingLine], bool]:
-        """The lines that compile again and again, and whether their programs are kept. If some are, only those."""
+        """Return the lines that keep compiling, and whether their programs are kept. If some are, only those."""
         lines = [one for one in list(self._lines.values()) if one.tally.runs >= limits.FEWEST_RUNS]
         kept = []
         for compiler in dict.fromkeys(one.compiler for one in lines):
@@ -121,13 +120,8 @@ class Compilations(CompileListener):
                 ]
         return kept or lines, bool(kept)
 
-    def set_apart(self, growths: Sequence[Growth]) -> list[Growth]:
-        """With compiled code as a growth of its own."""
-        lines, are_kept = self.recurring() if growths else ([], False)
-        return list(split(growths, [one.tally for one in lines if are_kept and one.is_weighed]))
-
     def may_leave(self, classes: Collection[str]) -> bool:
-        """Whether garbage with objects of these classes is a compiler's, and will end at its limit."""
+        """Return whether garbage with objects of these classes is a compiler's, and will end at its limit."""
         lines = self.recurring()[0]
         modules = tuple(f"{name}." for one in lines if one.compiler.leaves_garbage for name in one.compiler.modules)
         return all(one.tally.limit for one in lines) and any(name.startswith(modules) for name in classes)

@@ -1,14 +1,16 @@
 """Which lines keep compiling, and how much of the native heap's growth that accounts for."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
 from statistics import median
 
 from leakmagic.detect import thresholds as limits
-from leakmagic.detect.growth import Growth, Limit, Place, Source
-from leakmagic.detect.ledger import MALLOC
+from leakmagic.detect.growth import Growth, Limit
 from leakmagic.detect.trend import Shape
+
+_LATEST = 32
+"""So many of a line's latest compilations tell what each takes, and whether it stays."""
 
 
 @dataclass(eq=False)
@@ -22,9 +24,9 @@ class Tally:
     count: int = 0
     limit: int = 0
     """The most versions that the compiler makes of the function; 0 if it has no such limit."""
-    sizes: deque[int] = field(default_factory=lambda: deque(maxlen=limits.COMPILATIONS_KEPT))
+    sizes: deque[int] = field(default_factory=lambda: deque(maxlen=_LATEST))
     """For each of the latest runs, what the native heap gained meanwhile. Empty if that was not measured."""
-    programs: deque[tuple[Hashable, ...]] = field(default_factory=lambda: deque(maxlen=limits.COMPILATIONS_KEPT))
+    programs: deque[tuple[Hashable, ...]] = field(default_factory=lambda: deque(maxlen=_LATEST))
     functions: Counter[tuple[bool, str]] = field(default_factory=Counter)
     """By whether it is one of the library's operations, and its name."""
 
@@ -48,10 +50,11 @@ class Tally:
         return max(0, median(self.sizes or [0]))
 
     def has_stopped(self, run: int) -> bool:
-        return run > self.last + limits.COMPILING_PAUSE * self.gap
+        """Return whether two compilations in a row have failed to come."""
+        return run > self.last + 2 * self.gap
 
     def is_kept(self, alive: Collection[Hashable]) -> bool:
-        """Whether what it makes stays. A function that is dropped takes its programs with it."""
+        """Return whether what it makes stays. A function that is dropped takes its programs with it."""
         kept = {keys for keys in self.programs if all(key in alive for key in keys)}
         return 2 * len(kept) > len(self.programs)
 
@@ -60,28 +63,13 @@ class Tally:
 
 
 def may_explain(tallies: Sequence[Tally], growth: Growth) -> bool:
-    """Not if it went on growing after they had all stopped."""
+    """Return False if it went on growing after these lines had all stopped compiling."""
     later = [value for run, value in growth.points if all(tally.has_stopped(run + 1) for tally in tallies)]
-    return not later or later[-1] - later[0] <= limits.COMPILED_ERROR * growth.height
-
-
-def is_compiled_code(growth: Growth) -> bool:
-    """It has no counter of its own, so there is nothing to trace."""
-    return growth.place is Place.NATIVE and growth.source is None
-
-
-def split(growths: Sequence[Growth], tallies: Sequence[Tally]) -> Iterator[Growth]:
-    """With what these compilations took set apart from the rest of malloc's growth."""
-    for growth in growths:
-        share = share_of(growth, tallies) if growth.source == MALLOC else 0
-        if share:
-            yield _scaled(growth, share, None)
-        if share < 1:
-            yield _scaled(growth, 1 - share, MALLOC) if share else growth
+    return not later or later[-1] - later[0] <= limits.DATA_ERROR * growth.height
 
 
 def share_of(growth: Growth, tallies: Sequence[Tally]) -> float:
-    """How much of malloc's growth they may have taken. It is all of it if the rest is too little to be sure of."""
+    """Return the share of malloc's growth that they may have taken: all, if the rest is too little to be sure of."""
     (start, low), (end, high) = growth.points[0], growth.points[-1]
     if not tallies or not may_explain(tallies, growth) or high <= low:
         return 0
@@ -91,23 +79,13 @@ def share_of(growth: Growth, tallies: Sequence[Tally]) -> float:
     if growth.shape is Shape.GROWING and not any(tally.has_stopped(end) for tally in tallies):
         # By the rates, since the counter leaves out some of the runs that are traced.
         rise, taken = growth.bytes_per_run * (end - start), sum(one.size / one.gap for one in tallies) * (end - start)
-    error = max(limits.COMPILED_ERROR * taken, limits.NATIVE_TOTAL, limits.NATIVE_DRIFT * (end - start))
+    error = max(limits.DATA_ERROR * taken, limits.NATIVE_TOTAL, limits.NATIVE_DRIFT * (end - start))
     error += sum(tally.size for tally in tallies if tally.gap > 1)  # one more may lie between the ends
     return 1 if taken and rise - taken <= error else taken / max(rise, 1)
 
 
-def _scaled(growth: Growth, share: float, source: Source | None) -> Growth:
-    return replace(
-        growth,
-        source=source,
-        count=share * growth.count,
-        points=[(run, round(share * value)) for run, value in growth.points],
-        by_device={device: share * size for device, size in growth.by_device.items()},
-    )
-
-
 def limit_of(tallies: Sequence[Tally], growth: Growth) -> Limit | None:
-    """For one of their growths, if the compiler stops them all."""
+    """Return the limit of one of their growths, if the compiler stops them all."""
     if not all(tally.limit for tally in tallies):
         return None
     last = max(tallies, key=lambda tally: tally.limit * tally.gap)

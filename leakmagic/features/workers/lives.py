@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from leakmagic.counters import process
-from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Source
+from leakmagic.features.workers import pages
 from leakmagic.features.workers.growth import Readings
+
+_MOST_READINGS = 64
 
 
 class Life:
@@ -16,7 +17,7 @@ class Life:
 
     def __init__(self, pid: int) -> None:
         self.pid, self.name, self.is_over = pid, "", False
-        self._rows, self._used = np.zeros((limits.WORKER_READINGS, 4), np.int64), 0
+        self._rows, self._used = np.zeros((_MOST_READINGS, 4), np.int64), 0
 
     @property
     def rows(self) -> Any:
@@ -28,7 +29,7 @@ class Life:
         return int(sizes.max() - sizes[0]) if len(sizes) else 0
 
     def read(self, run: int, own_level: int) -> None:
-        if (memory := process.child_memory(self.pid)) is None:
+        if (memory := pages.child_memory(self.pid)) is None:
             self.is_over = True
             return
         self._used -= bool(self._used and self._rows[self._used - 1, 0] == run)
@@ -40,7 +41,7 @@ class Life:
 
 
 def together(lives: Sequence[Life]) -> Readings:
-    """Their sums, while all of them lived."""
+    """Return their sums, while all of them lived."""
     tables = [life.rows for life in lives if len(life.rows)]
     if not tables:
         return Readings([], [], [], [])
@@ -61,7 +62,7 @@ class Children:
 
     @property
     def has_newcomers(self) -> bool:
-        return not process.started_children() <= self._started
+        return not pages.started_children() <= self._started
 
     def life(self, pid: int) -> Life:
         if pid not in self.lives:
@@ -70,10 +71,10 @@ class Children:
 
     def find(self, everywhere: bool) -> None:
         """Looking `everywhere` is slow. Otherwise only those of `multiprocessing` are found."""
-        started = process.started_children()
+        started = pages.started_children()
         for pid in started - self._started:
             self.life(pid)
-        for pid, name in process.children().items() if everywhere else ():
+        for pid, name in pages.children().items() if everywhere else ():
             self.life(pid).name = name
         self._started = started
 
@@ -84,5 +85,5 @@ class Children:
                 del self.lives[life.pid]
 
     def level(self, source: Source) -> int:
-        sizes = (process.child_memory(life.pid) for life in self.members.get(source, ()) if not life.is_over)
+        sizes = (pages.child_memory(life.pid) for life in self.members.get(source, ()) if not life.is_over)
         return sum(unique for unique, _ in filter(None, sizes))

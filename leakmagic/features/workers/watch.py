@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import compress
 
-from leakmagic.counters import headroom, process
+from leakmagic.counters import headroom
 from leakmagic.detect import thresholds as limits
+from leakmagic.detect.assessment import limited
 from leakmagic.detect.growth import Growth, Limit, Place, Source
-from leakmagic.detect.ledger import Balance
-from leakmagic.detect.trend import Shape, Trend, rate_between
-from leakmagic.detect.verdict import is_worth_telling, limited
-from leakmagic.engine.outcome import Outcome
+from leakmagic.detect.notable import matters_in_a_job
+from leakmagic.detect.series import rate_between, span_of
+from leakmagic.detect.trend import Shape, Trend
+from leakmagic.engine.session import Session
 from leakmagic.explain.explanation import Explanation
+from leakmagic.features.workers import pages
 from leakmagic.features.workers.findings import Crew, Naming, naming, rewritten
-from leakmagic.features.workers.growth import Standard, kept, rise
+from leakmagic.features.workers.growth import Team, growth_of, kept_growth
 from leakmagic.features.workers.lives import Children, Life, together
 from leakmagic.features.workers.loaders import loader_owners
 from leakmagic.features.workers.owners import Owner, standard_owners
@@ -24,6 +26,7 @@ from leakmagic.heap.roots import Tier
 from leakmagic.heap.snapshot import Snapshot
 
 _DETAIL = "which object started a child process"
+_MOST_COPY_READINGS = 40
 
 
 @dataclass
@@ -52,26 +55,22 @@ class _Group:
 class ChildWatch:
     """Call `look` with each snapshot, and `explain` while the same one lasts."""
 
-    def __init__(self, outcome: Outcome, children: Children) -> None:
-        self._outcome, self._children = outcome, children
+    def __init__(self, session: Session, children: Children) -> None:
+        self._session, self._children = session, children
         self._groups: dict[Source, _Group] = {}
         """As of the latest snapshot."""
         self._found: dict[Source, tuple[Growth, Crew]] = {}
         self._namings: dict[Source, Naming] = {}
-        self._is_started = False
 
-    def start(self, names: Names) -> bool:
-        """With a check's first snapshot. False, at most once, if that must be taken again: see `open_dicts`."""
-        self._children.find(everywhere=False)
-        self.look(names.snapshot, 0)
-        was_started, self._is_started = self._is_started, True
-        return was_started or not self.open_dicts(names, ())
+    @property
+    def loaders(self) -> list[Source]:
+        return [source for source, group in self._groups.items() if group.is_loader]
 
     def look(self, snapshot: Snapshot, run: int) -> list[Growth]:
         earlier, self._groups = self._groups, {}
         if not (self._children.lives or earlier or self._found):
             return []
-        with self._outcome.faults.losing(_DETAIL):
+        with self._session.faults.losing(_DETAIL):
             self._gather(snapshot, run, earlier)
         for life in self._strangers():
             self._groups[_own_source(life)] = _Group([life])
@@ -89,22 +88,13 @@ class ChildWatch:
                 self._judge(source, group)
         return [growth for growth, _ in self._found.values()]
 
-    def enter(self, balance: Balance, snapshot: Snapshot, run: int) -> None:
-        """As `look`, for a check."""
-        for growth in self.look(snapshot, run):
-            assert growth.source
-            balance.growths.append(growth)
-            balance.remainders[growth.source] = growth.points
-        for source in (source for source, group in self._groups.items() if group.is_loader):
-            balance.sensitivity[source] = balance.floors[source] = limits.WORKER_DRIFT
-
     def _judge(self, source: Source, group: _Group) -> None:
         """What a loader's last workers showed stands until others have been seen to live as long without it."""
         runs = together(group.lives).runs
         for key, judge in ((source, _kept), (source._replace(kind="copies"), _copies)):
             new, old = judge(key, group), self._found.get(key)
             is_quiet = len(runs) >= limits.ENOUGH_POINTS and (not new or new[0].trend.is_settled)
-            if old and is_quiet and runs[-1] - runs[0] >= old[0].points[-1][0] - old[0].points[0][0]:
+            if old and is_quiet and runs[-1] - runs[0] >= span_of(old[0].points):
                 del self._found[key]
             if new and (key not in self._found or _is_leak(new[0]) or new[0].limit):
                 self._found[key] = new[0], new[1]._replace(was_restarted=old is not None)
@@ -125,14 +115,14 @@ class ChildWatch:
                 _note_copies(group, run)
 
     def _source(self, snapshot: Snapshot, owner: Owner) -> Source:
-        """It outlasts the processes. Spelling the whole path now would change the signatures along it."""
+        """Return a key that survives a restart of the processes. Spelling their whole path would change signatures."""
         line = snapshot.lineage(owner.node)
         root = snapshot.roots[line[0]]
         place = (
             root.name if len(line) == 1 else f"{snapshot.reader.kind(snapshot.objects[owner.node]).name} in {root.name}"
         )
         name = "workers" if root.tier is Tier.UNNAMED else f"workers of {place}"
-        sources = (Source("child", name + f" ({n + 1})" * bool(n)) for n in range(len(self._groups) + 1))
+        sources = (Source("child", f"{name} ({n + 1})" if n else name) for n in range(len(self._groups) + 1))
         return next(source for source in sources if source not in self._groups)
 
     @property
@@ -140,11 +130,11 @@ class ChildWatch:
         return any(_is_leak(growth) for growth, _ in self._found.values())
 
     def has_news(self) -> bool:
-        """Between snapshots: whether some processes have begun to grow, or have stopped."""
+        """Return, between snapshots, whether some processes have begun to grow, or have stopped."""
         for source, group in self._groups.items():
             known, crew = self._found.get(source, (None, None))
             shape = now[0].shape if (now := _kept(source, group)) else Shape.FLAT
-            if known and crew and known.shape >= Shape.DOUBTFUL and is_worth_telling(known):
+            if known and crew and known.shape >= Shape.DOUBTFUL and matters_in_a_job(known):
                 if shape not in (known.shape, Shape.DOUBTFUL) and not crew.is_over:
                     return True
             elif shape is Shape.GROWING:
@@ -152,38 +142,41 @@ class ChildWatch:
         births = defaultdict(list)
         for life in self._strangers():
             births[int(life.rows[0, 0]) if len(life.rows) else 0].append(life)
-        series = ((together(lives), _standard(lives, is_loader=True)) for lives in births.values())
-        rises = (rise(list(zip(one.runs, one.unique, strict=True)), standard) for one, standard in series)
-        return any(one.trend.shape is Shape.GROWING for one in rises)
+        for lives in births.values():
+            readings = together(lives)
+            points = list(zip(readings.runs, readings.unique, strict=True))
+            if growth_of(_own_source(lives[0]), points, Team(len(lives), is_loader=True)).shape is Shape.GROWING:
+                return True
+        return False
 
     def open_dicts(self, names: Names, growths: Sequence[Growth]) -> bool:
-        """See `Names.open_dicts`: for all that `explain` may come to name."""
+        """Call `Names.open_dicts` on all that `explain` may come to name."""
         nodes: list[int | None] = []
         growing = {growth.source for growth in growths}
         for source, group in self._groups.items():
-            large = [one for one in group.samples if _most_copied(group, one) >= limits.RESIDENT_TOTAL]
+            large = [one for one in group.samples if _most_copied(group, one) >= limits.LARGE_BYTES]
             if group.owner and (large or source in growing):
                 nodes += group.owner.node, *(names.snapshot.find(one.container) for one in large)
         return sum(names.open_dicts(node) for node in nodes if node is not None) > 0
 
     def explain(self, names: Names, found: Sequence[Explanation]) -> list[Explanation]:
-        """The same findings, with those of child processes written up by their owners."""
+        """Return the same findings, with those of child processes written up by their owners."""
         return [self._explain(names, one) if one.growths[0].source in self._found else one for one in found]
 
     def _explain(self, names: Names, one: Explanation) -> Explanation:
         source = one.growths[0].source
         assert source
-        with self._outcome.faults.losing(_DETAIL):
+        with self._session.faults.losing(_DETAIL):
             if (group := self._groups.get(source._replace(kind="child"))) and group.owner:
                 self._namings[source] = naming(names, group.owner, _container(names.snapshot, group, source))
             self._namings = {key: value for key, value in self._namings.items() if key in self._found}
             if source in self._namings:
-                return rewritten(one, self._namings[source], self._found[source][1], self._outcome.target.noun)
+                return rewritten(one, self._namings[source], self._found[source][1], self._session.target.noun)
         return one
 
 
 def _is_leak(growth: Growth) -> bool:
-    return growth.shape is Shape.GROWING and is_worth_telling(growth)
+    return growth.shape is Shape.GROWING and matters_in_a_job(growth)
 
 
 def _own_source(life: Life) -> Source:
@@ -195,7 +188,7 @@ def _container(snapshot: Snapshot, group: _Group, source: Source) -> int | None:
 
 
 def _samples(snapshot: Snapshot, owner: Owner) -> tuple[list[Sample], list[Sample]]:
-    """Of the dataset and of what else the user has, and the telling ones among them."""
+    """Return samples of the dataset and of what else the user has, and the telling ones among them."""
     if not owner.is_forked:
         return [], []
     seen: set[int] = set()
@@ -207,21 +200,13 @@ def _samples(snapshot: Snapshot, owner: Owner) -> tuple[list[Sample], list[Sampl
 
 def _note_copies(group: _Group, run: int) -> None:
     def copied(sample: Sample) -> float:
-        return sum(
-            sum(compress(sample.weights, process.are_copied(life.pid, sample.addresses))) for life in group.lives
-        )
+        return sum(sum(compress(sample.weights, pages.are_copied(life.pid, sample.addresses))) for life in group.lives)
 
     sizes = list(map(copied, group.samples))
     if sizes:
         older = [point for point in group.copied if point[0] < run]
-        group.copied = [*older[:1], *older[1:][-limits.MOST_SNAPSHOTS :], (run, round(sum(sizes)))]
+        group.copied = [*older[:1], *older[1:][-_MOST_COPY_READINGS:], (run, round(sum(sizes)))]
         group.most_copied = max(group.telling, key=lambda one: sizes[group.samples.index(one)], default=None)
-
-
-def _standard(lives: Sequence[Life], is_loader: bool) -> Standard:
-    if is_loader:
-        return Standard(limits.WORKER_TOTAL, limits.WORKER_DRIFT, len(lives))
-    return Standard(limits.RESIDENT_TOTAL, limits.RESIDENT_DRIFT, len(lives) - 1)
 
 
 def _crew(group: _Group, height: int, growing: Sequence[Life]) -> Crew:
@@ -235,14 +220,12 @@ def _kept(source: Source, group: _Group) -> tuple[Growth, Crew] | None:
     error = limits.SAMPLE_ERROR * sum(max(sample.weights, default=0) for sample in group.samples)
     if group.copied:  # what they have copied, they cannot copy again
         error = min(error, len(lives) * sum(sum(sample.weights) for sample in group.samples) - group.copied[-1][1])
-    found, points = kept(together(lives), _standard(lives, group.is_loader), group.copied, error, len(lives) == 1)
-    if found.trend == Trend():
+    growth = kept_growth(source, together(lives), Team(len(lives), group.is_loader), group.copied, error)
+    if growth.trend == Trend():
         return None
-    gains = [life.gain_since(found.stretch[0][0]) for life in lives]
-    growing = [life for life, gain in zip(lives, gains, strict=True) if gain >= limits.NOISE_SHARE * max(gains)]
-    sizes = [(run, size - points[0][1]) for run, size in points]
-    growth = Growth(Place.NATIVE, found.trend, sizes, {"cpu": found.rate}, found.rate, source=source)
-    return replace(growth, is_out_of_step=group.is_loader), _crew(group, growth.height, growing)
+    gains = [life.gain_since(growth.points[0][0]) for life in lives]
+    growing = [life for life, gain in zip(lives, gains, strict=True) if gain >= limits.SMALL_SHARE * max(gains)]
+    return growth, _crew(group, growth.height, growing)
 
 
 def _most_copied(group: _Group, sample: Sample) -> int:
@@ -255,8 +238,8 @@ def _copies(source: Source, group: _Group) -> tuple[Growth, Crew] | None:
         return None
     most = _most_copied(group, sample)
     gained, size = points[-1][1] - points[0][1], points[-1][1]
-    is_copying = gained >= limits.SAMPLE_ERROR * max(sample.weights, default=0) or size >= limits.NOISE_SHARE * most
-    if not is_copying or most < limits.RESIDENT_TOTAL:
+    is_copying = gained >= limits.SAMPLE_ERROR * max(sample.weights, default=0) or size >= limits.SMALL_SHARE * most
+    if not is_copying or most < limits.LARGE_BYTES:
         return None
     rate = max(0.0, rate_between(points[0], points[-1])) if len(points) > 1 else 0.0
     trend = Trend(Shape.GROWING, rises=len(points))

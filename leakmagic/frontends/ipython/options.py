@@ -13,8 +13,8 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from leakmagic.detect.ignore import DOUBLE_QUOTES, QUOTES, SINGLE_QUOTES
-from leakmagic.detect.thresholds import DEFAULT_WARMUP
-from leakmagic.engine.schedule import Plan
+from leakmagic.engine.repeat.plan import Plan
+from leakmagic.engine.session import DEFAULT_WARMUP
 from leakmagic.frontends.features import standard_features
 from leakmagic.frontends.hints import DASHES, flag_hints
 from leakmagic.render.files import SUFFIXES, with_process, writable_target
@@ -169,7 +169,7 @@ def parse_options(line: str, namespace: dict[str, Any]) -> Options:
             warmup,
             watches,
             flags.ignore,
-            may_end_early="loop" in flags,
+            is_loop="loop" in flags,
             features=standard_features(flags.peak),
         )
         max_bytes = parse_bytes(flags.max_bytes)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from leakmagic.counters.climb import ClimbMeter
-from leakmagic.engine.check import Checker
+from leakmagic.engine.repeat.check import Checker
 from leakmagic.frontends.ipython.options import Options
 from leakmagic.frontends.ipython.progress import Progress
 from leakmagic.heap.handle import Handle
@@ -20,18 +20,18 @@ class RepeatedCell:
 
     def __init__(self, cell: Cell, options: Options, in_notebook: bool) -> None:
         self._cell, self._is_quiet, self._in_notebook = cell, options.quiet, in_notebook
-        self._line = cell.loop_line(options.loop_line) if options.plan.may_end_early else None
+        self._line = cell.loop_line(options.loop_line) if options.plan.is_loop else None
         self._checker = Checker(cell.target(self._line), options.plan, reports_errors=True)
 
     @property
     def has_begun(self) -> bool:
-        return self._checker.outcome.executions > 0
+        return self._checker.session.executions > 0
 
     async def run(self) -> object:
         checker = self._checker
 
         def before_run() -> None:
-            progress.update(checker.stage, checker.outcome.executions, checker.planned_executions)
+            progress.update(checker.stage, checker.session.executions, checker.planned_executions)
 
         with closing(Progress(self._in_notebook, self._is_quiet)) as progress, checker:
             progress.start(checker.planned_executions)
@@ -45,18 +45,18 @@ class RepeatedCell:
         return self._checker.report()
 
     def handles(self) -> list[Sequence[Handle]]:
-        return [one.handles for one in self._checker.outcome.listed()]
+        return [explanation.handles for explanation in self._checker.explanations.listed]
 
 
 async def _repeat_cell(cell: Cell, checker: Checker, before_run: Callable[[], None]) -> None:
     meter, line = ClimbMeter(), default_loop(cell.tree)
     for _ in checker.runs:
         before_run()
-        if line and checker.outcome.executions <= 2:
-            cell.compile((line, Ticker(meter.tick)) if checker.outcome.executions == 1 else None)
+        if line and checker.session.executions <= 2:
+            cell.compile((line, Ticker(meter.tick)) if checker.session.executions == 1 else None)
         await cell.run()
     if climb := meter.climb():
-        checker.outcome.hint = (
+        checker.notes.hint = (
             f"Memory climbed by {spell_bytes(climb)} or more inside the loop on line {line}, though the cell as a "
             "whole gives it back. To see why, use %%leakcheck --loop, or --follow."
         )
@@ -74,16 +74,14 @@ async def _iterate_loop(cell: Cell, line: int, checker: Checker, before_run: Cal
 
     ticker = Ticker(tick)
     cell.compile((line, ticker))
-    outcome = checker.outcome
-    outcome.preface = (
+    notes, session = checker.notes, checker.session
+    notes.preface = (
         f"Each run was one iteration of the loop on line {line}: {cell.lines[line - 1].strip().rstrip(':')}."
     )
     with closing(ticker), suppress(StopCell):
         await cell.run()
     if has_enough:
-        outcome.preface += (
-            " The check then stopped the cell, so the rest of the loop and the code after it did not run."
-        )
+        notes.preface += " The check then stopped the cell, so the rest of the loop and the code after it did not run."
     else:
-        outcome.preface += f" The loop ended after {plural(outcome.executions, 'iteration')}."
+        notes.preface += f" The loop ended after {plural(session.executions, 'iteration')}."
         checker.note_loop_ended()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from leakmagic.runtime.classes import attributes, class_name, is_a, members, mro
 from leakmagic.runtime.interpreter import local_variables, referents
 from leakmagic.runtime.origin import is_library
-from leakmagic.steps.named.place import Place, body, key
+from leakmagic.steps.named.place import StepStart, body, key
 
 _DEEPEST_WRAPPER = 12
 
@@ -98,7 +98,7 @@ def _undecorated(obj: Any, name: str, depth: int = _DEEPEST_WRAPPER) -> Function
     return _undecorated(inner[0], name, depth - 1) if inner and depth else None
 
 
-class _Call(Place):
+class _Call(StepStart):
     """The start of a function."""
 
     def _callee(self) -> _Callee | None:

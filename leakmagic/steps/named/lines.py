@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 
-from leakmagic.steps.named.place import Place, body
+from leakmagic.steps.named.place import StepStart, body
 
 _Loop = ast.For | ast.AsyncFor | ast.While
 _Header = _Loop | ast.FunctionDef | ast.AsyncFunctionDef
@@ -37,7 +37,7 @@ def _parsed(source: str | bytes, name: str) -> tuple[ast.Module, CodeType]:
         raise ValueError(f"the step's file {name} is not valid Python: {error}") from None
 
 
-class Line(Place):
+class Line(StepStart):
     """One pass through a line. The header of a loop or a function stands for the start of its body."""
 
     def __init__(self, name: str, filename: str, source: str | bytes, line: int) -> None:

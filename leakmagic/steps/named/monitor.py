@@ -7,7 +7,7 @@ from typing import Any
 
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.faults import Faults
-from leakmagic.steps.named.place import Place
+from leakmagic.steps.named.place import StepStart
 from leakmagic.steps.named.watcher import Watcher
 
 _monitoring: Any = getattr(sys, "monitoring", None)
@@ -24,7 +24,7 @@ def _frame_of(code: CodeType) -> FrameType:
 class Monitor(Watcher):
     """One of the interpreter's monitoring tools."""
 
-    def __init__(self, place: Place, on_step: Callable[[], None], faults: Faults) -> None:
+    def __init__(self, place: StepStart, on_step: Callable[[], None], faults: Faults) -> None:
         super().__init__(place, on_step, faults)
         self._tool = -1
         self._has_stepped = False

@@ -18,7 +18,7 @@ def body(code: CodeType) -> list[dis.Instruction]:
     return instructions[next(starts, 0) :]
 
 
-class Place:
+class StepStart:
     """The start of a function, or a line."""
 
     description: str

@@ -18,7 +18,7 @@ from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.origin import is_our_code
 from leakmagic.steps.named.bytecode import with_test
-from leakmagic.steps.named.place import Key, Place, key
+from leakmagic.steps.named.place import Key, StepStart, key
 from leakmagic.steps.named.watcher import Watcher, module_of
 
 _retain, _release = (
@@ -95,7 +95,7 @@ def _is_starting(frame: FrameType) -> bool:
 class Planter(Watcher):
     """Plants hooks, and takes them out again."""
 
-    def __init__(self, place: Place, on_step: Callable[[], None], faults: Faults) -> None:
+    def __init__(self, place: StepStart, on_step: Callable[[], None], faults: Faults) -> None:
         super().__init__(place, on_step, faults)
         self._hook = _Hook()
         self._copies: dict[int, CodeType] = {}  # by the original's address

@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import FrameType
 
 from leakmagic.runtime.faults import Faults
-from leakmagic.steps.named.place import Key, Place, key
+from leakmagic.steps.named.place import Key, StepStart, key
 
 LOST = "the named step"
 
@@ -19,7 +19,7 @@ def module_of(frame: FrameType) -> object:
 class Watcher:
     """Calls `on_step` whenever a thread comes to a place."""
 
-    def __init__(self, place: Place, on_step: Callable[[], None], faults: Faults) -> None:
+    def __init__(self, place: StepStart, on_step: Callable[[], None], faults: Faults) -> None:
         self._place, self._on_step, self._faults = place, on_step, faults
         self._is_on = self._is_hidden = False
         self._known: set[Key] = set()  # code that has the place

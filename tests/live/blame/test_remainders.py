@@ -65,7 +65,7 @@ def test_without_memray_there_is_the_line_and_how_to_get_more(notebook):
     [
         ("", "-n 5", "give it more runs"),
         ("import threading; threading.setprofile(lambda *event: None)", "-n 9", "stop the profiler"),
-        ("sys.modules['leakmagic.detect.thresholds'].SLOWEST_TRACED_SECONDS = 0", "-n 9", "a part that takes under"),
+        ("sys.modules['leakmagic.blame.remainders'].SLOWEST_TRACED_SECONDS = 0", "-n 9", "a part that takes under"),
     ],
 )
 def test_report_says_why_it_has_no_stack(notebook, setup, options, remedy):

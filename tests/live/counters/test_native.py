@@ -25,6 +25,7 @@ def test_line_that_takes_most_is_not_blamed_if_a_later_one_gives_it_back(kernel)
     assert (report.findings[0].kind, report.findings[0].path, report.findings[0].cell_line.line) == ("native", "", 3)
 
 
+@pytest.mark.mechanism
 def test_pages_from_mmap_are_seen(kernel):
     kernel.ok(LIBC)
 
@@ -35,6 +36,7 @@ def test_pages_from_mmap_are_seen(kernel):
     assert kernel.check("libc.munmap(mapped(2_000_000), 2_000_000)").verdict == "clean"
 
 
+@pytest.mark.mechanism
 def test_filling_a_buffer_that_was_there_is_no_leak(kernel):
     kernel.ok("import numpy as np; replay = np.zeros((100, 500_000)); n = 0")
 

@@ -103,6 +103,7 @@ def test_value_that_grows_and_then_stops_is_bounded(check, setup, name):
     assert (report.verdict, [finding.path for finding in report.findings]) == ("bounded", [name])
 
 
+@pytest.mark.mechanism
 def test_small_cycle_is_clean_and_a_large_one_is_not(check):
     cell = "ring = {{'data': bytes({})}}\nring['self'] = ring\ndel ring"
 
@@ -120,6 +121,7 @@ def test_garbage_is_not_charged_for_what_it_shares_with_a_variable(check):
     assert check("", "data = bytes(10**6)\nring = [data]\nring.append(ring)\ndel ring").verdict == "clean"
 
 
+@pytest.mark.mechanism
 def test_cache_that_levels_off_is_bounded(check):
     report = check("cache = {}; n = 0", "n += 1\ncache[n % 20] = bytes(9000)", "")
 
@@ -157,6 +159,7 @@ def test_growth_that_keeps_slowing_is_inconclusive(check):
     assert "try more runs" in str(report)
 
 
+@pytest.mark.mechanism
 def test_two_causes_are_two_findings_with_the_larger_first(check):
     report = check("small, large = [], []", "small.append(bytes(100))\nlarge.append(bytes(90_000))")
 
@@ -180,6 +183,7 @@ def test_result_that_was_shown_is_named_as_the_user_knows_it(shell, check, name,
 
 
 @pytest.mark.parametrize("move", ["pass", "jobs.reverse()"])
+@pytest.mark.mechanism
 def test_loop_variable_is_not_the_holder(check, move):
     setup = "import types; jobs = [types.SimpleNamespace(log=[]) for _ in range(2)]"
 
@@ -346,6 +350,7 @@ BACKLOG = """
 
 
 @pytest.mark.parametrize(("drained_at", "verdict"), [(14, "clean"), (0, "leak")])
+@pytest.mark.mechanism
 def test_backlog_with_no_holder_is_no_leak_if_it_has_gone_by_the_last_run(check, drained_at, verdict):
     assert check(BACKLOG, f"step({drained_at})").verdict == verdict
 
@@ -389,6 +394,7 @@ def test_list_that_only_a_running_thread_holds_is_named_by_its_function(shell, c
 
 
 @needs_torch
+@pytest.mark.mechanism
 def test_each_storage_counts_once(check):
     cell = "t = torch.ones(25_000)\nfirst.append((t, t[1:], t.numpy()))\nsecond.append(t.detach())"
 
@@ -532,6 +538,7 @@ def test_the_variable_that_carries_a_graph_is_blamed_and_not_those_that_only_rea
 
 
 @needs_torch(SHOWS_SAVED)
+@pytest.mark.mechanism
 def test_line_that_built_the_graph_is_given(check):
     report = check(MODEL + "kept = []", "out = model(torch.randn(128, 64))\nscore = out.mean()\nkept.append(score)")
 

@@ -8,9 +8,9 @@ import pytest
 from support import run_script, without_faults
 
 import leakmagic
+from leakmagic.detect import recording
+from leakmagic.detect.verdict import decide
 
-# Steps here take microseconds, so how many of them are read would otherwise depend on the machine's speed.
-UNHURRIED = "import leakmagic, leakmagic.detect.thresholds as t; t.SPARE_COUNTING_SECONDS = t.SPARE_GAUGING_SECONDS = 2"
 TRAIN = """
 def train():
     {before}
@@ -26,7 +26,7 @@ def followed(tmp_path):
 
     def followed(code, call="train()", arguments="", after=""):
         block = f"with leakmagic.follow({arguments}) as job:\n    {call}\njob.report.export('report.json')"
-        run_script(tmp_path, "\n".join([UNHURRIED, textwrap.dedent(code), block, textwrap.dedent(after)]))
+        run_script(tmp_path, "\n".join(["import leakmagic", textwrap.dedent(code), block, textwrap.dedent(after)]))
         return without_faults(leakmagic.load(tmp_path / "report.json"))
 
     return followed
@@ -36,6 +36,7 @@ def loop(before, body, steps=300):
     return TRAIN.format(before=before, body=body.replace("\n", "\n        "), steps=steps)
 
 
+@pytest.mark.mechanism
 def test_local_of_a_running_function_is_the_holder(followed):
     report = followed(loop("seen = []", "seen.append(bytes(5000))"))
 
@@ -77,6 +78,7 @@ def test_leak_that_starts_late_is_found_with_its_own_rate(followed, start):
 
 
 @pytest.mark.parametrize(("period", "epochs"), [(50, 16), (700, 4)])
+@pytest.mark.mechanism
 def test_leak_once_an_epoch_has_its_period_and_line(followed, period, epochs):
     body = f"if step % {period} == {period - 1}: best[step] = bytes(2_000_000)"
     report = followed(loop("best = {}", body, steps=period * epochs))
@@ -86,6 +88,7 @@ def test_leak_once_an_epoch_has_its_period_and_line(followed, period, epochs):
     assert report.bytes_per_run == pytest.approx(2_000_000 / period, rel=0.05)
 
 
+@pytest.mark.mechanism
 def test_list_that_is_emptied_each_epoch_has_a_height_and_a_period(followed):
     report = followed(loop("pass", "if step % 70 == 0: outputs = []\noutputs.append(bytes(10_000))", steps=400))
 
@@ -132,6 +135,7 @@ class Buffer:
     assert report.bytes_per_run == pytest.approx(4048, rel=0.05)
 
 
+@pytest.mark.mechanism
 def test_leak_stands_when_its_function_has_returned_and_another_takes_the_steps(followed):
     code = loop("seen = []", "seen.append(bytes(5000))") + "def test():\n    for _ in range(3000): job.tick()"
 
@@ -205,6 +209,7 @@ def test_ignored_growth_leaves_the_verdict(followed):
 
 
 @pytest.mark.parametrize(("free", "verdict"), [("pass", "leak"), ("libc.free(block)", "clean")])
+@pytest.mark.mechanism
 def test_native_memory(followed, free, verdict):
     before = "import ctypes; libc = ctypes.CDLL(None); libc.malloc.restype = ctypes.c_void_p"
     report = followed(loop(before, f"block = ctypes.c_void_p(libc.malloc(3000))\n{free}", steps=1000))
@@ -215,6 +220,7 @@ def test_native_memory(followed, free, verdict):
         assert "libc.malloc(3000)" in report.findings[0].source_line.code
 
 
+@pytest.mark.mechanism
 def test_garbage_is_weighed_and_left_to_the_users_collector(followed):
     code = """
 import gc
@@ -233,6 +239,7 @@ def state():
     assert "Ring" in report.findings[0].summary
 
 
+@pytest.mark.mechanism
 def test_nothing_is_kept_alive(followed):
     code = """
 import weakref
@@ -328,10 +335,11 @@ import time
 from leakmagic.steps.seconds import Seconds
 Seconds.__init__.__defaults__ = (0.05,)  # less than a snapshot takes
 def work():
-    seen = []
-    for _ in range(600):
+    seen, session = [], job._follower._session
+    while (second := session.executions) < 40:
         {store}
-        time.sleep(0.005)
+        while session.executions == second:  # one store a second, however slow the machine is
+            time.sleep(0.001)
 """
     report = followed(code, "work()")
 
@@ -339,6 +347,7 @@ def work():
     assert [one.source_line.code for one in report.findings] == [store] * (verdict == "leak")
 
 
+@pytest.mark.mechanism
 def test_exports_are_live_and_an_exception_leaves_the_evidence(tmp_path, capsys):
     seen, verdicts, file = [], [], tmp_path / "live.json"
 
@@ -360,24 +369,15 @@ def test_exports_are_live_and_an_exception_leaves_the_evidence(tmp_path, capsys)
 
 
 def test_slow_diagram_does_not_hold_the_live_report_still(tmp_path):
-    """The job's clock is a fake, on which a step or a snapshot takes 0.1 s, and a diagram 1 s."""
+    """A step or a snapshot takes 0.1 s, and a diagram 1 s."""
     code = """
-import os, subprocess, time, leakmagic
-from leakmagic.engine.follow.survey import Survey
-now, seen, page, rewrites = 0.0, [], 0, 0
-time.monotonic = lambda: now
-
-def taking(seconds, function):
-    def slowly(*arguments, **options):
-        global now
-        now += seconds
-        return function(*arguments, **options)
-    return slowly
-
-subprocess.run, Survey.snapshot = taking(1, subprocess.run), taking(0.1, Survey.snapshot)
+import os, subprocess, leakmagic, simulated_clock
+seen, page, rewrites, run = [], 0, 0, subprocess.run
+subprocess.run = lambda *arguments, **options: simulated_clock.sleep(1) or run(*arguments, **options)
 with leakmagic.follow(export="live.html") as job:
     for step in range(300):
-        taking(0.1, job.tick)()
+        simulated_clock.sleep(0.1)
+        job.tick()
         seen.append(bytes(5000))
         page, earlier = os.stat("live.html").st_ino, page
         rewrites += step >= 100 and page != earlier
@@ -387,6 +387,7 @@ assert 9 <= rewrites <= 12, rewrites
     run_script(tmp_path, code)
 
 
+@pytest.mark.mechanism
 def test_fault_of_ours_stops_following_and_not_the_job(monkeypatch, capsys):
     monkeypatch.setattr("leakmagic.heap.snapshot.frame_roots", lambda: 1 / 0)
 
@@ -397,6 +398,7 @@ def test_fault_of_ours_stops_following_and_not_the_job(monkeypatch, capsys):
     assert "following stopped after 2 steps, since leakmagic itself failed" in capsys.readouterr().err
 
 
+@pytest.mark.mechanism
 def test_what_a_signal_handler_raises_in_our_work_reaches_the_job(followed):
     code = """
 import signal
@@ -431,3 +433,22 @@ def test_following_cannot_be_nested_and_leaves_checks_possible():
         pass
 
     assert leakmagic.check(int).verdict == "clean"
+
+
+@pytest.mark.mechanism
+def test_full_deque_that_rarely_takes_a_heavy_entry_is_bounded(followed):
+    before = "from collections import deque; window = deque([None] * 5000, maxlen=5000)"
+
+    report = followed(loop(before, "window.append(bytes(200_000) if step % 400 == 3 else None)", steps=3000))
+
+    assert report.verdict == "bounded", report
+
+
+@pytest.mark.mechanism
+def test_recording_gives_the_reports_verdict_again(followed, tmp_path, monkeypatch):
+    monkeypatch.setenv(recording.VARIABLE, str(tmp_path / "job.json.xz"))
+
+    report = followed(loop("seen = []", "seen.append(bytes(5000))"))
+
+    decision = decide(recording.load(tmp_path / "job.json.xz"))
+    assert (decision.verdict, round(decision.growths[0].bytes_per_run)) == ("leak", report.bytes_per_run)

@@ -26,6 +26,7 @@ def train(steps, keep, optimizers=1, accumulate=1):
 """
 
 
+@pytest.mark.mechanism
 def test_cell_keeps_its_output_and_its_result_and_the_report_is_live(kernel):
     kernel.ok("def handle(seen): seen.append(bytes(5000))")
 
@@ -48,6 +49,7 @@ def test_line_of_a_cell_that_awaits_is_a_step(kernel):
     assert (report.verdict, report.executions, report.findings[0].cell_line.line) == ("leak", 100, 6)
 
 
+@pytest.mark.mechanism
 def test_stop_leaves_the_evidence(kernel):
     kernel.ok("import time\ndef handle(): seen.append(bytes(5000)); time.sleep(0.002)\nseen = []")
     sent = []
@@ -84,6 +86,7 @@ def test_budget_decides_whether_it_fails(kernel, budget, error):
 
 
 @needs_torch("2.0")
+@pytest.mark.mechanism
 def test_iteration_is_one_step_with_several_optimizers_and_with_accumulation(kernel):
     kernel.ok(TRAINING)
 

@@ -27,6 +27,7 @@ def notes(report):
         ("for i in range(10**6):\n    (kept\n        .append(bytes(50_000)))", 4),
     ],
 )
+@pytest.mark.mechanism
 def test_each_iteration_is_a_run(shell, check, cell, line):
     report = check("kept = []", f"{cell}\nafter = True", "--loop")
 
@@ -37,6 +38,7 @@ def test_each_iteration_is_a_run(shell, check, cell, line):
     assert "code after it did not run" in notes(report)
 
 
+@pytest.mark.mechanism
 def test_loop_that_keeps_nothing_is_clean(check):
     assert check("", "for i in range(10**6):\n    batch = bytes(50_000)", "--loop").verdict == "clean"
 
@@ -92,6 +94,7 @@ def test_cell_with_no_such_loop_is_refused_before_it_runs(shell, options, cell, 
 
 
 @pytest.mark.parametrize("iterations", [0, 4])
+@pytest.mark.mechanism
 def test_loop_that_ends_too_soon_is_inconclusive(check, iterations):
     report = check("kept = []", f"for i in range({iterations}):\n    {LEAK}", "--loop")
 
@@ -236,6 +239,7 @@ def test_default_loop_follows_calls_to_backward(cell, comment):
     assert comment in cell.splitlines()[chosen_loop(ast.parse(cell), None, namespace) - 1]
 
 
+@pytest.mark.mechanism
 def test_cell_that_climbs_only_inside_gets_a_hint(check):
     climbs = check("", f"kept = []\nfor i in range(200):\n    {LEAK}", "-n 4")
     flat = check("", "for i in range(200):\n    kept = [bytes(50_000)]", "-n 4")

@@ -1,15 +1,13 @@
 """What a verdict may claim, on heaps and schedules off the beaten path. Each leak has a look-alike that stays quiet."""
 
 import ctypes
-import functools
-import itertools
 import re
 
 import pytest
+import simulated_clock
 from support import run_script
 
 import leakmagic
-from leakmagic.engine.schedule import Schedule
 
 DEEP = """
     class Link: pass
@@ -132,6 +130,7 @@ def test_limit_counts_only_if_the_storing_function_enforces_it(check, body):
 
 
 @pytest.mark.parametrize(("maxlen", "verdict"), [(10**9, "leak"), (100, "bounded")])
+@pytest.mark.mechanism
 def test_limit_beyond_the_machine_is_none(check, maxlen, verdict):
     report = check(
         f"import collections; recent = collections.deque(maxlen={maxlen})", "recent.append(bytes(900_000))", "-n 5"
@@ -169,6 +168,7 @@ def test_slots_that_are_being_filled_are_bounded(check):
     assert report.findings[0].summary.startswith("slots fills up to its limit of 1,000 entries")
 
 
+@pytest.mark.mechanism
 def test_sawtooth_is_bounded_with_its_height_and_period(check):
     report = check("rows = []", "rows.append(bytes(100_000))\nif len(rows) == 8: rows.clear()", "")
 
@@ -176,6 +176,7 @@ def test_sawtooth_is_bounded_with_its_height_and_period(check):
     assert report.verdict == "bounded"
 
 
+@pytest.mark.mechanism
 def test_entries_that_move_from_one_list_to_another_are_no_leak(check):
     setup = "done, todo = [], [bytes(9000) for _ in range(99)]"
 
@@ -194,6 +195,7 @@ POOL = """
 """
 
 
+@pytest.mark.mechanism
 def test_old_cycles_that_are_replaced_one_by_one_are_no_leak(check):
     assert check(POOL, "pool.pop(0); pool.append(Ring())", "-n 10").verdict in ("clean", "cycle")
 
@@ -207,6 +209,7 @@ LOSE = """
 """
 
 
+@pytest.mark.mechanism
 def test_numbers_that_c_code_loses_are_a_leak(tmp_path):
     source = f"""{LOSE}
     report = leakmagic.check(lambda: lose_numbers(2000))
@@ -298,14 +301,17 @@ def test_growth_by_type_agrees_with_objgraph(tmp_path):
     assert run_script(tmp_path, source) == "True ['Row', 'builtin_function_or_method', 'function', 'set']\n"
 
 
-@pytest.mark.parametrize("readings", range(12, 24))
-def test_leak_has_its_finding_whenever_patience_runs_out(readings, monkeypatch):
-    clock = itertools.chain([0] * readings, itertools.repeat(3600)).__next__
-    monkeypatch.setattr("leakmagic.engine.check.Schedule", functools.partial(Schedule, clock=clock))
+@pytest.mark.parametrize("slow_run", range(10, 22))
+def test_leak_has_its_finding_whenever_patience_runs_out(slow_run):
     kept = []
 
-    report = leakmagic.check(lambda: kept.append(bytes(4000)))
+    def step():
+        kept.append(bytes(4000))
+        simulated_clock.sleep(3600 if len(kept) == slow_run else 0)
 
+    report = leakmagic.check(step)
+
+    assert report.executions == slow_run + 1
     assert [(one.path, one.cell_line is not None) for one in report.findings] == [("kept[-1]", True)]
 
 
@@ -322,3 +328,41 @@ def test_type_that_grows_only_in_size_has_no_line_in_the_chart_of_objects(check)
 
     assert {one.name for one in report._types} >= {"Row", "list"}
     assert [one.name for one in report._series if one.group == "objects"] == ["Row"]
+
+
+@pytest.mark.mechanism
+@pytest.mark.parametrize("ignored", [24, 30])
+@pytest.mark.parametrize("options", ["-n 6", "--follow step"])
+def test_ignored_holders_do_not_crowd_out_a_smaller_leak(check, ignored, options):
+    logs = [f"log_{number}" for number in range(ignored)]
+    stores = "; ".join(f"{name}.append(bytes(9000))" for name in logs)
+    setup = (
+        "; ".join(f"{name} = []" for name in [*logs, "kept"]) + f"\ndef step():\n {stores}\n kept.append(bytes(2000))"
+    )
+
+    report = check(
+        setup, "for _ in range(40): step()" if "follow" in options else "step()", f"{options} --ignore log_*"
+    )
+
+    assert [(finding.path, finding.source_line.code) for finding in report.findings] == [
+        ("kept[-1]", "kept.append(bytes(2000))")
+    ]
+    assert report.bytes_per_run == pytest.approx(2000, rel=0.1)
+
+
+@pytest.mark.mechanism
+@pytest.mark.parametrize(("cap", "verdict"), [("_MOST", "bounded"), ("10**12", "leak")])
+def test_limit_in_a_global_of_the_storing_module_counts(check, tmp_path, monkeypatch, cap, verdict):
+    source = f"""
+_MOST, _cache = 512, {{}}
+def put(key):
+    if len(_cache) >= {cap}:
+        _cache.popitem()
+    _cache[key] = bytes(3000)
+"""
+    (tmp_path / f"capped_{verdict}.py").write_text(source, "utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    report = check(f"import capped_{verdict} as capped\n_MOST = 0", "capped.put(len(capped._cache))", "-n 6")
+
+    assert report.verdict == verdict, report

@@ -3,12 +3,9 @@
 import contextlib
 import json
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import pytest
 from support import Kernel, run_script
-
-from leakmagic.libraries.jax import arrays, backends
 
 needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="needs jax")
 SIZE = 400_000
@@ -97,16 +94,6 @@ def test_leakwhy_counts_each_buffer_once_and_changes_nothing(kernel):
     kernel.ok("assert len(jax.live_arrays()) == arrays")
 
 
-@pytest.mark.fast
-def test_an_array_that_is_being_computed_is_not_asked_for_its_address():
-    class Array(bytearray):
-        def is_ready(self):
-            return self == b"ready"
-
-    assert arrays._address(Array(b"pending")) == 0
-    assert arrays._address(Array(b"ready")) > 0
-
-
 @needs_jax
 def test_a_kept_array_is_weighed_and_compiling_in_the_warm_up_is_quiet(kernel):
     report = kernel.check("y = update(x, 0.5)\nkept.append(spread('a'))\nnp.asarray(kept[-1]);", "-n 5")
@@ -117,6 +104,7 @@ def test_a_kept_array_is_weighed_and_compiling_in_the_warm_up_is_quiet(kernel):
 
 
 @needs_jax
+@pytest.mark.mechanism
 def test_a_changing_static_argument_is_one_finding_beside_other_leaks(kernel):
     cell = "lose(Box())\nkept.append(double(x))\nlibc.malloc(700_000)\ny = update(x, next(n)).block_until_ready()"
 
@@ -200,15 +188,3 @@ def test_a_check_initialises_no_backend(tmp_path):
         print(leakmagic.check(lambda: None, runs=3).verdict, jax._src.xla_bridge.backends_are_initialized())
     """
     assert run_script(tmp_path, source).split() == ["clean", "False"]
-
-
-@pytest.mark.fast
-def test_only_accelerators_that_count_their_memory_are_read(monkeypatch):
-    def client(platform, *stats):
-        devices = [SimpleNamespace(platform=platform, id=n, memory_stats=lambda s=s: s) for n, s in enumerate(stats)]
-        return SimpleNamespace(platform=platform, local_devices=lambda: devices)
-
-    stats = {"bytes_in_use": 10, "peak_bytes_in_use": 30, "bytes_limit": 100}
-    monkeypatch.setattr(backends, "_clients", lambda: [client("cpu", stats), client("gpu", None, stats, {})])
-
-    assert backends.memory() == {"gpu:1": (10, 30, 90)}

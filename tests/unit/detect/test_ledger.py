@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from leakmagic.counters.sources import Counters
+from leakmagic.detect.assessment import Assessment, limited
+from leakmagic.detect.garbage import Garbage, garbage_growths
 from leakmagic.detect.growth import Growth, Limit, Place, Source
-from leakmagic.detect.ledger import BLOCKS, GROSS, MALLOC, RESIDENT, Ledger, Quality, balance
-from leakmagic.detect.signatures import Explained
-from leakmagic.detect.thresholds import SENSITIVITY_MARGIN
+from leakmagic.detect.ledger import BLOCKS, GROSS, MALLOC, RESIDENT, Accounted, Ledger, Quality, balance
 from leakmagic.detect.trend import Shape, Trend
-from leakmagic.detect.verdict import Assessment, garbage_growth, limited
 
-pytestmark = pytest.mark.fast
 DEVICE = Source("device", "cuda:0 allocator", "cuda:0")
 MB = 10**6
 
@@ -23,7 +21,7 @@ def nothing(run):
 def balanced(counters, runs=40, data=nothing, objects=nothing, tensors=nothing, **facts):
     snapshots = sorted({0, 2, 5, runs // 2, runs})
     data, objects, tensors, zeros = (np.array(list(map(one, snapshots))) for one in (data, objects, tensors, nothing))
-    explained = Explained(snapshots, data, zeros, objects, {"cuda:0": (tensors, zeros)})
+    explained = Accounted(snapshots, data, zeros, objects, {"cuda:0": (tensors, zeros)})
     readings = {source: [(run, 9 * MB + read(run)) for run in range(runs + 1)] for source, read in counters.items()}
     return balance(Ledger(readings, **facts), explained)
 
@@ -112,16 +110,16 @@ def test_quiet_resident_set_settles_a_check_only_after_many_runs(quality, runs, 
 
 @pytest.mark.parametrize("runs", [5, 8, 12, 20, 58])
 def test_pages_that_rise_as_fast_as_a_quiet_check_claims_are_not_clean(runs):
-    claim = round(SENSITIVITY_MARGIN * coarse(nothing, runs=runs).floors[MALLOC])
+    claim = round(coarse(nothing, runs=runs).remainders[MALLOC].least_shown())
 
     assert claim < 2 * MB
-    assert Assessment(coarse(lambda run: claim * run, runs=runs).growths).judge()[0] in ("leak", "inconclusive")
+    assert Assessment(coarse(lambda run: claim * run, runs=runs).growths).verdict in ("leak", "inconclusive")
 
 
 def test_count_that_includes_mapped_files_supports_nothing():
     result = coarse(lambda run: 8 * MB * run, quality=Quality.NONE)
 
-    assert (result.growths, result.floors) == ([], {})
+    assert (result.growths, result.remainders) == ([], {})
 
 
 def test_device_memory_that_is_charged_to_the_process_counts_once():
@@ -163,14 +161,14 @@ def test_backlog_that_another_thread_drains_during_each_snapshot_is_not_called_a
     counters, backlog = Counters(), []
     for run in range(15):
         backlog += map(float, range(20_000))
-        counters.record_memory(run, with_children=False)
+        counters.record_memory(run)
         counters.exclude_since_last_reading(symmetric=False)
         if is_drained:
             backlog.clear()
         counters.exclude_since_last_reading(symmetric=True)
     ledger = Ledger({BLOCKS: counters.readings()[BLOCKS]}, unseen_falls=counters.unseen_falls)
 
-    (growth,) = balance(ledger, Explained([0, 14], *np.zeros((3, 2)), {})).growths
+    (growth,) = balance(ledger, Accounted([0, 14], *np.zeros((3, 2)), {})).growths
 
     assert (growth.shape, growth.count) == (shape, pytest.approx(20_000, rel=0.05))
 
@@ -196,7 +194,7 @@ def growth(shape, place=Place.NAMED):
     ],
 )
 def test_verdict(growths, verdict):
-    assert Assessment(growths).judge()[0] == verdict
+    assert Assessment(growths).verdict == verdict
 
 
 @pytest.mark.parametrize(("entries", "shape"), [(1000, Shape.PLATEAU), (10**9, Shape.GROWING)])
@@ -210,6 +208,16 @@ def test_limit_counts_only_if_the_memory_lasts_for_it(entries, shape):
     ("freed", "expected"), [([0, 1, 1, 1, 1], [90_000]), ([1, 0, 0, 1, 0], [45_000]), ([0, 1, 0, 0, 0], [])]
 )
 def test_garbage_counts_by_its_average_and_not_if_it_came_once(freed, expected):
-    found = garbage_growth([(run, 95_000 * much) for run, much in enumerate(freed, 1)], {"cpu": 90_000}, 3)
+    found = garbage_growths(
+        Garbage([(run, 95_000 * much) for run, much in enumerate(freed, 1)], {"cpu": 90_000}, 3), is_followed=False
+    )
 
     assert [one.bytes_per_run for one in found] == expected
+
+
+def test_limit_of_a_full_container_needs_no_known_period():
+    heavier = Growth(
+        Place.NAMED, Trend(Shape.DOUBTFUL, period=0), [(0, 0), (5, 9000)], {"cpu": 500}, 0.1, manner="structure"
+    )
+
+    assert limited(heavier, Limit("entries", 5000), free=10**9).shape is Shape.PLATEAU

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from leakmagic.detect.history import History, RootInfo, Totals, TypeInfo
+from leakmagic.detect.census import RootInfo, TypeInfo
+from leakmagic.detect.history import History, Totals
 from leakmagic.detect.signatures import Changes
 from leakmagic.detect.trend import Shape
 from leakmagic.heap.walk import DTYPES, KEY_BIT, SIGNATURES
 
-pytestmark = pytest.mark.fast
 TYPES = {"list": True, "dict": True, "bytes": False, "Node": False}
 INFOS = [TypeInfo(name, is_container=is_container) for name, is_container in TYPES.items()]
 
@@ -36,7 +36,7 @@ def growths(paths, runs=12, recursive=(), **root):
         history.add(run, totals(run))
     return [
         (sorted(names[anchor] for anchor in one.anchors), one.shape, one.manner, round(one.bytes_per_run))
-        for one in Changes(history).growths()
+        for one in Changes(history.census()).growths()
         if one.shape
     ]
 

@@ -4,9 +4,12 @@ import random
 
 import pytest
 
-from leakmagic.detect.trend import Shape, counter_trend, may_be_random, rate, trend
+from leakmagic.detect.noise import Noise, counter_trend
+from leakmagic.detect.notable import may_be_random
+from leakmagic.detect.trend import Shape, count_trend, growth_rate
 
-pytestmark = pytest.mark.fast
+MALLOC = Noise(total=64_000, per_run=100, drift=3000, step=1_000_000)
+RESIDENT = Noise(total=32_000_000, per_run=500_000, drift=500_000, step=32_000_000)
 
 
 def series(value, runs):
@@ -38,7 +41,7 @@ def series(value, runs):
     ],
 )
 def test_shape(value, runs, shape, is_settled):
-    assert trend(series(value, runs))[:2] == (shape, is_settled)
+    assert count_trend(series(value, runs))[:2] == (shape, is_settled)
 
 
 @pytest.mark.parametrize("period", [2, 3, 7, 50])
@@ -46,31 +49,31 @@ def test_shape(value, runs, shape, is_settled):
 def test_growth_at_a_period_is_found_in_any_phase_with_its_average(period, phase):
     points = series(lambda run: 5000 * ((run + int(phase * period)) // period), 4 * period)
 
-    found = trend(points)
+    found = count_trend(points)
 
     assert (found.shape, found.period) == (Shape.GROWING, period)
-    assert rate(points, found) == 5000 / period
+    assert growth_rate(points, found) == 5000 / period
 
 
 @pytest.mark.parametrize("phase", range(0, 50, 7))
 def test_two_stores_fifty_runs_apart_are_never_flat_or_a_plateau(phase):
-    assert trend(series(lambda run: (run + phase) // 50, 120)).shape >= Shape.DOUBTFUL
+    assert count_trend(series(lambda run: (run + phase) // 50, 120)).shape >= Shape.DOUBTFUL
 
 
 def test_sawtooth_has_its_period():
-    assert trend(series(lambda run: run % 20, 58)).period == 20
+    assert count_trend(series(lambda run: run % 20, 58)).period == 20
 
 
 def test_step_does_not_distort_the_rate():
     points = series(lambda run: 100 * run + 10**6 * (run > 9), 30)
 
-    assert rate(points, trend(points)) == 100
+    assert growth_rate(points, count_trend(points)) == 100
 
 
 def test_random_values_seldom_pass_for_growth():
     rng = random.Random(0)
 
-    shapes = [trend(series(lambda run: rng.randrange(10**6), 20)).shape for _ in range(1000)]
+    shapes = [count_trend(series(lambda run: rng.randrange(10**6), 20)).shape for _ in range(1000)]
 
     assert shapes.count(Shape.GROWING) == 0
     assert shapes.count(Shape.DOUBTFUL) < 10
@@ -82,7 +85,7 @@ def test_few_random_values_seldom_pass_for_growth_unlike_a_leak_among_them(runs)
 
     def growing(slope):
         drawn = (series(lambda run: slope * run + round(rng.gauss(0, 100)), runs) for _ in range(1000))
-        return sum(trend(points).shape is Shape.GROWING for points in drawn)
+        return sum(count_trend(points).shape is Shape.GROWING for points in drawn)
 
     assert growing(0) < 15
     assert growing(100) > 970
@@ -107,9 +110,31 @@ def test_what_may_be_random(values, expected):
     [
         (lambda run: 5000 * run, Shape.GROWING, False),
         (lambda run: 500 * run, Shape.FLAT, True),
-        (lambda run: 10**6 * (run > 20), Shape.FLAT, True),
+        (lambda run: 900_000 * (run > 20), Shape.FLAT, True),
+        (lambda run: 10**6 * (run > 20), Shape.PLATEAU, True),
         (lambda run: 200_000 * min(run, 25), Shape.PLATEAU, True),
     ],
 )
 def test_counter(value, shape, is_settled):
-    assert counter_trend(series(value, 45), floor=1500, drift=3000)[:2] == (shape, is_settled)
+    assert counter_trend(series(value, 45), MALLOC)[:2] == (shape, is_settled)
+
+
+def test_ten_rises_and_then_four_flat_points_are_not_called_growth_by_either_test():
+    points = series(lambda run: 1_000_000 * min(run, 10), 14)
+
+    assert count_trend(points).shape is Shape.PLATEAU
+    assert counter_trend(points, MALLOC).shape is Shape.DOUBTFUL  # a counter must rest for longer
+
+
+@pytest.mark.parametrize("runs", [5, 8, 12, 20, 58])
+def test_resident_set_that_wanders_is_quiet_unlike_a_leak_under_it(runs):
+    """Allocators such as Arrow's and polars' keep freed pages for a while, and then give them back."""
+    rng = random.Random(0)
+
+    def shapes(slope):
+        drawn = (series(lambda run: slope * run + rng.randrange(60_000_000), runs) for _ in range(300))
+        return [counter_trend(points, RESIDENT).shape for points in drawn]
+
+    assert shapes(0).count(Shape.GROWING) == 0
+    assert runs < 20 or shapes(0).count(Shape.FLAT) >= 294
+    assert runs < 20 or shapes(10_000_000).count(Shape.GROWING) >= 285

@@ -3,103 +3,31 @@
 import asyncio
 import mmap
 import os
-import random
-from collections import namedtuple
 from pathlib import Path
 
-import psutil
 import pytest
 from support import needs_torch
 
 import leakmagic
-from leakmagic.counters import process
-from leakmagic.detect.trend import Shape
-from leakmagic.features.workers.growth import Readings, Standard, kept, rise
+from leakmagic.features.workers import pages
 
 MB = 1_000_000
-FOUR = Standard(total=8 * MB, drift=100_000, turn=4)
 needs_fork = pytest.mark.skipif(not Path("/proc/self/pagemap").exists(), reason="needs Linux's view of pages")
-
-
-def series(size, runs=40):
-    return [(run, round(size(run))) for run in range(runs)]
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("points", "shape"),
-    [
-        pytest.param(series(lambda run: run * MB), Shape.GROWING, id="steady"),
-        pytest.param(series(lambda run: run // 4 * 4 * MB, 22), Shape.GROWING, id="one worker of four"),
-        pytest.param(series(lambda run: run * MB + run % 3 * 20 * MB), Shape.GROWING, id="under batches"),
-        pytest.param(series(lambda run: (run + 200 * min(run, 4)) * MB), Shape.GROWING, id="after a start"),
-        pytest.param([(run**3, run**3 * 20_000) for run in range(12)], Shape.GROWING, id="read ever more rarely"),
-        pytest.param(series(lambda run: run * MB, 6), Shape.DOUBTFUL, id="too little so far"),
-        pytest.param(series(lambda run: min(run, 50) * MB, 64), Shape.PLATEAU, id="a cache"),
-        pytest.param(series(lambda run: 200 * min(run, 4) * MB), Shape.FLAT, id="a start"),
-        pytest.param(series(lambda run: 100 * MB * (run > 30)), Shape.FLAT, id="a step"),
-    ],
-)
-def test_the_shape_of_workers_memory(points, shape):
-    assert rise(points, FOUR).trend.shape is shape
-
-
-@pytest.mark.fast
-def test_batches_of_random_size_are_no_leak():
-    generator = random.Random(0)
-
-    shapes = {rise(series(lambda _: generator.uniform(0, 50 * MB)), FOUR).trend.shape for _ in range(200)}
-
-    assert Shape.GROWING not in shapes
-
-
-@pytest.mark.fast
-@pytest.mark.parametrize(
-    ("mapped", "own", "copied", "error", "shape"),
-    [
-        pytest.param(0, 0, 0, 0, Shape.GROWING, id="a leak into the free heap that was inherited"),
-        pytest.param(0, 0, 1, 0, Shape.FLAT, id="copies"),
-        pytest.param(0, 1, 0, 0, Shape.FLAT, id="pages that the parent leaves to it"),
-        pytest.param(0.5, 0, 0.5, 0, Shape.GROWING, id="a leak beside copies"),
-        pytest.param(0, 0, 0, 30 * MB, Shape.DOUBTFUL, id="too coarse a sample"),
-    ],
-)
-def test_what_a_forked_child_keeps(mapped, own, copied, error, shape):
-    runs = range(40)
-    readings = Readings(runs, *([round(run * MB * rate) for run in runs] for rate in (own, 1, mapped)))
-
-    found, _ = kept(readings, FOUR, series(lambda run: run * MB * copied), error, is_alone=True)
-
-    assert found.trend.shape is shape
-    assert shape is not Shape.GROWING or found.rate == pytest.approx(MB * (mapped or 1))
 
 
 @needs_fork
 def test_shared_memory_and_mapped_files_are_not_a_childs_own(tmp_path):
-    size, sizes = 64 * MB, [process.child_memory(os.getpid())]
+    size, sizes = 64 * MB, [pages.child_memory(os.getpid())]
     with open(tmp_path / "data", "w+b") as file:
         file.truncate(size)
         for arguments in [(file.fileno(), size), (-1, size), (-1, size, mmap.MAP_PRIVATE)]:
-            with mmap.mmap(*arguments) as pages:
+            with mmap.mmap(*arguments) as mapping:
                 for at in range(0, size, mmap.PAGESIZE):
-                    pages[at] = 1
-                sizes.append(process.child_memory(os.getpid()))
+                    mapping[at] = 1
+                sizes.append(pages.child_memory(os.getpid()))
 
     gains = [[round((now - then) / size) for now, then in zip(one, sizes[0], strict=True)] for one in sizes[1:]]
     assert gains == [[0, 0], [0, 0], [1, 1]]
-
-
-@pytest.mark.fast
-def test_without_linux_a_child_is_read_with_no_privilege(monkeypatch):
-    class Process:
-        def __init__(self, pid):
-            self.memory_info = lambda: namedtuple("info", "rss vms")(3, 7)
-
-    monkeypatch.setattr(psutil, "Process", Process)
-    monkeypatch.setattr(psutil, "MACOS", False)
-    monkeypatch.setattr(psutil, "WINDOWS", True)
-
-    assert process.child_memory(-1) == (7, 7)
 
 
 DATA = """
@@ -151,6 +79,7 @@ def test_a_leak_in_workers_names_the_loader_and_the_call_that_finds_it(kernel):
 @needs_torch
 @needs_fork
 @pytest.mark.parametrize(("store", "verdict"), [("list", "bounded"), ("np.array", "clean")])
+@pytest.mark.mechanism
 def test_reading_a_long_list_is_bounded_and_an_array_ends_it(kernel, store, verdict):
     kernel.ok(DATA + f"data = Images({store}([b'%0300d' % n for n in range(100_000)]))")
     kernel.ok("torch.manual_seed(0)\nbatches = iter(DataLoader(data, 256, shuffle=True, num_workers=2))")
@@ -179,6 +108,7 @@ def step():
 
 @needs_torch
 @needs_fork
+@pytest.mark.mechanism
 def test_workers_that_start_anew_each_epoch_are_followed(kernel):
     def run(script):
         kernel.ok(DATA + script)
@@ -196,6 +126,7 @@ def test_workers_that_start_anew_each_epoch_are_followed(kernel):
 
 @needs_fork
 @pytest.mark.parametrize(("keeps", "verdict"), [("kept.append", "leak"), ("len", "clean")])
+@pytest.mark.mechanism
 def test_a_pool_is_one_cause_with_its_own_name(kernel, keeps, verdict):
     kernel.ok(f"""
 import multiprocessing

@@ -1,0 +1,137 @@
+"""The trend test for counters, which healthy code moves too. It removes the noise, and judges what is left as exact."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from leakmagic.detect import thresholds as limits
+from leakmagic.detect.series import Points, deepest_fall, highs, lowest_by_part, rate_between, rise_of, span_of
+from leakmagic.detect.trend import UNSETTLED, Shape, Trend, are_even, count_trend, growth_rate, is_slowing
+
+
+class Noise(NamedTuple):
+    """How far a counter can move without a leak, in the counter's own unit."""
+
+    total: float
+    """Less than this in all is never called growth."""
+    per_run: float
+    """Nor is less than this in each run."""
+    drift: float
+    """A rise of this much in each run is worth more runs, even while it is under `total`."""
+    step: float
+    """A rise that is not steady is reported from this size."""
+    doubt: float | None = None
+    """A steady rise that is under `total` leaves doubt from this size. For a counter that shows a leak late."""
+
+
+def counter_trend(points: Points, noise: Noise, is_followed: bool = False) -> Trend:
+    """Return the trend of a counter's readings. See `count_trend` for `is_followed`."""
+    if len(points) < 3:
+        return UNSETTLED
+    moves = beyond_noise(points, noise, is_followed)
+    trend, rise = count_trend(moves, is_followed), rise_of(moves)
+    third = points[-1 - max(1, len(points) // 3) :]
+    is_drifting = rate_between(third[0], third[-1]) >= max(noise.drift, noise.per_run)
+    quiet = Trend(is_settled=not is_drifting)
+    if trend.shape <= Shape.SAWTOOTH:  # an allocator that gives memory back is healthy
+        return quiet
+    if rise < max(noise.doubt or noise.total, span_of(points) * noise.per_run):
+        return quiet
+
+    is_periodic = _is_periodic(moves, trend, noise) and not is_followed
+    if not is_periodic:
+        trend = trend._replace(period=0 if is_followed else 1, wait=1)
+    if rise < noise.total:
+        return _unsure(trend) if is_drifting and trend.shape >= Shape.DOUBTFUL and trend.rises > 1 else quiet
+    if trend.shape is Shape.GROWING and _is_convincing(points, moves, is_periodic, is_followed):
+        return trend
+    if is_followed:
+        return (
+            trend._replace(shape=Shape.PLATEAU, is_settled=True) if _has_levelled_off(moves, trend) else _unsure(trend)
+        )
+
+    has_stopped = _runs_since_rise(moves) >= limits.SHORT_QUIET and not (is_periodic and trend.shape > Shape.PLATEAU)
+    if rise < noise.step and not _has_climbed(moves, noise):
+        return quiet if has_stopped else UNSETTLED
+    if has_stopped:
+        return trend._replace(shape=Shape.PLATEAU, is_settled=not is_drifting)
+    return trend._replace(shape=Shape.DOUBTFUL, is_settled=False)
+
+
+def counter_rate(points: Points, noise: Noise, trend: Trend, is_followed: bool = False) -> float:
+    """Return the growth per run, for the time in which the counter grew."""
+    if len(points) < 3:
+        return 0.0
+    moves = beyond_noise(points, noise, is_followed)
+    if trend.wait > 1 or trend.shape is Shape.PLATEAU:
+        return growth_rate(moves, trend)
+    return growth_rate(points[len(points) // 3 :], trend)  # caches fill first
+
+
+def beyond_noise(points: Points, noise: Noise, is_followed: bool) -> Points:
+    """Return the series from 0, with only the moves that noise cannot explain."""
+    total = noise.doubt or noise.total
+    per_run = max(noise.per_run, total / span_of(points))
+    least = total if is_followed else total / limits.ENOUGH_POINTS
+    moves, (start, level), pace = [(points[0][0], 0)], points[0], 0.0
+    for run, value in points[1:]:
+        runs, change = run - start, value - level
+        needed = max(least, runs * per_run)
+        if abs(change) >= needed:
+            moves.append((run, moves[-1][1] + change))
+            start, level, pace = run, value, change / runs
+        elif not 0 < pace * runs < 2 * needed:  # else it is too soon to say that the rise has ended
+            moves.append((run, moves[-1][1]))
+    return moves
+
+
+def _unsure(trend: Trend) -> Trend:
+    return trend._replace(shape=min(trend.shape, Shape.DOUBTFUL))
+
+
+def _rates(points: Points) -> list[float]:
+    return [rate_between(*pair) for pair in pairwise(points)]
+
+
+def _is_periodic(moves: Points, trend: Trend, noise: Noise) -> bool:
+    """Return whether large steps, with runs between them, make up most of the rise."""
+    steps = [late - early for (_, early), (_, late) in pairwise(moves) if late - early >= noise.total]
+    return trend.period > 1 and len(steps) > 1 and sum(steps) > rise_of(moves) / 2
+
+
+def _is_convincing(points: Points, moves: Points, is_periodic: bool, is_followed: bool) -> bool:
+    """Return whether a rise that would do for exact figures will do for a counter. Caches fill ever more slowly."""
+    if len(highs(moves)) < limits.FEWEST_RUNS and len(points) > limits.FEWEST_RUNS:
+        return False
+    if is_periodic:
+        return True
+    if is_followed:
+        return not is_slowing(moves)
+    if len(points) < limits.ENOUGH_POINTS:
+        return are_even(_rates(points), limits.EVEN_COUNTER)
+    if len(floors := lowest_by_part(points, limits.ENOUGH_POINTS)) == limits.ENOUGH_POINTS:
+        points = floors  # temporary memory comes and goes above them
+    later = points[len(points) // 3 :]
+    return not is_slowing(points) and rise_of(later) > deepest_fall(later)
+
+
+def _has_levelled_off(moves: Points, trend: Trend) -> bool:
+    """Return whether a job's rise has ended, or nearly, as that of a cache for each shape of input does."""
+    if trend.rises < limits.FEWEST_RUNS:
+        return False
+    if _runs_since_rise(moves) > max(limits.SHORT_QUIET, limits.SMALL_SHARE * span_of(moves)):
+        return True
+    halfway = moves[0][0] + span_of(moves) / 2
+    early, late = next(pair for pair in pairwise(moves) if pair[1][0] >= halfway)
+    later = moves[-1][1] - early[1] - rate_between(early, late) * (halfway - early[0])
+    return later < min(limits.DRIFT_BYTES, limits.SMALL_SHARE * rise_of(moves))
+
+
+def _runs_since_rise(moves: Points) -> int:
+    """Return the runs since the series came within a tenth of its last level."""
+    return moves[-1][0] - next(run for run, value in moves if moves[-1][1] - value < rise_of(moves) / 10)
+
+
+def _has_climbed(moves: Points, noise: Noise) -> bool:
+    """Return whether many rises, and not a few steps, made up the rise."""
+    steps = sorted(late - early for (_, early), (_, late) in pairwise(moves) if late > early)
+    return sum(steps[: 1 - limits.FEWEST_RUNS]) >= noise.total

@@ -1,0 +1,133 @@
+"""Runs our heavier work on a thread of our own, while the job's thread waits.
+
+malloc gives each thread its own arena. On the job's thread, our many small blocks would leave holes that the job's
+small blocks then fill, and that would hide its fragmentation. The new thread is also outside the job's torch modes, its
+recursion depth and its trace function, and no signal handler runs on it.
+
+Each piece of work gets a new thread, so that the process has none of ours when the job forks or counts its threads.
+"""
+
+import _thread
+import contextvars
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from os import F_OK, access
+from time import sleep
+from typing import Generic, TypeVar
+
+from leakmagic.runtime.collector import collector_paused
+
+T = TypeVar("T")
+_POLL_SECONDS, _POLLS_TO_BEGIN = 0.1, 100
+_interrupt = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
+    ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
+)
+_tasks: dict[int, "_Task[object]"] = {}
+"""Those that are running, by their thread. Through this table a snapshot sees that they are ours."""
+
+
+def job_thread() -> int:
+    """Return the identifier of the thread that the caller works for: its own, or the one that is waiting for it."""
+    task = _tasks.get(thread := _thread.get_ident())
+    return task.waiting_thread if task else thread
+
+
+def in_own_thread(work: Callable[[], T]) -> T:
+    """Call `work` on a new thread, and return its result or raise its error. With no thread to be had, just call it.
+
+    The collector is paused meanwhile, so that none of the user's finalizers runs on our thread.
+    """
+    if _thread.get_ident() in _tasks:
+        return work()
+    with collector_paused():
+        task = _Task(work)
+        try:
+            task.start_and_wait()
+        except BaseException as error:  # a signal handler's. The job must not go on while we still hold its objects
+            task.end(interrupts=isinstance(error, KeyboardInterrupt))
+            raise
+        return task.outcome()
+
+
+class _Task(Generic[T]):
+    """One call on another thread."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.waiting_thread = _thread.get_ident()
+        self._work, self._context = work, contextvars.copy_context()
+        self._claim, self._running = _thread.allocate_lock(), _thread.allocate_lock()
+        """Whichever thread takes the first does the work. The second is released when it is done."""
+        self._running.acquire()
+        self._thread = self._native_thread = 0
+        self._is_done = False
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+
+    def start_and_wait(self) -> None:
+        if self._start():
+            for _ in range(_POLLS_TO_BEGIN):  # a thread that is short of memory can die before it runs anything
+                if self._wait_briefly() or self._claim.locked():
+                    break
+        if self._claim.acquire(blocking=False):
+            self._results.append(self._work())
+        else:
+            self._join()
+
+    def end(self, interrupts: bool) -> None:
+        """Wait for the work, if it has begun, and drop its outcome. No further signal ends the wait."""
+        if not self._claim.acquire(blocking=False) and self._thread:
+            if interrupts and self._thread in _tasks:
+                _interrupt(self._thread, KeyboardInterrupt)
+            is_over = False
+            while not is_over:
+                with suppress(KeyboardInterrupt):
+                    self._join()
+                    is_over = True
+        self._results.clear()
+        self._errors.clear()
+
+    def outcome(self) -> T:
+        if self._errors:
+            raise self._errors.pop()
+        if not self._results:
+            raise RuntimeError("our thread ended before its work did, as it does in a forked child")
+        return self._results.pop()
+
+    def _start(self) -> bool:
+        try:
+            _thread.start_new_thread(self._run, ())
+        except RuntimeError:
+            return False
+        return True
+
+    def _run(self) -> None:
+        self._thread, self._native_thread = _thread.get_ident(), threading.get_native_id()
+        if not self._claim.acquire(blocking=False):
+            return
+        try:
+            _tasks[self._thread] = self  # type: ignore[assignment]
+            self._results.append(self._context.run(self._work))
+        except BaseException as error:
+            self._errors.append(error)
+        finally:
+            _tasks.pop(self._thread, None)
+            # Before Python 3.13, `threading` would list this thread for good if any code had asked which it is.
+            vars(threading).get("_active", {}).pop(self._thread, None)
+            self._is_done = True
+            self._running.release()
+
+    def _wait_briefly(self) -> bool:
+        """Return whether the work is done."""
+        if not self._is_done:
+            self._running.acquire(timeout=_POLL_SECONDS)
+        return self._is_done
+
+    def _join(self) -> None:
+        while not self._wait_briefly() and self._thread in sys._current_frames():
+            pass
+        # Until the system's thread has ended too, it counts as a thread, and still has memory to free.
+        while access(f"/proc/self/task/{self._native_thread}", F_OK):
+            sleep(0)

@@ -1,0 +1,98 @@
+"""Our work runs on another thread, while the caller's waits."""
+
+import _thread
+import contextvars
+import gc
+import os
+import sys
+import threading
+
+import psutil
+import pytest
+from support import run_script
+
+from leakmagic.runtime.frames import Locals, own_stack
+from leakmagic.runtime.own_thread import in_own_thread, job_thread
+
+needs_signals = pytest.mark.skipif(os.name != "posix", reason="needs pthread_kill")
+
+
+def test_work_is_on_another_thread_and_sees_the_callers_frames_and_context():
+    variable, local = contextvars.ContextVar("variable"), ["mine"]
+    variable.set(7)
+    code = sys._getframe().f_code
+
+    def work():
+        codes = [running.frame.f_code for running in own_stack()]
+        return threading.get_ident(), job_thread(), variable.get(), code in codes, Locals(code).get("local")
+
+    thread, *seen = in_own_thread(work)
+
+    assert thread != threading.get_ident()
+    assert seen == [threading.get_ident(), 7, True, local]
+
+
+def test_error_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        in_own_thread(lambda: 1 / 0)
+
+
+def test_no_finalizer_and_no_trace_function_runs_there():
+    previous = sys.gettrace()
+    sys.settrace(lambda *event: None)
+    try:
+        assert in_own_thread(lambda: (gc.isenabled(), sys.gettrace())) == (False, None)
+    finally:
+        sys.settrace(previous)
+    assert gc.isenabled()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells when a thread has ended")
+def test_thread_is_gone_afterwards():
+    for _ in range(50):
+        thread, native = in_own_thread(lambda: (threading.current_thread().ident, threading.get_native_id()))
+
+        assert native not in [running.id for running in psutil.Process().threads()]
+        assert thread not in [running.ident for running in threading.enumerate()]
+
+
+def test_with_no_thread_to_be_had_the_caller_does_the_work(monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(_thread, "start_new_thread", refuse)
+
+    assert in_own_thread(threading.get_ident) == threading.get_ident()
+
+
+@needs_signals
+@pytest.mark.parametrize(("error", "finishes"), [(TimeoutError, True), (KeyboardInterrupt, False)])
+def test_signal_reaches_the_caller_only_once_the_work_has_ended(tmp_path, error, finishes):
+    """Stop ends the work too. What another handler raises does not, so that following can go on."""
+    source = f"""
+        import signal, threading
+        from leakmagic.runtime.own_thread import in_own_thread
+        handled, events = threading.Event(), []
+
+        def handler(*arguments):
+            handled.set()
+            raise {error.__name__}
+
+        def work():
+            try:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                handled.wait()
+                while not {finishes}:
+                    pass
+                events.append("finished")
+            finally:
+                events.append("ended")
+
+        signal.signal(signal.SIGUSR1, handler)
+        try:
+            in_own_thread(work)
+        except {error.__name__}:
+            print(*events)
+    """
+
+    assert run_script(tmp_path, source) == ("finished ended\n" if finishes else "ended\n")
