@@ -20,14 +20,14 @@ def quality() -> Quality:
 
 
 def rough_bytes() -> int:
-    """With the pools of libraries that count their own. Where malloc will not say, it is all the process's memory."""
+    """Return the bytes in use, with libraries' own pools. Where malloc will not say, return all private memory."""
     if allocator := allocators.current():
         return allocator.in_use() + _pools()
     return private.private_bytes() or int(psutil.Process().memory_info().rss)
 
 
 def exact_bytes() -> int:
-    """The same, without the noise of malloc's caches."""
+    """Return `rough_bytes` without the noise of malloc's caches."""
     allocator = allocators.current()
     return allocator.settled_in_use() + _pools() if allocator else rough_bytes()
 

@@ -40,12 +40,12 @@ def sizes() -> dict[str, int]:
 
 
 def is_committed() -> bool:
-    """Whether a page counts once it is allocated, and not once it is used."""
+    """Return whether a page counts once it is allocated, and not once it is used."""
     return sys.platform == "win32"
 
 
 def private_bytes() -> int | None:
-    """None if the system does not tell mapped files apart."""
+    """Return the process's own bytes, or None if the system does not tell mapped files apart."""
     if is_committed():
         return int(psutil.Process().memory_info().vms)  # there, psutil's name for private bytes
     if sys.platform == "darwin":

@@ -45,7 +45,8 @@ class CounterSeries:
     def add(self, run: int, value: int) -> None:
         if self._used == len(self._rows):
             self._rows = np.concatenate([self._rows, self._rows])
-        self._used -= bool(self._used and self._rows[self._used - 1, 0] == run)
+        if self._used and self._rows[self._used - 1, 0] == run:  # the new reading replaces that one
+            self._used -= 1
         self._rows[self._used] = run, value
         self._used += 1
 
@@ -128,7 +129,7 @@ class Counters:
         self._exclude(*before, self.levels(), symmetric)
 
     def exclude_since_last_reading(self, symmetric: bool) -> None:
-        """As `excluded`, but exact between two collections, since no object of ours lives across only one reading."""
+        """Do as `excluded`, but exactly between two collections: no object of ours lives across just one reading."""
         self._exclude(*self._latest, levels := self.levels(), symmetric)
         self._latest = levels, self._offsets.copy()
 

@@ -19,7 +19,7 @@ def matches(patterns: Sequence[str], path: str) -> bool:
     """Only `*` is special, and a name also matches every path below it. All quotation marks are alike."""
     plain = (pattern.translate(_PLAIN).strip() for pattern in patterns)
     # A shell leaves curly ones around a word.
-    bare = (one[1:-1] if one[:1] == one[-1:] == "'" else one for one in plain)
+    bare = (pattern[1:-1] if pattern[:1] == pattern[-1:] == "'" else pattern for pattern in plain)
     return bool(path) and any(_matches(pattern.split("*"), path.translate(_PLAIN)) for pattern in bare)
 
 

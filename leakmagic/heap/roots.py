@@ -105,7 +105,7 @@ def frame_roots() -> list[Root]:
     """The locals of every thread's running functions. The outermost come first, since they last longest."""
     roots: list[Root] = []
     for thread, stack in running_stacks():
-        is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(one.frame)) for one in stack), False
+        is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(running.frame)) for running in stack), False
         is_this_thread = thread == job_thread()
         for (frame, _), found in zip(stack[::-1], variables_along(stack)[::-1], strict=True):
             code = frame.f_code
@@ -122,7 +122,7 @@ def frame_roots() -> list[Root]:
 
 def returned_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
     """The locals of the functions that an error has ended. Those that still run are among `frame_roots`."""
-    running = {id(one.frame) for _, stack in running_stacks() for one in stack}
+    running = {id(running.frame) for _, stack in running_stacks() for running in stack}
     for frame in frames:
         code = frame.f_code
         if id(frame) not in running and code.co_flags & inspect.CO_OPTIMIZED and not is_our_code(code):

@@ -76,7 +76,7 @@ class Snapshot:
         return np.concatenate([parents[children], self.sources[hits]]), np.concatenate([children, found[hits]])
 
     def has_finalizers(self) -> bool:
-        """Whether the user has objects with finalizers, through which garbage can keep what is reachable."""
+        """Return whether the user has objects with finalizers, through which garbage can keep what is reachable."""
         return any(self.reader.types[kind].has_finalizer for kind in self.users_kinds)
 
     def find(self, address: int) -> int | None:
@@ -95,14 +95,14 @@ class Snapshot:
         return order, self.addresses[order]
 
     def dominators(self, nodes: Integers) -> Integers:
-        """By positions in `nodes`, which are sorted. -1 for what is held from outside them too."""
+        """Return each one's dominator, by position in the sorted `nodes`; -1 if it is held from outside them too."""
         sources, targets = self.edges_into(nodes)
         named = np.flatnonzero(np.isin(self.addresses[nodes], [id(root.value) for root in self.aliases]))
         sources, targets = np.append(positions(nodes, sources), np.full(len(named), -1)), np.append(targets, named)
         return dominators(positions(nodes, self.nodes["parent"][nodes]), sources, targets)
 
     def lineage(self, node: int) -> list[int]:
-        """From a root to this node."""
+        """Return the nodes from a root to this one."""
         line, parents = [node], self.nodes["parent"]
         while (parent := int(parents[line[-1]])) >= 0:
             line.append(parent)
@@ -119,7 +119,7 @@ class Snapshot:
         return np.flatnonzero(self.nodes["size"] >= _SHARED_BUFFER)
 
     def host_buffers(self, family: Family, least: int) -> dict[int, tuple[int, int, bool]]:
-        """By node; see `Adapter.host_buffer`."""
+        """Return the buffers of at least that size, by node; see `Adapter.host_buffer`."""
         large = self._large[self.nodes["size"][self._large] >= least]
         found = {}
         for node in large[self.are(large, family)].tolist():
@@ -267,7 +267,8 @@ class _Walk:
         entered = tier if tier <= Tier.OURS else Tier.SHELL  # plumbing and our own stay out of the last tiers
         for root in roots:
             if root.value is None or mark(root.value, True):
-                snapshot.aliases += [root] * (tier < Tier.OURS)
+                if tier < Tier.OURS:
+                    snapshot.aliases.append(root)
             elif (later := self._reader.kind(root.value).rule.tier) > max(entered, Tier.SHELL):
                 self._put_off(root.value, Tier(later))
             else:
@@ -318,7 +319,7 @@ class _Walk:
             references.append(np.fromiter(map(id, children), np.uint64, len(children)))
             # No tuple is listed, and only one that is tracked can hold what is.
             tuples = filter(gc.is_tracked, compress(children, map(is_, map(type, children), repeat(tuple))))
-            holders = [one for one in tuples if id(one) not in opened and not opened.add(id(one))]  # type: ignore[func-returns-value]
+            holders = [holder for holder in tuples if id(holder) not in opened and not opened.add(id(holder))]  # type: ignore[func-returns-value]
         del children, tuples
         known, addresses = (
             np.sort(np.concatenate(references)),

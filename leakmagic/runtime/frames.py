@@ -25,7 +25,7 @@ class Running(NamedTuple):
 
 
 def _stack(frame: FrameType | None) -> list[Running]:
-    """Innermost first. Our own frames are left out: one that held itself would never be freed."""
+    """Return the frames from this one outwards, without ours: one that held itself would never be freed."""
     stack: list[Running] = []
     ours: CodeType | None = None
     while frame is not None:
@@ -55,23 +55,23 @@ def own_stack() -> list[Running]:
 
 def running_offsets() -> dict[CodeType, int]:
     """The instruction that each function on this thread is at, in its outermost call."""
-    return {one.frame.f_code: one.frame.f_lasti for one in own_stack()}
+    return {running.frame.f_code: running.frame.f_lasti for running in own_stack()}
 
 
 def running_stacks() -> Iterator[tuple[int, list[Running]]]:
-    """With each thread's identifier."""
+    """Yield each thread's identifier and its frames."""
     tops = sys._current_frames()
     while tops:
         yield next(reversed(tops)), _stack(tops.popitem()[1])
 
 
 def variables_along(stack: Sequence[Running]) -> list[list[tuple[str, Any]]]:
-    """Of each frame; none for a module's. Before 3.13 this also drops the copies of them that tracing has left."""
+    """Return each function's variables. Before 3.13 this also drops the copies of them that tracing has left."""
     found: list[list[tuple[str, Any]]] = [[]]
-    for one in stack:
-        is_observed = one.is_in_our_callback or one.frame.f_trace is not None
-        is_observed = is_observed or any(value is one.frame for _, value in found[-1])
-        found.append(local_variables(one.frame, is_observed) if one.is_function else [])
+    for running in stack:
+        is_observed = running.is_in_our_callback or running.frame.f_trace is not None
+        is_observed = is_observed or any(value is running.frame for _, value in found[-1])
+        found.append(local_variables(running.frame, is_observed) if running.is_function else [])
     return found[1:]
 
 
@@ -82,7 +82,7 @@ class Locals:
         self._code = code
 
     def get(self, name: str) -> Any:
-        """In its outermost call; None if there is none."""
+        """Return the variable in the function's outermost call, or None if it is not running."""
         frame, found = _job_frame(), None
         while (caller := frame.f_back) is not None:
             if caller.f_code is self._code:

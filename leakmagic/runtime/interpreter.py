@@ -42,7 +42,7 @@ def items(sequence: list[Any] | tuple[Any, ...]) -> list[Any]:
 
 
 def item_at(sequence: list[Any] | tuple[Any, ...], index: int) -> Any:
-    """The same for one item: None for an empty slot."""
+    """Return one item safely, as `items` does: None for an empty slot."""
     index += len(sequence) if index < 0 else 0
     address_at = _list_item if type(sequence) is list else _tuple_item
     return sequence[index] if address_at(ctypes.py_object(sequence), index) else None
@@ -53,7 +53,7 @@ def word_at(obj: object, offset: int) -> int | None:
 
 
 def _managed_dict_offset() -> int:
-    """From 3.11 the pointer lies in one of the words before an instance. We find it in one of our own."""
+    """Return where an instance points to its dict. From 3.11 that is in one of the words before it."""
     instance, word = type("Instance", (), {})(), ctypes.sizeof(ctypes.c_void_p)
     offsets = range(-word, -4 * word, -word) if class_flags(type(instance)) & HAS_MANAGED_DICT else ()
     return next((offset for offset in offsets if id(vars(instance)) == word_at(instance, offset)), 0)
@@ -81,7 +81,7 @@ def stream_length(base: type[io.BytesIO] | type[io.StringIO], stream: Any) -> in
 
 
 def struct_words(obj: object) -> list[int]:
-    """Its C struct, which may point to objects that the collector is not shown."""
+    """Return the words of an object's C struct, which may point to objects that the collector is not shown."""
     word = ctypes.sizeof(ctypes.c_void_p)
     return memoryview(ctypes.string_at(id(obj), class_sizes(type(obj))[0] // word * word)).cast("P").tolist()
 
@@ -109,8 +109,9 @@ def unfreeze_each(objects: Sequence[object]) -> None:
 
 
 def local_variables(frame: FrameType, is_observed: bool = False) -> list[tuple[str, Any]]:
-    """Before 3.13, asking leaves the frame a copy of them, which would keep them alive. We empty it if we may.
+    """Return a frame's variables.
 
+    Before 3.13, asking leaves the frame a copy of them, which would keep them alive. We empty it if we may.
     We may not if `locals()` handed it out, or if a trace function is at work on the frame, and so `is_observed`:
     Python writes the copy back when that returns.
     """
@@ -132,7 +133,7 @@ _in_thread = _C_TRACE(call_in_thread)
 
 
 def trace_all_threads(function: Callable[[FrameType, str, object], Any] | None) -> None:
-    """But for this one. `function` must replace itself, with `sys.settrace`, when it is called."""
+    """Set the trace function of every other thread. It must replace itself, with `sys.settrace`, when called."""
     if sys.version_info >= (3, 12):
         own = sys.gettrace()
         sys._settraceallthreads(function)  # type: ignore[attr-defined]

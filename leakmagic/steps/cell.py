@@ -34,12 +34,12 @@ _NUMBERED = re.compile(r"<ipython-input-(\d+)-")
 
 
 def split_lines(text: str) -> list[str]:
-    """As Python's parser does: `splitlines` would also break at a form feed."""
+    """Split lines as Python's parser does: `splitlines` would also break at a form feed."""
     return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
 
 
 def cell_names(shell: InteractiveShell) -> Callable[[str], str | None]:
-    """From the file name that a cell was compiled under, to the user's name for it."""
+    """Return a function that gives the user's name for the cell that was compiled under a file name."""
     numbers = getattr(shell.compile, "_filename_map", None)
 
     def name(filename: str) -> str | None:
@@ -50,7 +50,7 @@ def cell_names(shell: InteractiveShell) -> Callable[[str], str | None]:
 
 
 def _number_in_ipython_7(shell: InteractiveShell, filename: str) -> int | None:
-    """It keeps no table. A terminal puts the number in the name; in a kernel we look for the source in `In`."""
+    """Return a cell's number: from its file name in a terminal, or by its source in a kernel's `In`."""
     if numbered := _NUMBERED.match(filename):
         return int(numbered[1])
     entry = getattr(linecache, "_ipython_cache", {}).get(filename)
@@ -62,8 +62,11 @@ def _number_in_ipython_7(shell: InteractiveShell, filename: str) -> int | None:
 
 def _as_one_module(tree: ast.Module) -> ast.Module:
     """IPython compiles each statement apart, so it takes these two anywhere. At the top, `global` does nothing."""
-    body = [ast.copy_location(ast.Pass(), one) if isinstance(one, ast.Global) else one for one in tree.body]
-    body.sort(key=lambda one: not (isinstance(one, ast.ImportFrom) and one.module == "__future__"))
+    body = [
+        ast.copy_location(ast.Pass(), statement) if isinstance(statement, ast.Global) else statement
+        for statement in tree.body
+    ]
+    body.sort(key=lambda statement: not (isinstance(statement, ast.ImportFrom) and statement.module == "__future__"))
     return ast.Module(body, [])
 
 
@@ -136,7 +139,9 @@ class Cell:
         # The lines below a function's loop are not those that it repeats.
         repeated = [] if loop_line and is_in_function(self.tree, loop_line) else self.codes
         shell, rebound = self._shell, rebound_names(repeated, loop_line or 0)
-        namespaces = [shell.user_global_ns] + [shell.user_ns] * (shell.user_ns is not shell.user_global_ns)
+        namespaces = [shell.user_global_ns]
+        if shell.user_ns is not shell.user_global_ns:
+            namespaces.append(shell.user_ns)
 
         def roots() -> Iterator[Root]:
             yield Root("get_ipython()", Tier.SHELL, shell, is_barrier=True)

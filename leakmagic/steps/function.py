@@ -31,7 +31,7 @@ def _is_its_own(step: Any, code: CodeType) -> bool:
     """A step that does its work and then returns some generator is in order."""
     function = _function(step) or _function(members(type(step)).get("__call__"))
     return function is not None and any(
-        code is getattr(one, "__code__", None) for one in (function, inspect.unwrap(function))
+        code is getattr(candidate, "__code__", None) for candidate in (function, inspect.unwrap(function))
     )
 
 

@@ -94,6 +94,6 @@ def _bound(value: Any, ticker: Ticker) -> Any:
 
 def bind(code: CodeType, ticker: Ticker, plain: Iterable[CodeType]) -> CodeType:
     """`plain` is the cell with no ticks."""
-    ticker.plain = {(one.co_name, one.co_firstlineno): one for part in plain for one in _inside(part)}
+    ticker.plain = {(inner.co_name, inner.co_firstlineno): inner for part in plain for inner in _inside(part)}
     bound: CodeType = _bound(code, ticker)
     return bound

@@ -39,7 +39,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _reaches_backward(obj: Any, owner: Any, seen: set[int]) -> bool:
-    """Whether a function of the user's, or of `owner`, names it, or names one that does."""
+    """Return whether a function of the user's, or of `owner`, names `backward`, or names one that does."""
     if id(obj) in seen:
         return False
     seen.add(id(obj))
@@ -48,8 +48,8 @@ def _reaches_backward(obj: Any, owner: Any, seen: set[int]) -> bool:
     if _reaches_backward(attributes(obj).get("__wrapped__"), owner, seen):
         return True
     names = set() if is_library(obj.__code__.co_filename) else set(_names_in(obj.__code__))
-    named = (one for name in names for one in (dict.get(obj.__globals__, name), _attribute(owner, name)))
-    return "backward" in names or any(_reaches_backward(one, owner, seen) for one in named)
+    named = (callee for name in names for callee in (dict.get(obj.__globals__, name), _attribute(owner, name)))
+    return "backward" in names or any(_reaches_backward(definition, owner, seen) for definition in named)
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -63,13 +63,17 @@ class _Calls:
     def __init__(self, tree: ast.Module, namespace: Mapping[str, Any]) -> None:
         self._tree, self._namespace = tree, namespace
         self._functions = [node for node in ast.walk(tree) if isinstance(node, Function)]
-        self._methods = [one for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for one in node.body]
+        self._methods = [
+            statement for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for statement in node.body
+        ]
 
     def reached_from(self, start: ast.AST) -> list[ast.AST]:
         """The nodes inside it, and inside the cell's functions that it calls, however indirectly."""
         nodes, unseen = list(_outside_scopes(start)), list(self._functions)
         for node in nodes:
-            for function in [one for one in unseen if isinstance(node, ast.Call) and self._may_call(node, one)]:
+            for function in [
+                callee for callee in unseen if isinstance(node, ast.Call) and self._may_call(node, callee)
+            ]:
                 unseen.remove(function)
                 nodes += _outside_scopes(function)
         return nodes
@@ -84,7 +88,7 @@ class _Calls:
         callee, owner = node.func, None
         if _last_name(callee) == "backward":
             return True
-        if any(self._may_call(node, one) for one in self._functions):  # the cell replaces the earlier one
+        if any(self._may_call(node, definition) for definition in self._functions):  # the cell replaces the earlier one
             return False
         if isinstance(callee, ast.Attribute) and isinstance(callee.value, ast.Name):
             owner = self._namespace.get(callee.value.id)
@@ -95,7 +99,11 @@ class _Calls:
         """The innermost that leads to `backward`, else the one with the most statements of its own."""
         reached = {loop: self.reached_from(loop) for loop in loops}
         training = [loop for loop in loops if any(map(self._trains, reached[loop]))]
-        innermost = [loop for loop in training if not any(one in reached[loop] for one in training if one is not loop)]
+        innermost = [
+            loop
+            for loop in training
+            if not any(candidate in reached[loop] for candidate in training if candidate is not loop)
+        ]
         own = [loop for loop in _loops(_outside_scopes(self._tree)) if loop in loops] or loops
         best = next(iter(innermost or training), max(reversed(own), key=lambda loop: len(loop.body), default=None))
         return best.lineno if best else None
@@ -111,7 +119,8 @@ def chosen_loop(tree: ast.Module, line: int | None, namespace: Mapping[str, Any]
     compiled = [
         loop
         for node in ast.walk(tree)
-        if isinstance(node, Function) and any(_COMPILER.search(ast.unparse(one)) for one in node.decorator_list)
+        if isinstance(node, Function)
+        and any(_COMPILER.search(ast.unparse(decorator)) for decorator in node.decorator_list)
         for loop in _loops(ast.walk(node))
     ]
     loops, calls = [loop for loop in _loops(ast.walk(tree)) if loop not in compiled], _Calls(tree, namespace or {})

@@ -47,24 +47,24 @@ class NamedStep:
             self._watcher.start()
 
     def stop(self) -> None:
-        """From any thread, any number of times."""
+        """Stop watching. Call it from any thread, any number of times."""
         with self._faults.losing(LOST):
             self._watcher.stop()
 
     def prepared(self, code: CodeType) -> CodeType:
-        """To be run in place of a script's or a cell's code. A line at its top level is then cheap to watch."""
+        """Return the code to run in place of a script's or a cell's, in which a top-level line is cheap to watch."""
         with self._faults.losing(LOST):
             if isinstance(self._watcher, Planter):
                 return self._watcher.prepared(code)
         return code
 
     def on_traced(self, frame: FrameType, event: str) -> None:
-        """For a tracer that has taken the place of our trace function."""
+        """Handle an event from a tracer that has taken the place of our trace function."""
         if isinstance(self._watcher, Planter):
             self._watcher.on_traced(frame, event)
 
     def resume(self) -> None:
-        """Once that tracer has put the trace functions back."""
+        """Watch again, once that tracer has put the trace functions back."""
         with self._faults.losing(LOST):
             if isinstance(self._watcher, Planter):
                 self._watcher.resume()

@@ -130,7 +130,8 @@ def show_ending(error: BaseException) -> None:
 def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
     entries = []
     while entry:
-        entries += [entry] * (not is_our_code(entry.tb_frame.f_code))
+        if not is_our_code(entry.tb_frame.f_code):
+            entries.append(entry)
         entry = entry.tb_next
     for kept in reversed(entries):
         kept.tb_next, entry = entry, kept

@@ -36,7 +36,7 @@ class _MainThread:
                 self._is_pending = False
 
     def withdraw(self, call: Callable[[], None]) -> bool:
-        """False if it has been run."""
+        """Cancel a call. Return False if it has been run."""
         try:
             self.calls.remove(call)
         except ValueError:
@@ -91,9 +91,11 @@ class Seconds:
 
 
 def _is_importing() -> bool:
-    """Whether a library is being imported. That is no work of the job's, and the library is not yet fit to ask."""
+    """Return whether a library is being imported. That is no work of the job's, and it is not yet fit to ask."""
     return any(
-        not one.is_function and is_library(one.frame.f_code.co_filename) and "importlib" in module_name(caller.frame)
+        not running.is_function
+        and is_library(running.frame.f_code.co_filename)
+        and "importlib" in module_name(caller.frame)
         for _, stack in running_stacks()
-        for one, caller in pairwise(stack)
+        for running, caller in pairwise(stack)
     )

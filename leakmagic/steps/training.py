@@ -34,7 +34,10 @@ class _Leader:
             return self._lead(callee, key, self._patience)
         is_next = not self._since
         calls = self._since[key] = self._since.get(key, 0) + 1
-        self._strangers = self._strangers + (not may_be_many) if calls == 1 else 0
+        if calls > 1:
+            self._strangers = 0
+        elif not may_be_many:
+            self._strangers += 1
         if calls > self._patience or self._strangers > _MOST_STRANGERS or self._reference() is None:
             return self._lead(callee, key, patience=1)
         if is_next:
@@ -65,11 +68,11 @@ class _Hooks:
             self._imports.when_imported(library, lambda library=library: self._attach(library))  # type: ignore[misc]
 
     def stop(self) -> None:
-        """At any time, from any thread, and as often as you like."""
+        """Take the hooks off. Call it at any time, from any thread, any number of times."""
         self._imports.close()
         hooks, self._hooks = self._hooks, []
-        for one in hooks:
-            one.close()
+        for library_hooks in hooks:
+            library_hooks.close()
 
     def _attach(self, library: str) -> None:
         with self._faults.losing("the steps of training"):
@@ -95,7 +98,7 @@ class TrainingSteps(_Hooks):
         self._optimizers, self._modules = _Leader(), _Leader()
 
     def resume_module_calls(self) -> None:
-        """Until the next iteration. They cost too much to leave on: ask once none has come for a while."""
+        """Watch module calls until the next iteration. That is costly, so ask only once none has come for a while."""
         self._watch_modules(True)
 
     def _watch_modules(self, on: bool) -> None:

@@ -18,7 +18,7 @@ _KINDS = (Jemalloc, Tcmalloc, Darwin, Glibc, OldGlibc)
 
 @cache
 def current() -> Allocator | None:
-    """None if malloc keeps no count that we can read, as with mimalloc, musl and Windows."""
+    """Return the malloc in use, or None if it keeps no count that we can read, as with mimalloc, musl and Windows."""
     return find(ctypes.PyDLL(None)) if os.name == "posix" else None
 
 

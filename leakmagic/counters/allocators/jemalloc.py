@@ -24,7 +24,7 @@ class Jemalloc(Allocator):
         return self._statistics(b"stats.resident")[0]
 
     def _statistics(self, *names: bytes) -> list[int]:
-        """They stand still until the epoch is written to."""
+        """Return fresh statistics. They stand still until the epoch is written to."""
         epoch = ctypes.c_uint64(1)
         self._library.mallctl(b"epoch", None, None, ctypes.byref(epoch), ctypes.sizeof(epoch))
         return list(map(self._read, names))

@@ -9,7 +9,7 @@ class Tcmalloc(Allocator):
     """Reads its numeric properties."""
 
     def in_use(self) -> int:
-        """It leaves out what its caches hold."""
+        """Return the bytes handed out, without what its caches hold."""
         return self._read(b"generic.current_allocated_bytes")
 
     def footprint(self) -> int:

@@ -39,26 +39,26 @@ class Recompilation:
     ) -> None:
         self._unit = unit
         self._names, self._lines, self._target, self._warmups = names, lines, target, warmups
-        self._compiling = sorted(compilations.recurring()[0], key=lambda one: (_function(one)[0], -one.tally.size))
-        self._tallies = [one.tally for one in self._compiling]
-        compilers = [one.compiler for one in self._compiling]
-        self._modules = tuple(f"{name}." for one in compilers for name in one.modules)
-        self._borrowed = tuple(name for one in compilers for name in one.borrowed)
-        self._held = {name for one in compilers for name in one.held}
-        self._products = tuple(f".{name}" for one in compilers for name in one.products)
+        self._compiling = sorted(compilations.recurring()[0], key=lambda line: (_function(line)[0], -line.tally.size))
+        self._tallies = [line.tally for line in self._compiling]
+        compilers = [line.compiler for line in self._compiling]
+        self._modules = tuple(f"{name}." for compiler in compilers for name in compiler.modules)
+        self._borrowed = tuple(name for compiler in compilers for name in compiler.borrowed)
+        self._held = {name for compiler in compilers for name in compiler.held}
+        self._products = tuple(f".{name}" for compiler in compilers for name in compiler.products)
         self._keepers: list[str] = []
 
     def limits(self, growths: Sequence[Growth]) -> list[tuple[Growth, Limit]]:
         """Return the limits that the compiler enforces."""
-        return [(one, limit) for one in self._sorted(growths)[0] if (limit := limit_of(self._tallies, one))]
+        return [(growth, limit) for growth in self._sorted(growths)[0] if (limit := limit_of(self._tallies, growth))]
 
     def explain(self, growths: Sequence[Growth], otherwise: Explain) -> list[Explanation]:
         """Explain the growths that compiling causes as one finding, and leave the rest to `otherwise`."""
         effects, others = self._sorted(growths)
         found = otherwise(others)
         if effects:
-            found.append(self._write(sorted(effects, key=lambda one: -one.bytes_per_run)))
-        return sorted(found, key=lambda one: -one.finding.bytes_per_run)
+            found.append(self._write(sorted(effects, key=lambda growth: -growth.bytes_per_run)))
+        return sorted(found, key=lambda explanation: -explanation.finding.bytes_per_run)
 
     def _sorted(self, growths: Sequence[Growth]) -> tuple[list[Growth], list[Growth]]:
         """Return the growths that compiling causes, and the others."""
@@ -66,34 +66,34 @@ class Recompilation:
             return [], list(growths)
         effects, narrowed = [growth for growth in growths if growth.is_claimed], dict[Growth, Growth]()
         with self._names.snapshot.reader.faults.losing(_DETAIL):
-            suspects = [one for one in growths if may_explain(self._tallies, one)]
-            named = [one for one in suspects if one.place is Place.NAMED]
+            suspects = [growth for growth in growths if may_explain(self._tallies, growth)]
+            named = [growth for growth in suspects if growth.place is Place.NAMED]
             for at in range(0, len(named), MOST_TRACED):
                 batch = named[at : at + MOST_TRACED]
-                parts = zip(batch, regions(self._names.snapshot, [one.anchors for one in batch]), strict=True)
+                parts = zip(batch, regions(self._names.snapshot, [growth.anchors for growth in batch]), strict=True)
                 effects += (growth for growth, part in parts if len(part.members) and self._is_effect(growth, part))
-            for growth in (one for one in suspects if one.place is Place.UNNAMED):
+            for growth in (growth for growth in suspects if growth.place is Place.UNNAMED):
                 if anchors := self._strangers(growth):
                     narrowed[growth] = replace(growth, anchors=anchors)
                 else:
                     effects.append(growth)
-            effects += [one for one in suspects if effects and self._is_counted(one)]
-        return effects, [narrowed.get(one, one) for one in growths if one not in effects]
+            effects += [growth for growth in suspects if effects and self._is_counted(growth)]
+        return effects, [narrowed.get(growth, growth) for growth in growths if growth not in effects]
 
     def _is_counted(self, growth: Growth) -> bool:
         """Return whether compiling causes a counter's growth that was not weighed, as of machine code."""
         site = self._lines.of(growth).site
         if growth.source == MALLOC:
-            share = share_of(growth, [one.tally for one in self._compiling if not one.is_weighed])
+            share = share_of(growth, [line.tally for line in self._compiling if not line.is_weighed])
             return share == 1 and site is not None and self._is_compiling(site)
         would_excuse = site is None and limit_of(self._tallies, growth) is not None
         return growth.source in (BLOCKS, RESIDENT) and self._is_compiling(site) and not would_excuse
 
     def _is_compiling(self, site: Site | None) -> bool:
-        """Whether it is one of the lines that compile. A site without calls may have been traced at the top alone."""
+        """Return whether this line compiles. A site without calls may have been traced at the top alone."""
         return site is None or any(
-            place(users_spot(site)) == place(users_spot(one.site) if site.calls else one.site.top)
-            for one in self._compiling
+            place(users_spot(site)) == place(users_spot(line.site) if site.calls else line.site.top)
+            for line in self._compiling
         )
 
     def _is_effect(self, growth: Growth, region: Region) -> bool:
@@ -137,14 +137,17 @@ class Recompilation:
         target, warmups, noun = self._target, self._warmups, run_noun(self._unit)
         lead, *others = self._compiling
         tally, name, by_device = lead.tally, excerpt(_function(lead)[1]), bytes_by_device(effects)
-        size, native = sum(by_device.values()), sum(one.bytes_per_run for one in effects if one.place is Place.NATIVE)
+        size, native = (
+            sum(by_device.values()),
+            sum(growth.bytes_per_run for growth in effects if growth.place is Place.NATIVE),
+        )
         rhythm = "each {run}" if tally.gap < 1.5 else f"every {tally.gap:.0f} {{run}}s"
         summary = _compiles_again(lead, name, f" {rhythm}, and keeps the results")
         as_leak = Diagnosis("recompilation", summary, Remedy(lead.compiler.advice))
         as_bounded = self._as_bounded(lead, name, effects)
         is_bounded = effects[0].shape in (Shape.PLATEAU, Shape.SAWTOOTH)
 
-        remarks = [f"{line} too" for line in dict.fromkeys(_spelled(one, target) for one in others[:_MOST_OTHERS])]
+        remarks = [f"{line} too" for line in dict.fromkeys(_spelled(line, target) for line in others[:_MOST_OTHERS])]
         remarks += (f"{keeper} keeps the compiled functions" for keeper in self._keepers[:_MOST_OTHERS])
         if (limit := effects[0].limit) and limit.is_beyond_memory:
             remarks.append(f"it would stop at {plural(limit.entries, 'version')}, but those take more than is free")
@@ -159,7 +162,7 @@ class Recompilation:
             Box("native", f"{lead.compiler.name}'s caches", (f"{spell_bytes(size)} per {noun}",)),
         ]
         runs = [run for run, _ in effects[0].points]
-        values = sum(np.interp(runs, *np.array(one.points).T) for one in effects) + np.zeros(len(runs))
+        values = sum(np.interp(runs, *np.array(growth.points).T) for growth in effects) + np.zeros(len(runs))
         diagnosis = as_bounded if is_bounded else as_leak
         finding = Finding(
             kind="cache",
@@ -183,12 +186,12 @@ class Recompilation:
 
     def _as_bounded(self, lead: CompilingLine, name: str, effects: Sequence[Growth]) -> Diagnosis:
         # Some of its caches have limits of their own, which it will not reach.
-        if limits := [limit for one in effects if (limit := limit_of(self._tallies, one))]:
+        if limits := [limit for growth in effects if (limit := limit_of(self._tallies, growth))]:
             size = sum(limit.size for limit in limits)
             ending = f", up to its limit of {plural(lead.tally.limit, 'version')}, about {spell_bytes(size)}"
             advice = f"nothing for memory, but past the limit {name} is no longer compiled"
         else:
-            height = spell_bytes(sum(one.height for one in effects))
+            height = spell_bytes(sum(growth.height for growth in effects))
             ending = f" in {plural(lead.tally.runs, run_noun(self._unit))}; its caches grew by {height}, then stopped"
             advice = "nothing, unless that level is too high"
         return Diagnosis(BOUNDED, _compiles_again(lead, name, ending), Remedy(f"{advice}; {lead.compiler.advice}"))
@@ -210,7 +213,9 @@ def _is_data(region: Region) -> bool:
 def _function(line: CompilingLine) -> tuple[bool, str]:
     """The one that it compiles most. One of the user's says more than one of the library's operations."""
     counts = line.tally.functions
-    return min(counts, key=lambda one: (2 * counts[one] < max(counts.values()), one[0], -counts[one]))
+    return min(
+        counts, key=lambda function: (2 * counts[function] < max(counts.values()), function[0], -counts[function])
+    )
 
 
 def _spelled(line: CompilingLine, target: Target) -> str:

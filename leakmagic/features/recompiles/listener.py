@@ -90,7 +90,7 @@ class Compilations(CompileListener):
         site = self._site()
         key = compiled.compiler.name, place(site.top), place(users_spot(site))
         if key not in self._lines and len(self._lines) >= _MOST_LINES:
-            del self._lines[min(self._lines, key=lambda one: self._lines[one].tally.last)]
+            del self._lines[min(self._lines, key=lambda known: self._lines[known].tally.last)]
         tally = self._lines.setdefault(key, CompilingLine(compiled.compiler, site, Tally(run))).tally
         tally.add(run, size, compiled.limit)
         tally.programs.append(compiled.programs)
@@ -110,18 +110,18 @@ class Compilations(CompileListener):
 
     def recurring(self) -> tuple[list[CompilingLine], bool]:
         """Return the lines that keep compiling, and whether their programs are kept. If some are, only those."""
-        lines = [one for one in list(self._lines.values()) if one.tally.runs >= limits.FEWEST_RUNS]
+        lines = [line for line in list(self._lines.values()) if line.tally.runs >= limits.FEWEST_RUNS]
         kept = []
-        for compiler in dict.fromkeys(one.compiler for one in lines):
+        for compiler in dict.fromkeys(line.compiler for line in lines):
             with self._faults.losing(_DETAIL):
                 alive = set(compiler.programs()) if compiler.programs else None
                 kept += [
-                    one for one in lines if one.compiler is compiler and (alive is None or one.tally.is_kept(alive))
+                    line for line in lines if line.compiler is compiler and (alive is None or line.tally.is_kept(alive))
                 ]
         return kept or lines, bool(kept)
 
     def may_leave(self, classes: Collection[str]) -> bool:
         """Return whether garbage with objects of these classes is a compiler's, and will end at its limit."""
         lines = self.recurring()[0]
-        modules = tuple(f"{name}." for one in lines if one.compiler.leaves_garbage for name in one.compiler.modules)
-        return all(one.tally.limit for one in lines) and any(name.startswith(modules) for name in classes)
+        modules = tuple(f"{name}." for line in lines if line.compiler.leaves_garbage for name in line.compiler.modules)
+        return all(line.tally.limit for line in lines) and any(name.startswith(modules) for name in classes)

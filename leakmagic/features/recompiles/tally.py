@@ -78,7 +78,10 @@ def share_of(growth: Growth, tallies: Sequence[Tally]) -> float:
     rise, taken = float(high - low), sum(tally.bytes_between(start, end) for tally in tallies)
     if growth.shape is Shape.GROWING and not any(tally.has_stopped(end) for tally in tallies):
         # By the rates, since the counter leaves out some of the runs that are traced.
-        rise, taken = growth.bytes_per_run * (end - start), sum(one.size / one.gap for one in tallies) * (end - start)
+        rise, taken = (
+            growth.bytes_per_run * (end - start),
+            sum(line.size / line.gap for line in tallies) * (end - start),
+        )
     error = max(limits.DATA_ERROR * taken, limits.NATIVE_TOTAL, limits.NATIVE_DRIFT * (end - start))
     error += sum(tally.size for tally in tallies if tally.gap > 1)  # one more may lie between the ends
     return 1 if taken and rise - taken <= error else taken / max(rise, 1)

@@ -78,10 +78,10 @@ def naming(names: Names, owner: Owner, copied: int | None) -> Naming:
     )
 
 
-def rewritten(one: Explanation, name: Naming, crew: Crew, noun: str) -> Explanation:
+def rewritten(explanation: Explanation, name: Naming, crew: Crew, noun: str) -> Explanation:
     """`noun` is the target's."""
-    growth, remarks = one.growths[0], []
-    who = f"the workers of {name.title}" if name.is_pool else f"{one.name}, which is {name.title},"
+    growth, remarks = explanation.growths[0], []
+    who = f"the workers of {name.title}" if name.is_pool else f"{explanation.name}, which is {name.title},"
     path, subject = name.path, f"the memory of {who}"
     if growth.limit:
         path = name.copied or path
@@ -103,18 +103,18 @@ def rewritten(one: Explanation, name: Naming, crew: Crew, noun: str) -> Explanat
     kind = f"{name.class_name} over {name.dataset}" if name.dataset else name.class_name
     boxes = Box("name", name.title, (kind,)), Box("native", _listed(crew, name.is_pool), (does,))
     finding = replace(
-        one.finding,
+        explanation.finding,
         path=path,
         _holder=path,
         _subject="" if path else name.title,
-        _remarks=(*one.finding._remarks, *remarks),
+        _remarks=(*explanation.finding._remarks, *remarks),
         _chain=(ChainRow(name.title, kind), ChainRow(boxes[1].title, does, grows=True)),
         _graph=Graph(boxes, (Arrow(0, 1, "runs", grows=True),), len(boxes)),
     )
     warmups = finding._series[0].executions[0] - growth.points[0][0]
     return restated(
-        one._replace(finding=finding, as_leak=Diagnosis(rule, summary, Remedy(advice)), name=subject),
-        one.growths,
+        explanation._replace(finding=finding, as_leak=Diagnosis(rule, summary, Remedy(advice)), name=subject),
+        explanation.growths,
         warmups,
     )
 
@@ -125,7 +125,7 @@ def _listed(crew: Crew, is_pool: bool) -> str:
     if not is_pool:
         return f"pid {crew.growing[0][1]}"
     listed = ", ".join(f"worker {number} (pid {pid})" for number, pid in crew.growing)
-    return listed + f" of {crew.size}" * (len(crew.growing) < crew.size)
+    return f"{listed} of {crew.size}" if len(crew.growing) < crew.size else listed
 
 
 def _way_in(name: Naming, noun: str) -> str:

@@ -22,7 +22,7 @@ class Life:
     @property
     def rows(self) -> Any:
         """The columns of `Readings`. A process that has ended may have been ending at its last one."""
-        return self._rows[: max(0, self._used - self.is_over)]
+        return self._rows[: max(0, self._used - 1) if self.is_over else self._used]
 
     def gain_since(self, run: int) -> int:
         sizes = self.rows[self.rows[:, 0] >= run, 2]
@@ -32,7 +32,8 @@ class Life:
         if (memory := pages.child_memory(self.pid)) is None:
             self.is_over = True
             return
-        self._used -= bool(self._used and self._rows[self._used - 1, 0] == run)
+        if self._used and self._rows[self._used - 1, 0] == run:  # the new reading replaces that one
+            self._used -= 1
         if self._used == len(self._rows):
             self._used //= 2
             self._rows[: self._used] = self._rows[::2].copy()

@@ -15,7 +15,9 @@ def loader_owners(snapshot: Snapshot) -> Iterator[Owner]:
     objects = snapshot.objects
     for node in instances(snapshot, _MODULE, "_MultiProcessingDataLoaderIter"):
         iterator = objects[node]
-        loaders = (one for one in instances(snapshot, _MODULE, "DataLoader") if _has_made(objects[one], iterator))
+        loaders = (
+            loader for loader in instances(snapshot, _MODULE, "DataLoader") if _has_made(objects[loader], iterator)
+        )
         loader, dataset = next(loaders, None), snapshot.find(id(own_field(iterator, "_dataset")))
         loading = Loading(
             node if dataset is None else dataset,

@@ -41,7 +41,7 @@ class Owner(NamedTuple):
 
 
 def own_field(obj: object, name: str) -> Any:
-    """None if it is absent, or its class could answer. Unlike `attributes`, this makes no `__dict__`."""
+    """Return an instance's own attribute, without making its `__dict__`. None if its class could answer."""
     if any(name in members(cls) for cls in mro(type(obj))):
         return None
     try:
@@ -51,7 +51,7 @@ def own_field(obj: object, name: str) -> Any:
 
 
 def pid_of(process: object) -> int | None:
-    """Of a `multiprocessing.Process` or a `subprocess.Popen`."""
+    """Return the pid of a `multiprocessing.Process` or a `subprocess.Popen`."""
     popen = own_field(process, "_popen")
     pid = own_field(process if popen is None else popen, "pid")
     return pid if type(pid) is int else None
@@ -74,7 +74,7 @@ def instances(snapshot: Snapshot, module: str, name: str) -> list[int]:
 def owner(node: int, processes: Any) -> Owner:
     """`processes` is a list or a dict of them."""
     found = list(processes.values()) if type(processes) is dict else processes[:] if type(processes) is list else []
-    is_forked = any(class_module(type(own_field(one, "_popen"))) == "multiprocessing.popen_fork" for one in found)
+    is_forked = any(class_module(type(own_field(child, "_popen"))) == "multiprocessing.popen_fork" for child in found)
     return Owner(node, tuple(filter(None, map(pid_of, found))), is_forked)
 
 

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 
 def samples(reader: Reader, starts: Iterable[object], seen: set[int]) -> list[Sample]:
-    """Of the longest containers near `starts`. What is in `seen` is left out, and what is passed is added to it."""
+    """Sample the longest containers near `starts`. Skip the objects in `seen`, and add those that are passed."""
     queue, long = deque(starts), []
     for _ in range(_MOST_PASSED):
         if queue and id(obj := queue.popleft()) not in seen:

@@ -83,7 +83,9 @@ class ChildWatch:
             if crew.is_over or source._replace(kind="child") in ended
         }
         for groups in (ended, self._groups):
-            self._found = {source: one for source, one in self._found.items() if _is_leak(one[0]) or one[0].limit}
+            self._found = {
+                source: known for source, known in self._found.items() if _is_leak(known[0]) or known[0].limit
+            }
             for source, group in groups.items():
                 self._judge(source, group)
         return [growth for growth, _ in self._found.values()]
@@ -154,25 +156,28 @@ class ChildWatch:
         nodes: list[int | None] = []
         growing = {growth.source for growth in growths}
         for source, group in self._groups.items():
-            large = [one for one in group.samples if _most_copied(group, one) >= limits.LARGE_BYTES]
+            large = [sample for sample in group.samples if _most_copied(group, sample) >= limits.LARGE_BYTES]
             if group.owner and (large or source in growing):
-                nodes += group.owner.node, *(names.snapshot.find(one.container) for one in large)
+                nodes += group.owner.node, *(names.snapshot.find(sample.container) for sample in large)
         return sum(names.open_dicts(node) for node in nodes if node is not None) > 0
 
     def explain(self, names: Names, found: Sequence[Explanation]) -> list[Explanation]:
         """Return the same findings, with those of child processes written up by their owners."""
-        return [self._explain(names, one) if one.growths[0].source in self._found else one for one in found]
+        return [
+            self._explain(names, explanation) if explanation.growths[0].source in self._found else explanation
+            for explanation in found
+        ]
 
-    def _explain(self, names: Names, one: Explanation) -> Explanation:
-        source = one.growths[0].source
+    def _explain(self, names: Names, explanation: Explanation) -> Explanation:
+        source = explanation.growths[0].source
         assert source
         with self._session.faults.losing(_DETAIL):
             if (group := self._groups.get(source._replace(kind="child"))) and group.owner:
                 self._namings[source] = naming(names, group.owner, _container(names.snapshot, group, source))
             self._namings = {key: value for key, value in self._namings.items() if key in self._found}
             if source in self._namings:
-                return rewritten(one, self._namings[source], self._found[source][1], self._session.target.noun)
-        return one
+                return rewritten(explanation, self._namings[source], self._found[source][1], self._session.target.noun)
+        return explanation
 
 
 def _is_leak(growth: Growth) -> bool:
@@ -206,7 +211,7 @@ def _note_copies(group: _Group, run: int) -> None:
     if sizes:
         older = [point for point in group.copied if point[0] < run]
         group.copied = [*older[:1], *older[1:][-_MOST_COPY_READINGS:], (run, round(sum(sizes)))]
-        group.most_copied = max(group.telling, key=lambda one: sizes[group.samples.index(one)], default=None)
+        group.most_copied = max(group.telling, key=lambda sample: sizes[group.samples.index(sample)], default=None)
 
 
 def _crew(group: _Group, height: int, growing: Sequence[Life]) -> Crew:

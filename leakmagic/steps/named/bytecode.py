@@ -44,23 +44,27 @@ def with_test(code: CodeType, offsets: Collection[int], constant: object, *, on_
     test = [("LOAD_CONST", len(code.co_consts)), ("UNARY_NOT", 0), ("POP_TOP", 0)]
     new: list[_Instruction] = []
     index_of: dict[int, int] = {}  # by old offset
-    for one, end in zip(old, [*(one.offset for one in old[1:]), len(code.co_code)], strict=True):
-        position, index = positions[one.offset // 2], len(new)
-        if one.offset in offsets:
+    for instruction, end in zip(old, [*(successor.offset for successor in old[1:]), len(code.co_code)], strict=True):
+        position, index = positions[instruction.offset // 2], len(new)
+        if instruction.offset in offsets:
             new += (_Instruction(dis.opmap[name], argument, position) for name, argument in test)
-        index_of[one.offset] = index if on_jumps else len(new)
-        if one.opcode != dis.EXTENDED_ARG:
-            target = one.argval if one.opcode in dis.hasjrel + dis.hasjabs else None
-            new.append(_Instruction(one.opcode, one.arg or 0, position, (end - one.offset) // 2 - 1, target))
+        index_of[instruction.offset] = index if on_jumps else len(new)
+        if instruction.opcode != dis.EXTENDED_ARG:
+            target = instruction.argval if instruction.opcode in dis.hasjrel + dis.hasjabs else None
+            new.append(
+                _Instruction(
+                    instruction.opcode, instruction.arg or 0, position, (end - instruction.offset) // 2 - 1, target
+                )
+            )
     index_of[len(code.co_code)] = len(new)
     starts = _aim_jumps(new, index_of)
-    units = [one.position for one in new for _ in range(one.size)]
+    units = [instruction.position for instruction in new for _ in range(instruction.size)]
     tables: dict[str, Any] = {"co_linetable": bytes(_line_table(units, code.co_firstlineno))}
     if sys.version_info >= (3, 11):
         moved = {offset: starts[index] for offset, index in index_of.items()}
         tables["co_exceptiontable"] = bytes(_exception_table(code, moved))
     return code.replace(
-        co_code=b"".join(one.encoded() for one in new),
+        co_code=b"".join(instruction.encoded() for instruction in new),
         co_consts=(*code.co_consts, constant),
         co_stacksize=code.co_stacksize + 1,
         **tables,
@@ -70,10 +74,12 @@ def with_test(code: CodeType, offsets: Collection[int], constant: object, *, on_
 def _aim_jumps(instructions: list[_Instruction], index_of: dict[int, int]) -> list[int]:
     """Returns where each instruction starts. A jump that gets longer may need a prefix, which moves the others."""
     starts: list[int] = []
-    while starts != (starts := [0, *accumulate(one.size for one in instructions)]):
-        for one, end in zip(instructions, starts[1:], strict=True):
-            if one.target is not None:
-                one.argument = abs(starts[index_of[one.target]] - (0 if one.opcode in dis.hasjabs else end))
+    while starts != (starts := [0, *accumulate(instruction.size for instruction in instructions)]):
+        for instruction, end in zip(instructions, starts[1:], strict=True):
+            if instruction.target is not None:
+                instruction.argument = abs(
+                    starts[index_of[instruction.target]] - (0 if instruction.opcode in dis.hasjabs else end)
+                )
     return starts
 
 
@@ -83,7 +89,7 @@ def _six_bit_groups(number: int) -> list[int]:
 
 
 def _line_table(units: list[_Position], previous: int) -> Iterator[int]:
-    """As CPython's Objects/lnotab_notes.txt (3.10) and Objects/locations.md (3.11) have it, an entry for each unit."""
+    """Encode a line table, as in CPython's Objects/lnotab_notes.txt (3.10) and Objects/locations.md (3.11)."""
     for line, *rest in units:
         if line is None:
             yield from [0xF8] if rest else [2, 0x80]

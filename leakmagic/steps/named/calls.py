@@ -94,7 +94,9 @@ def _undecorated(obj: Any, name: str, depth: int = _DEEPEST_WRAPPER) -> Function
         return obj
     inner = [attributes(obj)["__wrapped__"]] if "__wrapped__" in attributes(obj) else []
     if not inner and type(obj) is FunctionType:
-        inner = [one for one in referents(*obj.__closure__ or ()) if type(one) is FunctionType and one is not obj][:1]
+        inner = [
+            value for value in referents(*obj.__closure__ or ()) if type(value) is FunctionType and value is not obj
+        ][:1]
     return _undecorated(inner[0], name, depth - 1) if inner and depth else None
 
 
@@ -149,7 +151,10 @@ class NamedCall(_Call):
     def _look_up(self) -> tuple[Any, Any]:
         """What the name means, after the object of which that is an attribute."""
         first, *rest = self._parts
-        owner, obj = None, next((one[first] for one in self._namespaces if first in one), sys.modules.get(first))
+        owner, obj = (
+            None,
+            next((namespace[first] for namespace in self._namespaces if first in namespace), sys.modules.get(first)),
+        )
         for part in rest:
             if obj is None:
                 break
@@ -174,7 +179,7 @@ class NamedCall(_Call):
         if len(self._parts) == 1:  # `train` must not mean every library's, nor `Module.train`
             return qualname.rpartition("<locals>.")[2] == code.co_name and not is_library(code.co_filename)
         stem = os.path.splitext(os.path.basename(code.co_filename))[0]
-        paths = (f"{one}.{qualname}".replace(".<locals>", "") for one in (module, stem) if type(one) is str)
+        paths = (f"{owner}.{qualname}".replace(".<locals>", "") for owner in (module, stem) if type(owner) is str)
         return any(path.split(".")[-len(self._parts) :] == self._parts for path in paths)
 
     def counts(self, frame: FrameType) -> bool:

@@ -42,7 +42,7 @@ class Line(StepStart):
 
     def __init__(self, name: str, filename: str, source: str | bytes, line: int) -> None:
         self.description = f"a pass through {name}, line {line}"
-        self._is_my_file = lru_cache(maxsize=4096)(lambda one: filename in (one, os.path.realpath(one)))
+        self._is_my_file = lru_cache(maxsize=4096)(lambda known: filename in (known, os.path.realpath(known)))
         tree, module = _parsed(source, name)
         scopes: dict[int | None, tuple[str, int]] = {}
         for code in _outermost_first(module):
@@ -51,7 +51,7 @@ class Line(StepStart):
             raise ValueError(f"{name} has no code on line {line}, so that line cannot be a step")
         headers = {node.lineno: node for node in ast.walk(tree) if isinstance(node, _Header)}
         inside = headers[line].body if line in headers else []
-        lines = (number for one in inside for number in range(one.lineno, (one.end_lineno or 0) + 1))
+        lines = (number for inner in inside for number in range(inner.lineno, (inner.end_lineno or 0) + 1))
         self.line = next((number for number in lines if number in scopes), line)
         self._scope = scopes[self.line]
         self._is_loop = isinstance(headers.get(self.line), _Loop)
@@ -78,13 +78,19 @@ class Line(StepStart):
         own = {offset for start, end, line in code.co_lines() if line == self.line for offset in range(start, end)}
         instructions = body(code) if own else []
         if self._is_whole_loop:
-            jumps = (one for one in instructions if one.opcode in dis.hasjrel + dis.hasjabs)
-            return frozenset(sorted(one.argval for one in jumps if one.argval in own and one.argval < one.offset)[:1])
+            jumps = (instruction for instruction in instructions if instruction.opcode in dis.hasjrel + dis.hasjabs)
+            return frozenset(
+                sorted(jump.argval for jump in jumps if jump.argval in own and jump.argval < jump.offset)[:1]
+            )
         entries = [
-            one
-            for before, one in zip([None, *instructions], instructions, strict=False)
-            if one.offset in own and (before is None or before.offset not in own)
+            instruction
+            for before, instruction in zip([None, *instructions], instructions, strict=False)
+            if instruction.offset in own and (before is None or before.offset not in own)
         ]
         # The compiler copies the body of a `finally`. It also copies the test of a `while`, which starts only once.
         copies = entries[:1] if self._is_loop else entries
-        return frozenset(one.offset for one in copies if (one.opcode, one.arg) == (copies[0].opcode, copies[0].arg))
+        return frozenset(
+            instruction.offset
+            for instruction in copies
+            if (instruction.opcode, instruction.arg) == (copies[0].opcode, copies[0].arg)
+        )

@@ -7,14 +7,16 @@ Key = tuple[str, int, str]
 
 
 def key(code: CodeType) -> Key:
-    """The same for the copies that we or a compiler make of it."""
+    """Return a key for the code that also fits the copies which we or a compiler make of it."""
     return code.co_filename, code.co_firstlineno, code.co_name
 
 
 def body(code: CodeType) -> list[dis.Instruction]:
-    """Its instructions, without those that set up the frame."""
+    """Return the code's instructions, without those that set up the frame."""
     instructions = list(dis.get_instructions(code))
-    starts = (index + 1 for index, one in enumerate(instructions) if one.opname in ("RESUME", "GEN_START"))
+    starts = (
+        index + 1 for index, instruction in enumerate(instructions) if instruction.opname in ("RESUME", "GEN_START")
+    )
     return instructions[next(starts, 0) :]
 
 
@@ -30,7 +32,7 @@ class StepStart:
         raise NotImplementedError
 
     def offsets(self, code: CodeType) -> frozenset[int]:
-        """Of the instructions at which a step starts, in code that has the place."""
+        """Return the offsets of the instructions at which a step starts, in code that has the place."""
         raise NotImplementedError
 
     def function(self) -> FunctionType | None:

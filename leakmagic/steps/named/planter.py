@@ -61,7 +61,7 @@ class _Hook(frozenset[None]):
 
 def _all_functions() -> list[FunctionType]:
     """Each refers to the builtins. A list of all objects would hold tuples that other threads are still building."""
-    return [one for one in gc.get_referrers(vars(builtins)) if type(one) is FunctionType]
+    return [referrer for referrer in gc.get_referrers(vars(builtins)) if type(referrer) is FunctionType]
 
 
 def _is_compiled(code: CodeType) -> bool:
@@ -70,7 +70,7 @@ def _is_compiled(code: CodeType) -> bool:
 
 
 def _set_constant(parent: CodeType, index: int, code: CodeType) -> None:
-    """In place, as the parent may be running. Each function that it defines from now on has this code."""
+    """Replace a constant in place, as the parent may be running. The functions that it defines then get this code."""
     old = parent.co_consts[index]
     _retain(code)
     ctypes.c_void_p.from_address(id(parent.co_consts) + tuple.__basicsize__ + index * tuple.__itemsize__).value = id(
@@ -145,7 +145,7 @@ class Planter(Watcher):
         """Take up this thread's running frames."""
         if self._is_looking:
             self._look()
-        self._traced -= {one for one in self._traced.copy() if one[0] == threading.get_ident()}
+        self._traced -= {traced for traced in self._traced.copy() if traced[0] == threading.get_ident()}
         frame: FrameType | None = sys._getframe()
         while frame is not None and self._is_looking:
             self._plant_inside(frame.f_code, module_of(frame))
