@@ -57,7 +57,8 @@ class CounterSeries:
 class Counters:
     """Reads the counters, less what our own work has added to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_followed: bool = False) -> None:
+        """To read malloc exactly we fill its cache, which leaves holes in the job's arena. Following does without."""
         self.resident = Resident()
         self.read_elsewhere: Callable[[Source], int] = lambda source: 0
         """Reads a counter of another process. The feature that measures those sets it."""
@@ -69,15 +70,18 @@ class Counters:
         self.released: Levels = {}
         """See `Ledger` for both."""
         self._latest: tuple[Levels, Counter[Source]] = {}, Counter()
-        self._disturbed: dict[Source, Callable[[], int]] = {MALLOC: malloc.exact_bytes, BLOCKS: _blocks}
+        self._disturbed: dict[Source, Callable[[], int]] = {
+            MALLOC: malloc.rough_bytes if is_followed else malloc.exact_bytes,
+            BLOCKS: _blocks,
+        }
         if self.resident.is_available:
             self._disturbed[RESIDENT] = self.resident.read
         elif not malloc.is_exact():
             self._disturbed[MALLOC] = self.resident.read
 
     def reader(self, source: Source, is_precise: bool = True) -> Callable[[], int]:
-        if source == MALLOC and not is_precise:
-            return malloc.rough_bytes
+        if source == MALLOC and (malloc.is_exact() or not is_precise):
+            return malloc.exact_bytes if is_precise else malloc.rough_bytes
         if source.is_childs:
             return lambda: self.read_elsewhere(source)
         if source.kind == "device":

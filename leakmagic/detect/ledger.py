@@ -95,7 +95,7 @@ def balance(ledger: Ledger, accounted: Accounted, is_followed: bool = False) -> 
             # A check's first run replaces values that are frozen, and that only the collector could free.
             later = [point for point in whole.points if point[0] or is_followed]
             remainder = whole._replace(points=later) if len(later) >= limits.FEWEST_RUNS else whole
-            if len(remainder.points) >= limits.FEWEST_RUNS:
+            if len(remainder.points) >= (2 if is_followed else limits.FEWEST_RUNS):
                 remainders[source] = remainder
                 growth = counter_growth(source, *remainder, is_followed)
                 growths.append(growth if is_followed else _trusted(growth, ledger, whole, remainder))
@@ -112,14 +112,19 @@ def counter_growth(source: Source, points: Points, noise: Noise, is_followed: bo
 
 def _trusted(growth: Growth, ledger: Ledger, whole: Remainder, judged: Remainder) -> Growth:
     """Return the growth less surely, where the way in which a check reads the counter could have caused it."""
-    assert growth.source
-    rise, released = rise_of(judged.points), ledger.released.get(growth.source, 0)
+    source = growth.source
+    assert source
+    rise, released = rise_of(judged.points), ledger.released.get(source, 0)
     if released and rise_of(whole.points) - released < rise / 2:
         return replace(growth, trend=Trend())
-    if growth.source == MALLOC and ledger.quality.is_coarse:
+    is_coarse = source == MALLOC and ledger.quality.is_coarse
+    counted = dict(ledger.readings[GROSS if is_coarse else source])
+    if rise > 0 and counted[judged.points[-1][0]] - counted[judged.points[0][0]] < min(rise, judged.noise.total) / 2:
+        growth = replace(growth, trend=Trend())  # when objects go, the remainder can rise though the counter does not
+    if is_coarse:
         is_early = ledger.quality is Quality.RESIDENT and judged.points[-1][0] < limits.COARSE_RUNS
         return replace(growth, trend=UNSETTLED) if is_early and growth.shape is Shape.FLAT else growth
-    if growth.shape is Shape.GROWING and ledger.unseen_falls.get(growth.source, 0) > rise / 2:
+    if growth.shape is Shape.GROWING and ledger.unseen_falls.get(source, 0) > rise / 2:
         return growth.with_shape(Shape.DOUBTFUL, False)
     return growth
 
@@ -140,12 +145,16 @@ def _remainder(source: Source, ledger: Ledger, accounted: Accounted, is_followed
         ours = [whole - part for (_, whole), (_, part) in zip(points, net, strict=True)]
         largest = max([0, *(late - early for early, late in pairwise(ours))])
         noise = noise._replace(total=noise.total + 2 * largest, doubt=limits.HUGE_PAGE_BYTES)
-    runs = max(1, accounted.runs[-1])
-    least = noise.per_run
-    if is_followed:  # a small drift adds up in a long job, but not without end
+    runs, least = max(1, accounted.runs[-1]), noise.per_run
+    if is_followed:
+        points = [point for point in points if point[0] in accounted.runs]  # a long job's history is thinned
+        # A small drift adds up in a long job, but not without end.
         least = min(least, limits.DRIFT_BYTES / runs)
     noise = noise._replace(per_run=max(least, _allowance(source, ledger) + float(error[-1]) / runs))
-    return Remainder(_unexplained(points, accounted.runs, explained, error), noise)
+    unexplained = _unexplained(points, accounted.runs, explained)
+    if is_followed:
+        unexplained = _beyond_error(unexplained, dict(points), dict(zip(accounted.runs, error.tolist(), strict=True)))
+    return Remainder(unexplained, noise)
 
 
 def _noise(source: Source, ledger: Ledger) -> Noise:
@@ -189,7 +198,7 @@ def _allowance(source: Source, ledger: Ledger) -> float:
     return (1 + limits.ESTIMATE_ERROR) * others
 
 
-def _unexplained(points: Points, runs: Sequence[int], explained: np.ndarray, error: np.ndarray) -> Points:
+def _unexplained(points: Points, runs: Sequence[int], explained: np.ndarray) -> Points:
     """Return the counter less what is explained, after each run for which that is known."""
     times, values = np.array([point for point in points if point[0] <= runs[-1]], np.int64).reshape(-1, 2).T
     is_known = np.isin(times, runs)
@@ -199,9 +208,22 @@ def _unexplained(points: Points, runs: Sequence[int], explained: np.ndarray, err
         steps = np.diff(values[inside]) / np.diff(times[inside])
         is_even = len(steps) > 0 and np.ptp(steps) <= max(abs(steps).max(), abs(change)) / 2
         is_known[inside] |= is_even or abs(change) < limits.NATIVE_DRIFT
-    times, counted = times[is_known], np.diff(values[is_known])
-    changes = counted - np.diff(np.interp(times, runs, explained))
-    # When objects go, the remainder can rise though the counter does not.
-    changes = np.where(changes > 0, np.minimum(changes, np.maximum(counted, 0)), changes)
-    changes[abs(changes) <= abs(np.diff(np.interp(times, runs, error)))] = 0
-    return list(zip(times.tolist(), [0, *changes.cumsum().round().astype(np.int64).tolist()], strict=False))
+    remainder = values - np.interp(times, runs, explained).astype(np.int64)
+    return list(zip(times[is_known].tolist(), (remainder - remainder[:1])[is_known].tolist(), strict=True))
+
+
+def _beyond_error(remainder: Points, counted: Mapping[int, int], error: Mapping[int, float]) -> Points:
+    """Return a job's remainder, moved only once it is further off than the objects' sizes can be since its last move.
+
+    Much comes and goes between a job's snapshots. When objects go, the remainder can rise though the counter does not.
+    """
+    moved = list(remainder[:1])
+    start, level = moved[0] if moved else (0, 0)
+    for run, value in remainder[1:]:
+        changes, margin = (value - level, counted[run] - counted[start]), abs(error[run] - error[start])
+        if min(changes) > margin or max(changes) < -margin:
+            moved.append((run, moved[-1][1] + value - level))
+            start, level = run, value
+        else:
+            moved.append((run, moved[-1][1]))
+    return moved

@@ -1,6 +1,7 @@
 """The trend test for counters, which healthy code moves too. It removes the noise, and judges what is left as exact."""
 
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from leakmagic.detect import thresholds as limits
@@ -25,10 +26,10 @@ class Noise(NamedTuple):
 
 def counter_trend(points: Points, noise: Noise, is_followed: bool = False) -> Trend:
     """Return the trend of a counter's readings. See `count_trend` for `is_followed`."""
-    if len(points) < 3:
+    if len(points) < (2 if is_followed else 3):
         return UNSETTLED
     moves = beyond_noise(points, noise, is_followed)
-    trend, rise = count_trend(moves, is_followed), rise_of(moves)
+    trend, rise = count_trend(moves, is_followed), moves[-1][1] - min(value for _, value in moves)
     third = points[-1 - max(1, len(points) // 3) :]
     is_drifting = rate_between(third[0], third[-1]) >= max(noise.drift, noise.per_run)
     quiet = Trend(is_settled=not is_drifting)
@@ -59,7 +60,7 @@ def counter_trend(points: Points, noise: Noise, is_followed: bool = False) -> Tr
 
 def counter_rate(points: Points, noise: Noise, trend: Trend, is_followed: bool = False) -> float:
     """Return the growth per run, for the time in which the counter grew."""
-    if len(points) < 3:
+    if len(points) < 2:
         return 0.0
     moves = beyond_noise(points, noise, is_followed)
     if trend.wait > 1 or trend.shape is Shape.PLATEAU:
@@ -116,9 +117,9 @@ def _is_convincing(points: Points, moves: Points, is_periodic: bool, is_followed
 
 def _has_levelled_off(moves: Points, trend: Trend) -> bool:
     """Return whether a job's rise has ended, or nearly, as that of a cache for each shape of input does."""
-    if trend.rises < limits.FEWEST_RUNS:
+    if trend.rises < limits.FEWEST_RUNS or are_even(_rates(moves)[-limits.FEWEST_RUNS :], limits.EVEN_COUNTER):
         return False
-    if _runs_since_rise(moves) > max(limits.SHORT_QUIET, limits.SMALL_SHARE * span_of(moves)):
+    if _runs_since_rise(moves) > max(limits.SHORT_QUIET, limits.PAUSE_SHARE * span_of(moves)):
         return True
     halfway = moves[0][0] + span_of(moves) / 2
     early, late = next(pair for pair in pairwise(moves) if pair[1][0] >= halfway)
@@ -127,8 +128,10 @@ def _has_levelled_off(moves: Points, trend: Trend) -> bool:
 
 
 def _runs_since_rise(moves: Points) -> int:
-    """Return the runs since the series came within a tenth of its last level."""
-    return moves[-1][0] - next(run for run, value in moves if moves[-1][1] - value < rise_of(moves) / 10)
+    """Return the runs since the series last rose at anything like its usual pace. A creep does not count."""
+    rises = {late[0]: rate_between(early, late) for early, late in pairwise(moves) if late[1] > early[1]}
+    least = limits.SMALL_SHARE * median(rises.values())
+    return moves[-1][0] - max(run for run, rate in rises.items() if rate >= least)
 
 
 def _has_climbed(moves: Points, noise: Noise) -> bool:

@@ -15,7 +15,7 @@ from leakmagic.detect.evidence import Evidence
 from leakmagic.report import StrPath
 
 VARIABLE = "LEAKMAGIC_RECORD"
-"""If this environment variable names a file, each finished check saves its evidence there."""
+"""If this environment variable names a file, the evidence is saved there with each report."""
 
 
 def save(evidence: Evidence, path: StrPath) -> None:

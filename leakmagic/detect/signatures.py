@@ -91,7 +91,15 @@ class Changes:
         return Accounted(self._census.runs, data, estimated, objects, by_device)
 
     def growths(self) -> list[Growth]:
-        """Return each holder that is not plainly flat. Those that seem to be parts of one are pooled."""
+        """Return each holder whose changes are large or regular enough to matter."""
+        notable = (growth for growth in map(discard_small_changes, self.holders()) if growth.trend != Trend())
+        found = list(map(self._with_moves, notable))
+        # One ring or one lost object has several members that C code holds.
+        lost = [growth for growth in found if growth.place is Place.UNNAMED and growth.shape is Shape.GROWING]
+        return [*(growth for growth in found if growth not in lost), merged(lost)] if lost else found
+
+    def holders(self) -> list[Growth]:
+        """Return each holder below which anything rose. Those that seem to be parts of one are pooled."""
         by_shape: dict[object, list[Growth]] = defaultdict(list)
         for anchor, rows in self._changes_by_anchor():
             if growth := self._growth(anchor, rows):
@@ -101,11 +109,7 @@ class Changes:
         for alike in by_shape.values():
             for growth in self._pooled(alike, pools_periodic=True):
                 by_manner[growth.manner if self._is_variable(growth) else id(growth)].append(growth)
-        pooled = (growth for alike in by_manner.values() for growth in self._pooled(alike, pools_periodic=False))
-        found = [self._with_moves(growth) for growth in map(discard_small_changes, pooled) if growth.trend != Trend()]
-        # One ring or one lost object has several members that C code holds.
-        lost = [growth for growth in found if growth.place is Place.UNNAMED and growth.shape is Shape.GROWING]
-        return [*(growth for growth in found if growth not in lost), merged(lost)] if lost else found
+        return [growth for alike in by_manner.values() for growth in self._pooled(alike, pools_periodic=False)]
 
     def _is_variable(self, growth: Growth) -> bool:
         return growth.is_users and self._parents[self._ids.searchsorted(growth.anchors[0])] < 0

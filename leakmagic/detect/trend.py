@@ -178,13 +178,17 @@ def _unsteady_trend(points: Points, is_followed: bool) -> Trend:
     # The top of a fall that is not placed was not seen, and may have been as high again.
     margin = fall if _is_placed(points, falls[-1]) else 2 * fall
     has_left_falls = not _has_risen(before) or since[-1][1] - max(value for _, value in before) > margin
+    # Nor does one early fall count, such as that of memory from before the job's first step.
+    is_early = (
+        len(falls) == 1 and latest.shape is Shape.GROWING and span_of(before) < limits.SMALL_SHARE * span_of(since)
+    )
     is_steady = latest.shape is Shape.GROWING and latest.wait == 1 and 2 * span_of(since) >= span_of(points)
-    if has_left_falls and (is_steady or (is_followed and latest.shape >= Shape.DOUBTFUL)):
+    if (has_left_falls or is_early) and (is_steady or (is_followed and latest.shape >= Shape.DOUBTFUL)):
         return latest
     if span_of(points) < limits.UNSTEADY_RUNS:
         return UNSETTLED
 
-    floor_shape = _floor_shape(points, fall)
+    floor_shape = _floor_shape(points, falls[0], fall)
     if floor_shape is not None and floor_shape >= Shape.DOUBTFUL:
         return Trend(floor_shape, False, rises=len(highs(points)))
     if not _has_climbed(points):
@@ -194,19 +198,26 @@ def _unsteady_trend(points: Points, is_followed: bool) -> Trend:
     return Trend(Shape.SAWTOOTH, len(falls) > 1 or has_stopped or is_followed, period, max(1, period))
 
 
-def _floor_shape(points: Points, fall: int) -> Shape | None:
+def _floor_shape(points: Points, first_fall: int, fall: int) -> Shape | None:
     """Return the shape of the lowest values, or None if there are too few points to show them."""
+    climb, earliest = points[:first_fall], points[0][0] + span_of(points) / 3
+    # A buffer that is filled, and then trimmed by many entries at once, starts far below its floor.
+    is_trimmed = _has_climbed(climb) and fall > limits.FEWEST_RUNS * rate_between(climb[0], climb[-1])
+    has_new_highs = any(top > first_fall if is_trimmed else points[top][0] > earliest for top in highs(points))
+    if is_trimmed:
+        points = points[first_fall:]
     thirds = lowest_by_part(points, 3)
     if len(points) < limits.ENOUGH_POINTS or len(thirds) < 3:
         return None
+    if not has_new_highs:
+        return Shape.FLAT
     finer = lowest_by_part(points, limits.ENOUGH_POINTS)
     if len(finer) == limits.ENOUGH_POINTS and are_even(
         [rate_between(*pair) for pair in pairwise(finer)], limits.SLOWING
     ):
         return Shape.GROWING
     early, middle, late = (value for _, value in thirds)
-    has_new_highs = any(3 * (points[top][0] - points[0][0]) > span_of(points) for top in highs(points))
-    if not (early < middle < late and late - early > fall / 2 and has_new_highs):
+    if not (early < middle < late and late - early > fall / 2):
         return Shape.FLAT
     # Few points seldom show how far random values can fall.
     is_clear = late - early > fall * max(1, limits.FALL_POINTS / len(points))

@@ -21,6 +21,7 @@ from leakmagic.explain.explanation import Explanation, bytes_by_device
 from leakmagic.explain.series import TypeTable, charted_series
 from leakmagic.explain.unlisted import unlisted_finding
 from leakmagic.heap import walk
+from leakmagic.render.files import with_process
 from leakmagic.report import Finding, Report
 from leakmagic.steps.target import Target
 from leakmagic.units import plural, run_noun, spell_bytes
@@ -88,10 +89,10 @@ def build_report(observer: Observer, explanations: Explanations, narrator: Narra
     report = narrator.complete(report, decision)
     for feature in observer.features:
         report = feature.amend(feature.amend_findings(report, listed))
-    if not report._is_live and (path := os.environ.get(recording.VARIABLE)):
+    if path := os.environ.get(recording.VARIABLE):
         try:
-            recording.save(observer.evidence, path)
-        except OSError as error:
+            recording.save(observer.evidence, with_process(path))
+        except (OSError, ValueError) as error:
             return replace(report, _notes=(*report._notes, f"The recording was not saved: {error}."))
     return report
 

@@ -3,13 +3,12 @@
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
-from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from leakmagic.runtime.interpreter import local_variables
 from leakmagic.runtime.origin import is_our_code
-from leakmagic.runtime.own_thread import job_thread
+from leakmagic.runtime.own_thread import waiting_thread
 
 
 class Running(NamedTuple):
@@ -44,8 +43,8 @@ def _may_be_a_callback(code: CodeType) -> bool:
 
 def _job_frame() -> FrameType:
     """Return the innermost frame of the thread that the caller works for."""
-    thread = job_thread()
-    return sys._getframe(1) if thread == get_ident() else sys._current_frames()[thread]
+    thread = waiting_thread()
+    return sys._current_frames()[thread] if thread else sys._getframe(1)
 
 
 def own_stack() -> list[Running]:
@@ -91,7 +90,7 @@ class Locals:
         if found is None:
             return None
         frame, callee = found
-        may_be_traced = job_thread() != get_ident() or sys.gettrace() is not None or sys.getprofile() is not None
+        may_be_traced = bool(waiting_thread()) or sys.gettrace() is not None or sys.getprofile() is not None
         is_hooked = is_our_code(callee) or may_be_traced
         is_observed = frame.f_trace is not None or (is_hooked and _may_be_a_callback(callee))
         return dict(local_variables(frame, is_observed)).get(name)

@@ -13,15 +13,15 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from os import F_OK, access
 from time import sleep
+from types import BuiltinFunctionType
 from typing import Generic, TypeVar
 
 from leakmagic.runtime.collector import collector_paused
 
 T = TypeVar("T")
-_POLL_SECONDS, _POLLS_TO_BEGIN = 0.1, 100
+_POLL_SECONDS, _POLLS_TO_BEGIN, _POLLS_TO_END = 0.1, 100, 20_000
 _interrupt = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_ulong, ctypes.py_object)(
     ("PyThreadState_SetAsyncExc", ctypes.pythonapi)
 )
@@ -29,25 +29,32 @@ _tasks: dict[int, "_Task[object]"] = {}
 """Those that are running, by their thread. Through this table a snapshot sees that they are ours."""
 
 
+def waiting_thread() -> int | None:
+    """Return the identifier of the thread that is waiting for the caller, if that is on a thread of our own."""
+    task = _tasks.get(_thread.get_ident())
+    return task.waiting_thread if task else None
+
+
 def job_thread() -> int:
-    """Return the identifier of the thread that the caller works for: its own, or the one that is waiting for it."""
-    task = _tasks.get(thread := _thread.get_ident())
-    return task.waiting_thread if task else thread
+    """Return the identifier of the thread that the caller works for: the one that is waiting for it, or its own."""
+    return waiting_thread() or _thread.get_ident()
 
 
 def in_own_thread(work: Callable[[], T]) -> T:
     """Call `work` on a new thread, and return its result or raise its error. With no thread to be had, just call it.
 
-    The collector is paused meanwhile, so that none of the user's finalizers runs on our thread.
+    The collector is paused meanwhile, so that it runs none of the user's finalizers on our thread.
     """
-    if _thread.get_ident() in _tasks:
+    # gevent and some debuggers replace the function. What it starts then may be no thread at all.
+    if _thread.get_ident() in _tasks or type(_thread.start_new_thread) is not BuiltinFunctionType:
         return work()
     with collector_paused():
         task = _Task(work)
         try:
             task.start_and_wait()
         except BaseException as error:  # a signal handler's. The job must not go on while we still hold its objects
-            task.end(interrupts=isinstance(error, KeyboardInterrupt))
+            if task.end(interrupts=isinstance(error, KeyboardInterrupt)):
+                raise KeyboardInterrupt from None
             raise
         return task.outcome()
 
@@ -76,18 +83,24 @@ class _Task(Generic[T]):
         else:
             self._join()
 
-    def end(self, interrupts: bool) -> None:
-        """Wait for the work, if it has begun, and drop its outcome. No further signal ends the wait."""
-        if not self._claim.acquire(blocking=False) and self._thread:
-            if interrupts and self._thread in _tasks:
-                _interrupt(self._thread, KeyboardInterrupt)
-            is_over = False
-            while not is_over:
-                with suppress(KeyboardInterrupt):
-                    self._join()
-                    is_over = True
+    def end(self, interrupts: bool) -> bool:
+        """Wait for the work, if it has begun, and drop its outcome. Return whether Stop was pressed meanwhile.
+
+        No further signal ends the wait. Only Stop ends the work.
+        """
+        was_stopped, is_over = False, self._claim.acquire(blocking=False) or not self._thread
+        while not is_over:
+            try:
+                if interrupts and self._thread in _tasks:
+                    _interrupt(self._thread, KeyboardInterrupt)
+                self._join()
+                is_over = True
+            except BaseException as error:
+                interrupts = isinstance(error, KeyboardInterrupt)
+                was_stopped |= interrupts
         self._results.clear()
         self._errors.clear()
+        return was_stopped
 
     def outcome(self) -> T:
         if self._errors:
@@ -129,5 +142,7 @@ class _Task(Generic[T]):
         while not self._wait_briefly() and self._thread in sys._current_frames():
             pass
         # Until the system's thread has ended too, it counts as a thread, and still has memory to free.
-        while access(f"/proc/self/task/{self._native_thread}", F_OK):
-            sleep(0)
+        for _ in range(_POLLS_TO_END):
+            if not access(f"/proc/self/task/{self._native_thread}", F_OK):
+                break
+            sleep(_POLL_SECONDS / 1000)

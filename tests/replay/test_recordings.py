@@ -29,7 +29,7 @@ def test_answer_agrees_with_the_measured_truth(name):
     verdict, size, _ = EXPECTED[name]
 
     assert verdict in allowed_verdicts(name)
-    if name in CASES and verdict in ("leak", "cycle") and CASES[name]["kind"] != "resource":
+    if name in CASES and CASES[name]["verdict"] in ("leak", "cycle") and CASES[name]["kind"] != "resource":
         assert size > 0
         assert size == pytest.approx(CASES[name]["bytes_per_run"], rel=0.3, abs=1000)
 

@@ -131,7 +131,7 @@ class Follower:
         session = self._session
         session.unit = "second" if kind is StepKind.SECOND else "step"
         session.warmups = _MODULE_WARMUP if kind is StepKind.MODULE_CALL else DEFAULT_WARMUP
-        session.executions, session.temporary_bytes, session.counters = 0, 0, Counters()
+        session.executions, session.temporary_bytes, session.counters = 0, 0, Counters(is_followed=True)
         displaced = self._named if kind is StepKind.NAMED else None
         self._stepper = Stepper(session, self._features, self, displaced, self._publish_now, self._interval)
         self._kind, self._notes = kind, JobNotes(session, self._stepper, description)

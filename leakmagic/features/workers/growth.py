@@ -72,6 +72,13 @@ def growth_of(source: Source, points: Points, team: Team) -> Growth:
     """Return the growth in one series. Processes work ahead of our readings, so a pause or a step says nothing."""
     if len(points) < 2:
         return Growth(Place.NATIVE, source=source)
+    # A batch that is in the making comes and goes.
+    spikes = [
+        middle
+        for early, middle, late in zip(points, points[1:], points[2:], strict=False)
+        if middle[1] > late[1] >= early[1]
+    ]
+    points = [point for point in points if point not in spikes]
     started = [point for point in points if point[0] >= points[0][0] + team.starting_runs]
     growth = counter_growth(
         source, started if len(started) > limits.SURE_RISES else points, team.noise, is_followed=True

@@ -1,6 +1,7 @@
 """Following a job that runs once. Each leak has a look-alike that stays quiet."""
 
 import json
+import platform
 import re
 import textwrap
 
@@ -452,3 +453,35 @@ def test_recording_gives_the_reports_verdict_again(followed, tmp_path, monkeypat
 
     decision = decide(recording.load(tmp_path / "job.json.xz"))
     assert (decision.verdict, round(decision.growths[0].bytes_per_run)) == ("leak", report.bytes_per_run)
+
+
+@pytest.mark.mechanism
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's main arena")
+def test_our_work_leaves_no_holes_for_the_jobs_small_blocks(tmp_path):
+    """Small blocks that fill our holes would not split the job's large ones, and its fragmentation would not show."""
+    source = """
+        import _thread, ctypes, os, leakmagic
+        libc, follow, kept = ctypes.PyDLL(None), leakmagic.follow, []
+        libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+        if os.environ["INLINE"]:  # then we start no thread of our own
+            _thread.start_new_thread = lambda *arguments, start=_thread.start_new_thread: start(*arguments)
+
+        def fill_holes():
+            count, end = 0, libc.sbrk(0)
+            while libc.sbrk(0) == end:
+                libc.malloc(2000)
+                count += 1
+            return count
+
+        with follow() as job:
+            fill_holes()
+            for _ in range(100):
+                kept.append(bytes(100))
+                job.tick()
+            print(fill_holes())
+    """
+
+    ours, inline = (int(run_script(tmp_path, source, INLINE=inline)) for inline in ("", "1"))
+
+    assert inline > 1000
+    assert ours < inline / 5, (ours, inline)

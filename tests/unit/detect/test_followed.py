@@ -127,3 +127,14 @@ def test_one_step_in_a_length_does_not_hide_objects_that_keep_coming():
     assert with_figures(Growth(Place.NAMED), figures).shape is Shape.DOUBTFUL
     one_step = figures._replace(objects=16 * (objects > 0), by_device={"cpu": 0 * objects})
     assert with_figures(Growth(Place.NAMED), one_step).manner == "entries"
+
+
+@pytest.mark.parametrize(("full", "evicted", "steps"), [(1000, 300, 1250), (1000, 300, 2000), (200, 100, 250)])
+@pytest.mark.parametrize("leak", [0, 0.5])
+def test_buffer_that_is_filled_and_then_trimmed_grows_only_if_its_limit_does(full, evicted, steps, leak):
+    gauge, length = Gauge(0, 0), 0
+    for run in range(1, steps * (4 if leak else 1)):
+        length += 1 - (evicted if length >= full + leak * max(0, run - full) else 0)
+        gauge.add(run, length)
+
+    assert count_trend(gauge.points, is_followed=True).shape is (Shape.GROWING if leak else Shape.SAWTOOTH)

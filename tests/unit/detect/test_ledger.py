@@ -221,3 +221,27 @@ def test_limit_of_a_full_container_needs_no_known_period():
     )
 
     assert limited(heavier, Limit("entries", 5000), free=10**9).shape is Shape.PLATEAU
+
+
+@pytest.mark.parametrize(("leak", "expected"), [(500_000, [(Shape.GROWING, 500_000)]), (0, [])])
+def test_object_of_varying_size_hides_no_native_leak(leak, expected):
+    data, nothing = MB * np.array([0, -8, 4, -4, 12, 0]), np.zeros(6)
+    readings = {MALLOC: [(run, int(size) + leak * run) for run, size in enumerate(data)]}
+
+    assert rates(balance(Ledger(readings), Accounted(range(6), data, nothing, nothing, {}))) == expected
+
+
+def test_job_whose_counter_has_leapt_by_its_second_snapshot_is_in_doubt():
+    found = balance(
+        Ledger({MALLOC: [(0, 0), (5, 500 * MB)]}), Accounted([0, 5], *np.zeros((3, 2)), {}), is_followed=True
+    )
+
+    assert rates(found) == [(Shape.DOUBTFUL, 100 * MB)]
+
+
+def test_readings_of_snapshots_that_a_long_job_has_forgotten_are_left_out():
+    readings, kept = {MALLOC: [(run, MB * run) for run in range(0, 100, 5)]}, [0, 20, 50, 80, 90, 95]
+
+    found = balance(Ledger(readings), Accounted(kept, *np.zeros((3, 6)), {}), is_followed=True)
+
+    assert rates(found) == [(Shape.GROWING, MB)]

@@ -138,3 +138,12 @@ def test_resident_set_that_wanders_is_quiet_unlike_a_leak_under_it(runs):
     assert shapes(0).count(Shape.GROWING) == 0
     assert runs < 20 or shapes(0).count(Shape.FLAT) >= 294
     assert runs < 20 or shapes(10_000_000).count(Shape.GROWING) >= 285
+
+
+@pytest.mark.parametrize("is_followed", [False, True])
+@pytest.mark.parametrize("step_at", [10, 35, 60, 100])
+def test_one_large_step_does_not_make_a_leak_that_goes_on_look_bounded(step_at, is_followed):
+    runs = [0, 5, 7, 13, 31, 40, 85, 120] if is_followed else 120
+    points = series(lambda run: 100_000 * run + 200_000_000 * (run > step_at), runs)
+
+    assert counter_trend(points, MALLOC, is_followed).shape >= Shape.DOUBTFUL

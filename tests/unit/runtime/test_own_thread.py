@@ -56,33 +56,53 @@ def test_thread_is_gone_afterwards():
         assert thread not in [running.ident for running in threading.enumerate()]
 
 
-def test_with_no_thread_to_be_had_the_caller_does_the_work(monkeypatch):
-    def refuse(*arguments):
-        raise RuntimeError("can't start new thread")
+def test_with_no_thread_to_be_had_the_caller_does_the_work():
+    usual = _thread.stack_size(1 << 50)
+    try:
+        assert in_own_thread(threading.get_ident) == threading.get_ident()
+    finally:
+        _thread.stack_size(usual)
 
-    monkeypatch.setattr(_thread, "start_new_thread", refuse)
+
+def test_with_green_threads_the_caller_does_the_work(monkeypatch):
+    monkeypatch.setattr(_thread, "start_new_thread", lambda *arguments: pytest.fail("as gevent's, it starts no thread"))
 
     assert in_own_thread(threading.get_ident) == threading.get_ident()
 
 
 @needs_signals
-@pytest.mark.parametrize(("error", "finishes"), [(TimeoutError, True), (KeyboardInterrupt, False)])
-def test_signal_reaches_the_caller_only_once_the_work_has_ended(tmp_path, error, finishes):
+@pytest.mark.parametrize(
+    ("errors", "expected"),
+    [
+        ("TimeoutError,", "TimeoutError finished ended"),
+        ("TimeoutError, TimeoutError", "TimeoutError finished ended"),
+        ("KeyboardInterrupt,", "KeyboardInterrupt ended"),
+        ("TimeoutError, KeyboardInterrupt", "KeyboardInterrupt ended"),
+    ],
+)
+def test_signal_reaches_the_caller_only_once_the_work_has_ended(tmp_path, errors, expected):
     """Stop ends the work too. What another handler raises does not, so that following can go on."""
     source = f"""
-        import signal, threading
+        import signal, sys, threading, time
         from leakmagic.runtime.own_thread import in_own_thread
-        handled, events = threading.Event(), []
+        errors, events, main = [{errors}], [], threading.get_ident()
+        finishes = KeyboardInterrupt not in errors
 
         def handler(*arguments):
-            handled.set()
-            raise {error.__name__}
+            raise errors.pop(0)
+
+        def wait_for_the_caller_to_wait():
+            while sys._current_frames()[main].f_code.co_name != "_wait_briefly":
+                time.sleep(0.001)
 
         def work():
             try:
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-                handled.wait()
-                while not {finishes}:
+                while left := len(errors):
+                    wait_for_the_caller_to_wait()
+                    signal.pthread_kill(main, signal.SIGUSR1)
+                    while len(errors) == left:
+                        time.sleep(0.001)
+                while not finishes:
                     pass
                 events.append("finished")
             finally:
@@ -91,8 +111,8 @@ def test_signal_reaches_the_caller_only_once_the_work_has_ended(tmp_path, error,
         signal.signal(signal.SIGUSR1, handler)
         try:
             in_own_thread(work)
-        except {error.__name__}:
-            print(*events)
+        except BaseException as error:
+            print(type(error).__name__, *events)
     """
 
-    assert run_script(tmp_path, source) == ("finished ended\n" if finishes else "ended\n")
+    assert run_script(tmp_path, source) == expected + "\n"

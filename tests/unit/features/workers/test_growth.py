@@ -13,6 +13,7 @@ from leakmagic.features.workers.growth import Readings, Team, growth_of, kept_gr
 
 MB = 1_000_000
 FOUR = Team(size=4, is_loader=True)
+SPARSE = (0, 4, 8, 12, 18, 27, 40, 62, 78, 97, 120, 150, 187)
 WORKERS = Source("child", "workers")
 
 
@@ -28,6 +29,9 @@ def series(size, runs=40):
         pytest.param(series(lambda run: run * MB + run % 3 * 20 * MB), Shape.GROWING, id="under batches"),
         pytest.param(series(lambda run: (run + 200 * min(run, 4)) * MB), Shape.GROWING, id="after a start"),
         pytest.param([(run**3, run**3 * 20_000) for run in range(12)], Shape.GROWING, id="read ever more rarely"),
+        pytest.param([(run, (run + 50 * (run == 150)) * MB) for run in SPARSE], Shape.GROWING, id="one high reading"),
+        pytest.param([(run, (run - 40 * (run == 187)) * MB) for run in SPARSE], Shape.GROWING, id="a low last reading"),
+        pytest.param(series(lambda run: (run - 30 * (run > 5)) * MB, 34), Shape.GROWING, id="after an early drop"),
         pytest.param(series(lambda run: run * MB, 6), Shape.DOUBTFUL, id="too little so far"),
         pytest.param(series(lambda run: min(run, 50) * MB, 64), Shape.PLATEAU, id="a cache"),
         pytest.param(series(lambda run: 200 * min(run, 4) * MB), Shape.FLAT, id="a start"),
