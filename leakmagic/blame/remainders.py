@@ -36,6 +36,7 @@ from leakmagic.report import NativeFrame
 from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.origin import is_our_file
+from leakmagic.runtime.own_thread import waiting_thread
 
 T = TypeVar("T")
 _SMALL_BLOCK, _ALIGNMENT = 512, 16
@@ -92,13 +93,20 @@ class Remainders:
         self._python = PythonAllocations(is_top, faults, clock)
         self._references: ReferenceListener | None = None
         self.seconds_per_run = 0.0
+        self._last_obstacle = ""
+
+    def _obstacle(self) -> str:
+        """Return what keeps memray from working. That shows only on the job's thread; ours gets the last answer."""
+        if not waiting_thread():
+            self._last_obstacle = memrays_obstacle()
+        return self._last_obstacle
 
     @property
     def _is_slow(self) -> bool:
         return self.seconds_per_run >= SLOWEST_TRACED_SECONDS
 
     def _wants_stack(self, growth: Growth) -> bool:
-        return _is_native(growth) and not self._is_slow and has_memray() and not memrays_obstacle()
+        return _is_native(growth) and not self._is_slow and has_memray() and not self._obstacle()
 
     def _wants_objects(self, growth: Growth) -> bool:
         return _may_be_objects(growth) and not self._is_slow
@@ -113,7 +121,7 @@ class Remainders:
         if not any(map(_is_native, growths)) or self._native.has_run:
             return ""
         if has_memray():
-            remedy = memrays_obstacle() or "give it more runs"
+            remedy = self._obstacle() or "give it more runs"
         else:
             remedy = "run `pip install memray` (Linux and macOS)"
         return f"To see which C function allocates the native memory, {remedy}."

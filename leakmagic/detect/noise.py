@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from leakmagic.detect import thresholds as limits
-from leakmagic.detect.series import Points, deepest_fall, highs, lowest_by_part, rate_between, rise_of, span_of
+from leakmagic.detect.series import Points, deepest_fall, lowest_by_part, rate_between, rise_of, span_of
 from leakmagic.detect.trend import UNSETTLED, Shape, Trend, are_even, count_trend, growth_rate, is_slowing
 
 
@@ -43,7 +43,7 @@ def counter_trend(points: Points, noise: Noise, is_followed: bool = False) -> Tr
         trend = trend._replace(period=0 if is_followed else 1, wait=1)
     if rise < noise.total:
         return _unsure(trend) if is_drifting and trend.shape >= Shape.DOUBTFUL and trend.rises > 1 else quiet
-    if trend.shape is Shape.GROWING and _is_convincing(points, moves, is_periodic, is_followed):
+    if trend.shape is Shape.GROWING and _is_convincing(points, moves, trend.rises, is_periodic, is_followed):
         return trend
     if is_followed:
         return (
@@ -99,9 +99,9 @@ def _is_periodic(moves: Points, trend: Trend, noise: Noise) -> bool:
     return trend.period > 1 and len(steps) > 1 and sum(steps) > rise_of(moves) / 2
 
 
-def _is_convincing(points: Points, moves: Points, is_periodic: bool, is_followed: bool) -> bool:
+def _is_convincing(points: Points, moves: Points, rises: int, is_periodic: bool, is_followed: bool) -> bool:
     """Return whether a rise that would do for exact figures will do for a counter. Caches fill ever more slowly."""
-    if len(highs(moves)) < limits.FEWEST_RUNS and len(points) > limits.FEWEST_RUNS:
+    if rises < limits.FEWEST_RUNS and len(points) > limits.FEWEST_RUNS:
         return False
     if is_periodic:
         return True

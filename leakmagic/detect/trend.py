@@ -70,7 +70,8 @@ def growth_rate(points: Points, trend: Trend) -> float:
         if len(placed) > 1 and 2 * (points[placed[-1]][0] - points[placed[0]][0]) > span_of(points):
             tops = placed
         return rate_between(points[tops[0]], points[tops[-1]])
-    return slope(points[tops[0] - 1 : tops[-1] + 1])
+    # Growth that starts late may have begun at any time before its first rise.
+    return slope(points[tops[0] if tops[0] > 1 else 0 : tops[-1] + 1])
 
 
 def are_even(rates: Sequence[float], share: float = limits.EVEN) -> bool:

@@ -170,7 +170,11 @@ class Observer:
         else:
             is_distributed = any(adapter.is_distributed() for adapter in libraries.loaded())
             falls = dict(counters.unseen_falls)
-            ledger = Ledger(counters.readings(), counters.released, malloc.quality(), is_distributed, falls)
+            readings = counters.readings()
+            if self.session.is_followed:  # the history is thinned, and so is what we keep of the counters
+                kept = set(self.history.runs)
+                readings = {source: [at for at in points if at[0] in kept] for source, points in readings.items()}
+            ledger = Ledger(readings, counters.released, malloc.quality(), is_distributed, falls)
             elsewhere = [growth for feature in self.features for growth in feature.observe(names.snapshot, run)]
         returned = earlier.returned if earlier and is_second_look else self._returned()
         observations = Observations(

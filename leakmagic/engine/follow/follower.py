@@ -148,7 +148,8 @@ class Follower:
     def _refresh_report(self) -> None:
         try:
             observer = self._stepper.observer
-            observer.evidence = replace(observer.evidence, free_bytes=headroom.free_bytes())
+            if observer.assessment.rising:  # for the forecast. A device is asked on the job's thread
+                observer.evidence = replace(observer.evidence, free_bytes=headroom.free_bytes())
             self._report = in_own_thread(self._new_report)
         except Exception as error:
             self._faults.note("the latest report", error)
