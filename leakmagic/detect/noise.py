@@ -43,12 +43,10 @@ def counter_trend(points: Points, noise: Noise, is_followed: bool = False) -> Tr
         trend = trend._replace(period=0 if is_followed else 1, wait=1)
     if rise < noise.total:
         return _unsure(trend) if is_drifting and trend.shape >= Shape.DOUBTFUL and trend.rises > 1 else quiet
-    if trend.shape is Shape.GROWING and _is_convincing(points, moves, trend.rises, is_periodic, is_followed):
-        return trend
     if is_followed:
-        return (
-            trend._replace(shape=Shape.PLATEAU, is_settled=True) if _has_levelled_off(moves, trend) else _unsure(trend)
-        )
+        return _trend_of_a_job(moves, trend)
+    if trend.shape is Shape.GROWING and _is_convincing(points, trend, is_periodic):
+        return trend
 
     has_stopped = _runs_since_rise(moves) >= limits.SHORT_QUIET and not (is_periodic and trend.shape > Shape.PLATEAU)
     if rise < noise.step and not _has_climbed(moves, noise):
@@ -99,14 +97,12 @@ def _is_periodic(moves: Points, trend: Trend, noise: Noise) -> bool:
     return trend.period > 1 and len(steps) > 1 and sum(steps) > rise_of(moves) / 2
 
 
-def _is_convincing(points: Points, moves: Points, rises: int, is_periodic: bool, is_followed: bool) -> bool:
+def _is_convincing(points: Points, trend: Trend, is_periodic: bool) -> bool:
     """Return whether a rise that would do for exact figures will do for a counter. Caches fill ever more slowly."""
-    if rises < limits.FEWEST_RUNS and len(points) > limits.FEWEST_RUNS:
+    if trend.rises < limits.FEWEST_RUNS and len(points) > limits.FEWEST_RUNS:
         return False
     if is_periodic:
         return True
-    if is_followed:
-        return not is_slowing(moves)
     if len(points) < limits.ENOUGH_POINTS:
         return are_even(_rates(points), limits.EVEN_COUNTER)
     if len(floors := lowest_by_part(points, limits.ENOUGH_POINTS)) == limits.ENOUGH_POINTS:
@@ -115,16 +111,25 @@ def _is_convincing(points: Points, moves: Points, rises: int, is_periodic: bool,
     return not is_slowing(points) and rise_of(later) > deepest_fall(later)
 
 
-def _has_levelled_off(moves: Points, trend: Trend) -> bool:
-    """Return whether a job's rise has ended, or nearly, as that of a cache for each shape of input does."""
-    if trend.rises < limits.FEWEST_RUNS or are_even(_rates(moves)[-limits.FEWEST_RUNS :], limits.EVEN_COUNTER):
-        return False
-    if _runs_since_rise(moves) > max(limits.SHORT_QUIET, limits.PAUSE_SHARE * span_of(moves)):
-        return True
-    halfway = moves[0][0] + span_of(moves) / 2
-    early, late = next(pair for pair in pairwise(moves) if pair[1][0] >= halfway)
-    later = moves[-1][1] - early[1] - rate_between(early, late) * (halfway - early[0])
-    return later < min(limits.DRIFT_BYTES, limits.SMALL_SHARE * rise_of(moves))
+def _trend_of_a_job(moves: Points, trend: Trend) -> Trend:
+    """Return a plateau for a rise that has ended or nearly so, as that of a cache for each shape of input does."""
+    if trend.rises < limits.FEWEST_RUNS:
+        return trend
+    plateau = trend._replace(shape=Shape.PLATEAU, is_settled=True)
+    is_even = are_even(_rates(moves)[-limits.FEWEST_RUNS :], limits.EVEN_COUNTER)
+    if not is_even and _later_half(moves) < min(limits.DRIFT_BYTES, limits.SMALL_SHARE * rise_of(moves)):
+        return plateau
+    if trend.shape is Shape.GROWING and not is_slowing(moves):
+        return trend
+    has_stopped = _runs_since_rise(moves) > max(limits.SHORT_QUIET, limits.PAUSE_SHARE * span_of(moves))
+    return plateau if has_stopped else _unsure(trend)
+
+
+def _later_half(points: Points) -> float:
+    """Return the rise in the later half of the runs."""
+    halfway = points[0][0] + span_of(points) / 2
+    early, late = next(pair for pair in pairwise(points) if pair[1][0] >= halfway)
+    return points[-1][1] - early[1] - rate_between(early, late) * (halfway - early[0])
 
 
 def _runs_since_rise(moves: Points) -> int:

@@ -266,13 +266,14 @@ def train():
 
 def test_our_own_memory_is_flat_over_a_million_steps(followed):
     code = """
-import sys
+import gc, sys
 from leakmagic.counters import malloc
 levels = [0, 0]
 def train():
     for step in range(1_400_000):
         job.tick()
         if step in (400_000, 1_399_999):
+            gc.collect()  # this empties Python's free lists, which count as in use
             levels[step > 400_000] = malloc.exact_bytes() + 64 * sys.getallocatedblocks()
 """
     report = followed(code, after="assert levels[1] - levels[0] < 500_000, levels")

@@ -1,5 +1,6 @@
 """Series of plain numbers, and what they are doing."""
 
+import math
 import random
 
 import pytest
@@ -147,3 +148,14 @@ def test_one_large_step_does_not_make_a_leak_that_goes_on_look_bounded(step_at, 
     points = series(lambda run: 100_000 * run + 200_000_000 * (run > step_at), runs)
 
     assert counter_trend(points, MALLOC, is_followed).shape >= Shape.DOUBTFUL
+
+
+@pytest.mark.parametrize(
+    ("blocks", "shape"), [(lambda run: 5 * math.log(1 + run), Shape.PLATEAU), (lambda run: run / 40, Shape.GROWING)]
+)
+def test_jobs_cache_by_input_shape_takes_ever_less_unlike_a_leak(blocks, shape):
+    points = series(
+        lambda run: 500_000 * int(blocks(run)), [0, 3, 5, 11, 18, 25, 31, 45, 58, 200, 235, 483, 668, 983, 1288]
+    )
+
+    assert counter_trend(points, MALLOC, is_followed=True).shape is shape
