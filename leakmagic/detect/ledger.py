@@ -10,7 +10,7 @@ import numpy as np
 
 from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place, Source
-from leakmagic.detect.noise import Noise, counter_rate, counter_trend
+from leakmagic.detect.noise import Noise, counter_rate, counter_trend, wander
 from leakmagic.detect.series import Points, rise_of, slope, span_of
 from leakmagic.detect.trend import UNSETTLED, Shape, Trend, count_trend, growth_rate
 
@@ -72,6 +72,7 @@ class Remainder(NamedTuple):
         least = (noise.doubt or noise.total) / span_of(self.points)
         if runs:
             least = min(least, max(noise.drift, noise.total / runs))
+        least = max(least, wander(self.points) / span_of(self.points))
         # Noise can take a leak just below its floor. Of pages, as much again may lie in those that a snapshot freed.
         return max(least, noise.per_run) * (1 + limits.ESTIMATE_ERROR) * (2 if noise.doubt else 1)
 

@@ -58,6 +58,8 @@ SAMPLE_ERROR = 4
 
 EVEN_COUNTER = 0.9
 """As `EVEN`, for a few readings of a counter. Caches that fill move it less evenly than a leak does."""
+WANDER = 3
+"""A counter that goes up and down must rise steadily, or by this many times its deepest fall."""
 NATIVE_TOTAL, NATIVE_PER_RUN, NATIVE_DRIFT = 64_000, 100, 3_000
 """Unexplained growth in malloc counts from so much in all, and per run. Healthy libraries start with the third rate."""
 DISTRIBUTED_PER_RUN = 4_000

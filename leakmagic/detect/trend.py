@@ -58,7 +58,7 @@ def growth_rate(points: Points, trend: Trend) -> float:
     tops = highs(points)
     if trend.rises < 2 or len(tops) < 2:
         return rate_between(points[0], points[-1]) if len(points) > 1 else 0.0
-    if trend.shape is not Shape.PLATEAU and (falls := _falls(points)):
+    if trend.shape is not Shape.PLATEAU and (falls := large_falls(points)):
         if 2 * span_of(since := points[falls[-1] :]) >= span_of(points):
             return growth_rate(since, trend)
         if len(falls) >= limits.FEWEST_RUNS and _has_climbed(points):  # a sawtooth grows as its troughs do
@@ -97,7 +97,7 @@ def _is_unsteady(points: Points) -> bool:
     return deepest_fall(points) > limits.SMALL_SHARE * (max(value for _, value in points) - points[0][1])
 
 
-def _falls(points: Points) -> list[int]:
+def large_falls(points: Points) -> list[int]:
     """Return the positions of the points that follow a large fall."""
     drops = {index: points[index - 1][1] - points[index][1] for index in range(1, len(points))}
     least = limits.SMALL_SHARE * max([0, *drops.values()])
@@ -173,7 +173,7 @@ def _is_near(points: Points, early: int, late: int) -> bool:
 
 def _unsteady_trend(points: Points, is_followed: bool) -> Trend:
     """Judge a series that goes up and down. It grows if it has left its falls behind, or if its floor rises."""
-    fall, falls = deepest_fall(points), _falls(points)
+    fall, falls = deepest_fall(points), large_falls(points)
     before, since = points[: falls[-1]], points[falls[-1] :]
     latest = count_trend(since, is_followed)
     # The top of a fall that is not placed was not seen, and may have been as high again.

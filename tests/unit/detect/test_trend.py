@@ -138,7 +138,8 @@ def test_resident_set_that_wanders_is_quiet_unlike_a_leak_under_it(runs):
 
     assert shapes(0).count(Shape.GROWING) == 0
     assert runs < 20 or shapes(0).count(Shape.FLAT) >= 294
-    assert runs < 20 or shapes(10_000_000).count(Shape.GROWING) >= 285
+    assert runs < 20 or sum(shape >= Shape.DOUBTFUL for shape in shapes(10_000_000)) >= 285
+    assert runs < 58 or shapes(10_000_000).count(Shape.GROWING) >= 297
 
 
 @pytest.mark.parametrize("is_followed", [False, True])
@@ -159,3 +160,28 @@ def test_jobs_cache_by_input_shape_takes_ever_less_unlike_a_leak(blocks, shape):
     )
 
     assert counter_trend(points, MALLOC, is_followed=True).shape is shape
+
+
+@pytest.mark.parametrize(
+    "megabytes",
+    [
+        "9 98 48 46 46 140 18 12 38 28 129 38 104 204 129 139 92",
+        "214 158 201 217 158 262 230 342 456 434 328",
+        "15 5 3 10 31 19 43 24 56 51 52 46 46 59 66 66 67 67 92 97 104 103 103 96 103 96 111 90 65 84 90 109 106 113 "
+        "97 96 102 99 99 95 95 126 123 130 130 135 135 136 134 121 119 118 105 109 127 133 133 133",
+    ],
+)
+def test_resident_sets_of_a_healthy_parquet_job_are_quiet_unlike_a_leak_under_them(megabytes):
+    sizes = [int(size) * 10**6 for size in megabytes.split()]
+    leaking = [(run, size + run * 50 * 10**6) for run, size in enumerate(sizes)]
+
+    assert counter_trend(list(enumerate(sizes)), RESIDENT).shape <= Shape.PLATEAU
+    assert counter_trend(leaking, RESIDENT).shape >= Shape.DOUBTFUL
+
+
+@pytest.mark.parametrize("runs", [30, 41, 58])
+@pytest.mark.parametrize(("creep", "is_leak"), [(400, False), (5000, True)])
+def test_caches_that_fill_and_then_creep_are_no_leak(runs, creep, is_leak):
+    points = series(lambda run: 5000 * min(run, 14) + creep * max(0, run - 14), runs)
+
+    assert (counter_trend(points, MALLOC).shape >= Shape.DOUBTFUL) is is_leak
