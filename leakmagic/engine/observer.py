@@ -9,6 +9,7 @@ import numpy as np
 from leakmagic import libraries
 from leakmagic.blame.lines import MOST_TRACED, Lines, most_telling
 from leakmagic.counters import headroom, malloc
+from leakmagic.counters.arena import in_own_arena
 from leakmagic.detect.assessment import Assessment, assess, measured_growths, refined
 from leakmagic.detect.census import COUNT
 from leakmagic.detect.evidence import Evidence, Observations
@@ -30,7 +31,6 @@ from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap, Snapshot
 from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.frames import own_stack, variables_along
-from leakmagic.runtime.own_thread import in_own_thread
 
 _MOST_SNAPSHOTS = 40
 """Of a followed job, however long it is, the history keeps so many."""
@@ -112,7 +112,7 @@ class Observer:
             )
 
         try:
-            in_own_thread(look)
+            in_own_arena(look)
         finally:
             variables_along(own_stack())  # a copy of them that the walk held could not be dropped until now
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from types import CodeType, TracebackType
 
+from leakmagic.counters.arena import in_own_arena
 from leakmagic.detect.ignore import as_patterns
 from leakmagic.engine.alone import alone
 from leakmagic.engine.follow.follower import Follower
@@ -21,7 +22,6 @@ from leakmagic.render.text import report_text
 from leakmagic.render.wording import is_minor
 from leakmagic.report import Report, StrPath
 from leakmagic.runtime.faults import is_from_a_signal
-from leakmagic.runtime.own_thread import in_own_thread
 from leakmagic.steps.block import block_target
 from leakmagic.steps.target import Target
 
@@ -146,7 +146,7 @@ class Following:
     def _export(self, report: Report) -> None:
         for target in self._exports:
             try:
-                in_own_thread(partial(export_report, report, target))
+                in_own_arena(partial(export_report, report, target))
             except Exception as error:  # whatever it is, the job must go on
                 if is_from_a_signal(error):
                     raise

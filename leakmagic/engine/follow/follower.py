@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import CodeType
 
 from leakmagic.counters import headroom
+from leakmagic.counters.arena import in_own_arena
 from leakmagic.counters.climb import ClimbMeter
 from leakmagic.counters.sources import Counters
 from leakmagic.engine.explanations import Explanations
@@ -20,7 +21,6 @@ from leakmagic.report import Report
 from leakmagic.runtime import clock
 from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import is_from_a_signal
-from leakmagic.runtime.own_thread import in_own_thread
 from leakmagic.steps.named_step import NamedStep
 from leakmagic.steps.seconds import Seconds
 from leakmagic.steps.target import Target
@@ -150,7 +150,7 @@ class Follower:
             observer = self._stepper.observer
             if observer.assessment.rising:  # for the forecast. A device is asked on the job's thread
                 observer.evidence = replace(observer.evidence, free_bytes=headroom.free_bytes())
-            self._report = in_own_thread(self._new_report)
+            self._report = in_own_arena(self._new_report)
         except Exception as error:
             self._faults.note("the latest report", error)
             self._report = earlier_report(self._report, error)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from leakmagic import libraries
 from leakmagic.blame.lines import IN_PYTHON, most_telling
 from leakmagic.blame.steps import Displaced, StepLines
+from leakmagic.counters.arena import in_own_arena
 from leakmagic.detect.assessment import measured_growths
 from leakmagic.detect.garbage import Garbage
 from leakmagic.detect.gauge import Gauge
@@ -28,7 +29,6 @@ from leakmagic.heap.roots import Tier
 from leakmagic.heap.snapshot import Snapshot
 from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.frames import running_stacks
-from leakmagic.runtime.own_thread import in_own_thread
 
 _READINGS_PER_SLOW = 16
 """Descriptors, threads and the resident set are read once in so many readings of the other counters."""
@@ -123,7 +123,7 @@ class Stepper:
             has_changed = self._gauges.read(run)
             policy.gauging.charge(self._clock.busy() - started)
             if has_changed:
-                in_own_thread(lambda: self._reconsider(run))
+                in_own_arena(lambda: self._reconsider(run))
         for feature in self.observer.features:
             feature.read_counters(run, is_at_snapshot=False)
 

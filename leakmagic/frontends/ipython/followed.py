@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from IPython.core.error import UsageError
 from IPython.display import display
 
+from leakmagic.counters.arena import in_own_arena
 from leakmagic.frontends.following import Following, to_stderr
 from leakmagic.frontends.ipython.options import Options
 from leakmagic.heap.handle import Handle
 from leakmagic.render.page import live_html
 from leakmagic.render.text import report_text
 from leakmagic.report import Report
-from leakmagic.runtime.own_thread import in_own_thread
 from leakmagic.steps.cell import Cell
 
 
@@ -53,7 +53,7 @@ class FollowedCell:
                 self._update({"text/plain": ""})
 
     def _show(self, report: Report) -> None:
-        self._update(in_own_thread(lambda: {"text/html": live_html(report), "text/plain": report_text(report)}))
+        self._update(in_own_arena(lambda: {"text/html": live_html(report), "text/plain": report_text(report)}))
 
     def _update(self, content: dict[str, str]) -> None:
         display(content, raw=True, display_id=self._display_id, update=True)

@@ -161,6 +161,7 @@ def test_report_holds_no_values_and_only_the_start_of_a_key(check):
 def test_failed_drawing_leaves_the_old_file_alone(report, tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(b"old")
     monkeypatch.setattr(layout, "_SECONDS", 0)
+    layout.draw.cache_clear()  # another test may have drawn this report
 
     with pytest.raises(layout.DrawingError, match="did not finish"):
         report.export(tmp_path / "a.png")

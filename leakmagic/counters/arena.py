@@ -1,0 +1,18 @@
+"""Keeps our heavier work out of the job's part of malloc's heap, where that can be done without blurring a counter."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from leakmagic.counters import malloc
+from leakmagic.runtime.own_thread import in_own_thread
+
+T = TypeVar("T")
+
+
+def in_own_arena(work: Callable[[], T]) -> T:
+    """Call `work` on a thread of our own, to which malloc gives an arena, and return its result.
+
+    Where malloc keeps no count, just call it. The resident set then stands in for the count, and would show the free
+    pages that each thread leaves behind: megabytes of them under mimalloc.
+    """
+    return in_own_thread(work) if malloc.is_exact() else work()
