@@ -217,7 +217,7 @@ class Follower:
                 self._session.executions += 1
             if self._stepper.observer.history is None:
                 self._warm_up()
-            if (run := self._session.run) >= 0:
+            elif (run := self._session.run) >= 0:
                 self._stepper.work(run)
 
     def _change_kind(self, kind: StepKind, description: str) -> None:
@@ -233,9 +233,12 @@ class Follower:
     def _warm_up(self) -> None:
         for feature in self._features:
             feature.at_warm_up_step(self._stepper.displaced)
-        if self._session.run >= 0:  # before a snapshot sets the process's peak
-            self._headroom.after_run()
+        if (run := self._session.run) >= 0:
+            self._headroom.after_run()  # before a snapshot sets the process's peak
             self._session.temporary_bytes = self._headroom.borrowed
+            # The first snapshot is run 0, though other threads' steps, or their backward passes, may have put it off.
+            self._session.warmups += run
+            self._stepper.work(0)
 
     def _give_up(self, error: Exception) -> None:
         if isinstance(error, OverflowError | MemoryError):

@@ -64,6 +64,23 @@ def test_healthy_loop_is_quiet(followed, before, body):
     assert report.verdict in ("clean", "bounded"), report
 
 
+@pytest.mark.mechanism
+@pytest.mark.parametrize(
+    ("body", "verdict"), [("seen.append(bytes(5000))", "leak"), ("seen[:] = [bytes(5000)]", "clean")]
+)
+def test_first_snapshot_that_other_threads_put_off_is_still_the_start(followed, body, verdict):
+    put_off = """
+from leakmagic.engine.follow import stepper
+answers = [True] * 4
+stepper._is_in_backward_elsewhere = lambda: bool(answers and answers.pop())
+"""
+
+    report = followed(put_off + loop("seen = []", body))
+
+    assert (report.verdict, report.executions) == (verdict, 300)
+    assert "after 6 warm-ups" in str(report)
+
+
 def test_rebound_local_has_its_line(followed):
     (finding,) = followed(loop("log = ''", "other = step\nlog = log + 'x' * 3000")).findings
 
