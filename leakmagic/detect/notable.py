@@ -10,6 +10,8 @@ from leakmagic.detect.trend import Shape, Trend
 
 def discard_small_changes(growth: Growth) -> Growth:
     """Return a holder's growth as flat if it is small and not steady. It stays unsettled if it could yet go on."""
+    if growth.manner == "structure" and not growth.height:  # such as small integers, which are never allocated
+        return replace(growth, trend=Trend())
     is_notable = growth.height > limits.NOTABLE_BYTES
     is_users_container = growth.is_users and growth.manner == "entries"
     if growth.shape is Shape.GROWING:

@@ -59,6 +59,16 @@ def test_list_answers_for_its_entries():
     assert found == [(["rows:list"], Shape.GROWING, "entries", 4008)]
 
 
+def test_more_objects_that_weigh_nothing_are_no_growth():
+    """Each thread of a server that is at work has its request's number, and small integers are never allocated."""
+
+    def under_one_node(size):
+        return growths({"app:Node": lambda run: (1, 56, 0), "app:Node/number:bytes": items(each, size)})
+
+    assert under_one_node(0) == []
+    assert under_one_node(32) == [(["app:Node"], Shape.GROWING, "structure", 32)]
+
+
 def test_holder_is_the_lowest_fixed_signature():
     paths = {"app:dict": container(lambda run: 2), "app:dict/log:list": container(each)}
 
