@@ -140,4 +140,8 @@ class Counters:
     def _exclude(self, before: Levels, offsets: Counter[Source], after: Levels, symmetric: bool) -> None:
         for source, value in after.items():
             change = value - before.get(source, value)
-            self._offsets[source] = offsets[source] + (change if symmetric or source == RESIDENT else max(0, change))
+            if source == RESIDENT:
+                # We cannot give back more than we took. The rest is what a library's allocator purged while we worked.
+                self._offsets[source] = max(0, offsets[source] + change)
+            else:
+                self._offsets[source] = offsets[source] + (change if symmetric else max(0, change))

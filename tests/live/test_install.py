@@ -51,6 +51,7 @@ def test_installed_package_finds_a_leak_in_terminal_ipython(project, tmp_path, p
     run(sys.executable, "-m", "venv", scripts.parent)
     run(scripts / "pip", "install", "--quiet", package(project), env={**os.environ, **compiler})
     environment = {**os.environ, "PATH": "", "IPYTHONDIR": str(tmp_path / "ipython")}
+    environment.pop("VIRTUAL_ENV", None)  # IPython would add that environment's packages
     arguments = ["--simple-prompt", "--colors=nocolor", "--no-banner"]
     terminal = pexpect.spawn(
         str(scripts / "ipython"), arguments, cwd=work, env=environment, encoding="utf-8", timeout=120
