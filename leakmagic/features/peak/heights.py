@@ -12,13 +12,12 @@ from leakmagic import libraries
 from leakmagic.blame.allocations import is_profiled
 from leakmagic.counters import malloc
 from leakmagic.features.peak.levels import Heights
-from leakmagic.features.peak.marks import LARGEST_OBJECT, Mark, MemrayMark, SampledMark, Seen, small_objects
+from leakmagic.features.peak.marks import LARGEST_OBJECT, HigherMark, Mark, MemrayMark, SampledMark, Seen
+from leakmagic.features.peak.small_objects import USUAL_BYTES, SmallObjects, object_count
 from leakmagic.features.peak.thresholds import NOISE
 from leakmagic.heap.kinds import DeviceMark
 from leakmagic.units import spell_bytes
 
-_OBJECT_BYTES = 48
-"""The size that a small object is taken to have, until a capture has shown how large the run's are."""
 _TELLING_OBJECTS = 100
 """An interval that makes fewer than this says nothing of their size: some of them are ours."""
 
@@ -37,7 +36,8 @@ class _Reading(NamedTuple):
     devices: dict[str, DeviceMark]
     malloc_bytes: int
     objects: int
-    """How many small objects Python has."""
+    object_bytes: int
+    """How many small objects Python has, and their bytes."""
 
 
 class _Span(NamedTuple):
@@ -68,16 +68,16 @@ class HeightMeter:
         self._lost_peaks: dict[str, int] = {}
         self._first_method = self._method = _Method.EVERY_OBJECT
         self._why_sampled = ""
-        self._object_bytes = _OBJECT_BYTES
+        self._small_objects, self._object_bytes = SmallObjects(), USUAL_BYTES
         self._marks: list[Mark] = []
         self._spans: list[_Span] = []
-        self._start, self._follows_snapshot = _Reading({}, 0, 0), False
+        self._start, self._follows_snapshot = _Reading({}, 0, 0, 0), False
 
     def open(self) -> None:
         """Prepare for a run. Whatever happens, call `close` afterwards."""
         self._marks, self._spans = [], []
-        _read(_device_marks())  # the first reading makes objects
         self._add_mark(self._first_method)
+        _Reading(_device_marks(), *self._read_host())  # the first reading makes objects
 
     def stop(self) -> None:
         """Stop watching the host, from any thread. What was seen so far is kept."""
@@ -99,14 +99,17 @@ class HeightMeter:
             self._why_sampled = "a profiler is running, and memray would stop it"
         else:
             try:
-                self._marks.append(MemrayMark(sees_objects=method is _Method.EVERY_OBJECT))
+                if method is _Method.EVERY_OBJECT:
+                    self._marks.append(MemrayMark(sees_objects=True))
+                else:
+                    self._marks.append(HigherMark(MemrayMark(sees_objects=False), SampledMark()))
                 return
             except ImportError:
                 self._why_sampled = "memray is not installed (on Linux and macOS: `pip install memray`)"
             except (RuntimeError, OSError):
                 self._why_sampled = "memray is in use already, or cannot write its file"
         self._method = _Method.SAMPLES
-        self._marks.append(SampledMark(self._object_bytes))
+        self._marks.append(SampledMark())
 
     def begin(self, follows_snapshot: bool = False) -> None:
         """Start an interval. What other threads did since the last one counts, unless a snapshot hides it."""
@@ -121,14 +124,21 @@ class HeightMeter:
                 self._lost_peaks.setdefault(device, mark.peak)
                 mark.reset()
                 devices[device] = mark._replace(peak=mark.used)
-        self._follows_snapshot, self._start = follows_snapshot, _read(devices)
+        self._follows_snapshot, self._start = follows_snapshot, _Reading(devices, *self._read_host())
         self._marks[-1].begin()
 
     def end(self) -> None:
         self._marks[-1].end()
-        malloc_bytes, objects = malloc.rough_bytes(), small_objects()  # first, since reading a device makes objects
-        end = _Reading(_device_marks(), malloc_bytes, objects)
+        host = self._read_host()  # first, since reading a device makes objects
+        end = _Reading(_device_marks(), *host)
         self._spans.append(_Span(self._start, end, self._follows_snapshot))
+
+    def _read_host(self) -> tuple[int, int, int]:
+        """Return the last fields of a `_Reading`. A capture of every object would show our reading of their bytes."""
+        malloc_bytes, objects = malloc.rough_bytes(), object_count()
+        if self._method is _Method.EVERY_OBJECT:
+            return malloc_bytes, objects, self._object_bytes * objects
+        return malloc_bytes, objects, self._small_objects.bytes_of(objects)
 
     def rest(self) -> None:
         """Prepare for a snapshot."""
@@ -147,7 +157,7 @@ class HeightMeter:
         return _accumulated(moves, self._spans)
 
     def _learn_object_size(self, seen: Sequence[Seen | None]) -> None:
-        """Note the mean size of the small objects that the run made, for those that no capture shows."""
+        """Note the mean size of the small objects that the run made, for the older ones that a capture sees freed."""
         count = size = 0
         for span, interval in zip(self._spans, seen, strict=True):
             made = span.end.objects - span.start.objects
@@ -173,7 +183,7 @@ class HeightMeter:
     def _host_change(self, start: _Reading, end: _Reading, objects: int | None) -> int:
         """Return the change by malloc's count, which unlike a capture knows the size of an old block that is freed."""
         if objects is None:
-            objects = self._object_bytes * (end.objects - start.objects)
+            objects = end.object_bytes - start.object_bytes
         return end.malloc_bytes - start.malloc_bytes + objects
 
     def notes(self, devices: Sequence[str]) -> Iterator[str]:
@@ -208,10 +218,6 @@ class HeightMeter:
 
 def _device_marks() -> dict[str, DeviceMark]:
     return {device: mark for adapter in libraries.loaded() for device, mark in adapter.device_marks().items()}
-
-
-def _read(devices: dict[str, DeviceMark]) -> _Reading:
-    return _Reading(devices, malloc.rough_bytes(), small_objects())
 
 
 def _accumulated(moves: Sequence[dict[str, _Move]], spans: Sequence[_Span]) -> list[Heights]:

@@ -1,4 +1,4 @@
-"""Two ways to tell how far the host's memory rose inside each interval of a run: memray, or samples."""
+"""How far the host's memory rose inside each interval of a run: by memray, by samples, or by both."""
 
 import ctypes
 import os
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from leakmagic.counters import malloc
 from leakmagic.counters.sampler import Sampler
+from leakmagic.features.peak.small_objects import SmallObjects, object_count
 
 _SAMPLE_SECONDS, _WATCH_SECONDS = 0.001, 0.25
 _FULL_CAPTURE, _LARGEST_CAPTURE = 16 << 20, 40 << 20
@@ -69,8 +70,10 @@ class SampledMark:
 
     is_full = False
 
-    def __init__(self, object_bytes: int) -> None:
-        self._object_bytes = object_bytes
+    def __init__(
+        self,
+    ) -> None:
+        self._small_objects = SmallObjects()
         self._seen: list[Seen | None] = []
         self._start = self._high = 0
         self._lock, self._is_wanted = threading.Lock(), threading.Event()
@@ -78,7 +81,7 @@ class SampledMark:
         self._sampler.start(self._sample)
 
     def _level(self) -> int:
-        return malloc.rough_bytes() + self._object_bytes * small_objects()
+        return malloc.rough_bytes() + self._small_objects.bytes_of(object_count())
 
     def _sample(self) -> None:
         self._is_wanted.wait()
@@ -107,9 +110,38 @@ class SampledMark:
         self.stop()
 
 
-def small_objects() -> int:
-    """Return the number of Python's small objects, or 0 if `malloc.rough_bytes` includes their memory."""
-    return sys.getallocatedblocks() if malloc.is_exact() else 0
+class HigherMark:
+    """A capture that leaves out Python's small objects, and samples that have them. The higher of the two counts."""
+
+    def __init__(self, capture: Mark, samples: Mark) -> None:
+        self._capture, self._samples = capture, samples
+
+    @property
+    def is_full(self) -> bool:
+        return self._capture.is_full
+
+    def begin(self) -> None:
+        self._samples.begin()
+        self._capture.begin()
+
+    def end(self) -> None:
+        self._capture.end()
+        self._samples.end()
+
+    def rest(self) -> None:
+        self._samples.rest()
+
+    def stop(self) -> None:
+        self._samples.stop()
+        self._capture.stop()
+
+    def read(self, object_bytes: int) -> list[Seen | None]:
+        pairs = zip(self._capture.read(object_bytes), self._samples.read(object_bytes), strict=False)
+        return [Seen(max(one.rise, other.rise)) if one and other else None for one, other in pairs]
+
+    def close(self) -> None:
+        self._samples.close()
+        self._capture.close()
 
 
 class MemrayMark:

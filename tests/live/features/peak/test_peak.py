@@ -145,12 +145,15 @@ def test_run_that_first_frees_the_last_runs_small_objects_has_no_height(check, q
     assert float(re.search(r"first frees ([\d.]+) MB", str(report))[1]) == pytest.approx(9.1, rel=0.1)
 
 
-def test_small_objects_that_no_longer_fit_in_the_capture_are_counted(check, quick_lines, monkeypatch):
+@pytest.mark.versions
+@pytest.mark.parametrize("earlier", ["pass", "numbers = list(map(float, range(2000)))"], ids=["first", "after smaller"])
+def test_small_objects_that_no_longer_fit_in_the_capture_are_counted(check, quick_lines, monkeypatch, earlier):
     monkeypatch.setattr(
         marks.MemrayMark, "is_full", property(lambda mark: mark._sees_objects and mark._intervals > 250)
     )
-    setup = """
+    setup = f"""
         def parse():
+            {earlier}
             rows = []
             for n in range(50_000):
                 rows.append(bytes(400))
@@ -320,7 +323,7 @@ def test_without_memray_it_samples_inside_a_line_and_says_so(monkeypatch):
     assert "approximate, since memray is not installed" in str(report)
 
 
-def test_without_memray_small_objects_are_counted_roughly(check, quick_lines, monkeypatch):
+def test_without_memray_small_objects_are_counted(check, quick_lines, monkeypatch):
     monkeypatch.setitem(sys.modules, "memray", None)
     setup = "def parse():\n    rows = []\n    for n in range(50_000):\n        rows.append((n, str(n)))"
 
