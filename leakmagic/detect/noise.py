@@ -6,7 +6,17 @@ from typing import NamedTuple
 
 from leakmagic.detect import thresholds as limits
 from leakmagic.detect.series import Points, deepest_fall, lowest_by_part, rate_between, rise_of, span_of
-from leakmagic.detect.trend import UNSETTLED, Shape, Trend, are_even, count_trend, growth_rate, is_slowing, large_falls
+from leakmagic.detect.trend import (
+    UNSETTLED,
+    Shape,
+    Trend,
+    are_even,
+    count_trend,
+    growth_rate,
+    is_slowing,
+    large_falls,
+    steady_end,
+)
 
 
 class Noise(NamedTuple):
@@ -136,6 +146,8 @@ def _is_convincing(points: Points, noise: Noise, trend: Trend, is_periodic: bool
     if len(points) < limits.ENOUGH_POINTS:
         return are_even(_rates(points), limits.EVEN_COUNTER)
     least, chance = _least_rate(points, noise), wander(points)
+    if steady_end(points):
+        return _late_rate(points) >= least
     if len(floors := lowest_by_part(points, limits.ENOUGH_POINTS)) == limits.ENOUGH_POINTS:
         points = floors  # temporary memory comes and goes above them
     later = points[len(points) // 3 :]

@@ -5,6 +5,7 @@ to lie between two points, so it is *placed* only if they are one run apart.
 """
 
 import enum
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import mean, median
@@ -65,6 +66,8 @@ def growth_rate(points: Points, trend: Trend) -> float:
             return rate_between(points[falls[0]], points[falls[-1]])
         if _is_unsteady(points):
             return slope(points)
+    if trend.shape is Shape.GROWING and _has_slowed(points) and (end := steady_end(points)):
+        return rate_between(end[0], end[-1])
     if trend.wait > 1:  # what comes at a period is averaged from one rise to another
         placed = [top for top in tops if _is_placed(points, top)]
         if len(placed) > 1 and 2 * (points[placed[-1]][0] - points[placed[0]][0]) > span_of(points):
@@ -80,6 +83,28 @@ def are_even(rates: Sequence[float], share: float = limits.EVEN) -> bool:
 
 
 def is_slowing(points: Points, allowance: float = 0) -> bool:
+    """Return whether the series rises ever more slowly, even given `allowance` more. A new, steady pace is not that."""
+    return _has_slowed(points, allowance) and not steady_end(points)
+
+
+def steady_end(points: Points) -> Points:
+    """Return the latest highs, if they have come at an even pace for longer than those of a cache that fills do."""
+    tops = [points[top] for top in highs(points)]
+    end, slowest, fastest = tops[-2:-1], math.inf, 0.0  # a job's last reading may come before its step has ended
+    for top in reversed(tops[:-2]):
+        rate = rate_between(top, end[-1])
+        slowest, fastest = min(slowest, rate), max(fastest, rate)
+        if not are_even([slowest, fastest]):
+            break
+        end.append(top)
+    end.reverse()
+    if len(end) < limits.ENOUGH_POINTS or span_of(end) < limits.SMALL_SHARE * span_of(points):
+        return []
+    has_stopped = points[-1][0] - tops[-1][0] >= max(map(span_of, pairwise(end)))
+    return [] if has_stopped else end
+
+
+def _has_slowed(points: Points, allowance: float = 0) -> bool:
     """Return whether the last third rose much more slowly than the third before it, even given `allowance` more."""
     first, span = points[0][0], span_of(points)
     cuts = sorted({min(points, key=lambda point: abs(point[0] - first - span * third / 3)) for third in range(4)})

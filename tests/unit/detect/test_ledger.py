@@ -1,8 +1,11 @@
 """Counters and explained bytes as plain numbers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from leakmagic.counters import sources
 from leakmagic.counters.sources import Counters
 from leakmagic.detect.assessment import Assessment, limited
 from leakmagic.detect.garbage import Garbage, garbage_growths
@@ -171,6 +174,21 @@ def test_backlog_that_another_thread_drains_during_each_snapshot_is_not_called_a
     (growth,) = balance(ledger, Accounted([0, 14], *np.zeros((3, 2)), {})).growths
 
     assert (growth.shape, growth.count) == (shape, pytest.approx(20_000, rel=0.05))
+
+
+def test_pages_that_an_allocator_purges_during_our_work_are_not_put_down_to_us(monkeypatch):
+    """polars and Arrow give back a run's pages a moment later, which is often while we take a snapshot."""
+    level = SimpleNamespace(pages=500 * MB)
+    monkeypatch.setattr(sources, "Resident", lambda: SimpleNamespace(is_available=True, read=lambda: level.pages))
+    counters = Counters()
+
+    for run in range(12):
+        level.pages += 30 * MB
+        counters.record_memory(run)
+        with counters.excluded():
+            level.pages -= 30 * MB
+
+    assert {pages for _, pages in counters.readings()[RESIDENT]} == {530 * MB}
 
 
 def test_flight_recorder_is_allowed_for():

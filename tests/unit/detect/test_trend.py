@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from leakmagic.detect.noise import Noise, counter_trend
+from leakmagic.detect.noise import Noise, counter_rate, counter_trend
 from leakmagic.detect.notable import may_be_random
-from leakmagic.detect.trend import Shape, count_trend, growth_rate
+from leakmagic.detect.trend import Shape, count_trend, growth_rate, steady_end
 
 MALLOC = Noise(total=64_000, per_run=100, drift=3000, step=1_000_000)
 RESIDENT = Noise(total=32_000_000, per_run=500_000, drift=500_000, step=32_000_000)
@@ -59,6 +59,29 @@ def test_growth_at_a_period_is_found_in_any_phase_with_its_average(period, phase
 @pytest.mark.parametrize("phase", range(0, 50, 7))
 def test_two_stores_fifty_runs_apart_are_never_flat_or_a_plateau(phase):
     assert count_trend(series(lambda run: (run + phase) // 50, 120)).shape >= Shape.DOUBTFUL
+
+
+@pytest.mark.parametrize("slows_at", [0.4, 0.55, 0.7])
+@pytest.mark.parametrize(("runs", "is_followed"), [(58, False), (900, True)])
+def test_leak_that_goes_on_at_a_slower_pace_is_growth_at_that_pace(runs, is_followed, slows_at):
+    """As when a cache fills beside it, or training gives way to evaluation."""
+    points = series(lambda run: 20_000 * run + 1_000_000 * min(run, round(slows_at * runs)), runs)
+
+    exact, counted = count_trend(points, is_followed), counter_trend(points, MALLOC, is_followed)
+
+    assert (exact.shape, growth_rate(points, exact)) == (Shape.GROWING, 20_000)
+    assert (counted.shape, counter_rate(points, MALLOC, counted, is_followed)) == (Shape.GROWING, 20_000)
+
+
+@pytest.mark.parametrize(("runs", "keys", "per_run"), [(58, 300, 20), (58, 5000, 300), (900, 250, 1), (900, 2000, 8)])
+def test_cache_of_random_keys_that_is_nearly_full_has_no_steady_end(runs, keys, per_run):
+    rng = random.Random(0)
+
+    def sizes():
+        cache = set()
+        return series(lambda run: cache.update(rng.choices(range(keys), k=per_run)) or len(cache), runs)
+
+    assert not any(steady_end(sizes()) for _ in range(50))
 
 
 def test_sawtooth_has_its_period():
