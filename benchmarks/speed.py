@@ -53,7 +53,7 @@ def objgraph_recipe(step, leaks):
 
 
 def rendering_time(report):
-    return timed(lambda: Panel(report, [()] * len(report.findings), lambda handle: None).copy_html())[0]
+    return timed(lambda: Panel(report, inspector=[]).copy_html())[0]
 
 
 def compare(step, leaks):
