@@ -111,6 +111,13 @@ def test_quiet_resident_set_settles_a_check_only_after_many_runs(quality, runs, 
     assert Assessment(coarse(nothing, quality=quality, runs=runs).growths).is_settled is is_settled
 
 
+@pytest.mark.parametrize(("swing", "claim"), [(0, 1.5 * MB), (8 * MB, 24 * MB / 23 * 3)])
+def test_quiet_check_claims_less_of_pages_that_wander(swing, claim):
+    remainder = coarse(lambda run: run % 2 * swing, runs=24).remainders[MALLOC]
+
+    assert remainder.least_shown() == pytest.approx(claim)
+
+
 @pytest.mark.parametrize("runs", [5, 8, 12, 20, 58])
 def test_pages_that_rise_as_fast_as_a_quiet_check_claims_are_not_clean(runs):
     claim = round(coarse(nothing, runs=runs).remainders[MALLOC].least_shown())
