@@ -1,15 +1,13 @@
 """Child processes: a DataLoader's workers, and pools."""
 
 import asyncio
-import mmap
-import os
+import json
 from pathlib import Path
 
 import pytest
-from support import needs_torch
+from support import needs_torch, run_script
 
 import leakmagic
-from leakmagic.features.workers import pages
 
 MB = 1_000_000
 needs_fork = pytest.mark.skipif(not Path("/proc/self/pagemap").exists(), reason="needs Linux's view of pages")
@@ -17,17 +15,22 @@ needs_fork = pytest.mark.skipif(not Path("/proc/self/pagemap").exists(), reason=
 
 @needs_fork
 def test_shared_memory_and_mapped_files_are_not_a_childs_own(tmp_path):
-    size, sizes = 64 * MB, [pages.child_memory(os.getpid())]
-    with open(tmp_path / "data", "w+b") as file:
-        file.truncate(size)
-        for arguments in [(file.fileno(), size), (-1, size), (-1, size, mmap.MAP_PRIVATE)]:
-            with mmap.mmap(*arguments) as mapping:
-                for at in range(0, size, mmap.PAGESIZE):
-                    mapping[at] = 1
-                sizes.append(pages.child_memory(os.getpid()))
+    """In a process of its own, since pytest's may free what earlier tests left at any time."""
+    source = """
+import json, mmap, os
+from leakmagic.features.workers import pages
+size, sizes = 64_000_000, [pages.child_memory(os.getpid())]
+with open("data", "w+b") as file:
+    file.truncate(size)
+    for arguments in [(file.fileno(), size), (-1, size), (-1, size, mmap.MAP_PRIVATE)]:
+        with mmap.mmap(*arguments) as mapping:
+            for at in range(0, size, mmap.PAGESIZE):
+                mapping[at] = 1
+            sizes.append(pages.child_memory(os.getpid()))
+print(json.dumps([[round((now - then) / size) for now, then in zip(one, sizes[0], strict=True)] for one in sizes[1:]]))
+"""
 
-    gains = [[round((now - then) / size) for now, then in zip(one, sizes[0], strict=True)] for one in sizes[1:]]
-    assert gains == [[0, 0], [0, 0], [1, 1]]
+    assert json.loads(run_script(tmp_path, source)) == [[0, 0], [0, 0], [1, 1]]
 
 
 DATA = """
