@@ -75,8 +75,8 @@ class Feature:
         """Return the share of a counter's growth that this feature knows the cause of."""
         return 0
 
-    def excuses_garbage(self, classes: Collection[str]) -> bool:
-        """Return whether garbage with objects of these classes is known to end."""
+    def excuses_garbage(self, modules: Collection[str]) -> bool:
+        """Return whether garbage whose cycle these modules define is known to end."""
         return False
 
     def limits(self, names: Names, lines: Lines, rising: Sequence[Growth]) -> Sequence[tuple[Growth, Limit]]:

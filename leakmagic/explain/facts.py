@@ -55,6 +55,8 @@ class Facts:
     """The class or function name of what is kept."""
     stored_classes: frozenset[str] = frozenset()
     """The classes of what is kept, and of the first objects on the way from it to the memory."""
+    ring_modules: frozenset[str] = frozenset()
+    """The modules that define the objects on a ring."""
     families: tuple[Family, ...] = ()
     steps: tuple[Step, ...] = ()
     """The references on the way from what is kept to the memory. `families` has the objects on that way."""

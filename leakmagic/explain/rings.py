@@ -79,6 +79,7 @@ def describe_ring(names: Names, region: Region, ring: list[tuple[int, Step]], is
         branch.parent, branch.nodes = parent, tree.nodes
     facts.note_contents(names, on_ring)
     facts.steps, facts.pinned, facts.stored_classes = tuple(steps), None, names.classes(nodes)
+    facts.ring_modules = names.modules(nodes)
     facts.is_in_library = _familiarity(names, nodes[0]) is _Familiarity.LIBRARY_OBJECT
     if steps[-1].via is Via.CLOSURE and not facts.captured:
         facts.function, facts.captured = names.name(nodes[-1]), steps[-1].key

@@ -102,6 +102,13 @@ class Names:
         bases = (cls for node in nodes for cls in mro(type(self._objects[node])))
         return frozenset(f"{class_module(cls)}.{class_name(cls)}" for cls in bases)
 
+    def modules(self, nodes: Sequence[int]) -> frozenset[str]:
+        """Return the modules that define the nodes: a function's own, and those of any other's class and bases."""
+        objects = [self._objects[node] for node in nodes]
+        of_functions = (obj.__module__ for obj in objects if type(obj) is FunctionType)
+        of_classes = (class_module(cls) for obj in objects for cls in mro(type(obj)))
+        return frozenset(name for name in (*of_functions, *of_classes) if type(name) is str)
+
     def traits(self, node: int) -> set[Trait]:
         return self._reader.traits(self._objects[node])
 

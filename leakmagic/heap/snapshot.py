@@ -343,10 +343,12 @@ class _Walk:
         """A name that objects from one cause share. Without it, one leaked dict would hide among thousands."""
         if type(obj) is FunctionType:
             return f"function {obj.__code__.co_name}"
+        if (type(obj) is dict or type(obj) is list) and not obj:
+            return f"empty {class_name(type(obj))}"
         if type(obj) is dict:
             return f"dict of {class_name(type(next(iter(obj.values()), None)))}"
         if type(obj) is list:
-            return f"list of {class_name(type(item_at(obj, 0) if obj else None))}"
+            return f"list of {class_name(type(item_at(obj, 0)))}"
         return class_name(type(obj))
 
 

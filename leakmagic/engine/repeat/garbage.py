@@ -52,9 +52,7 @@ class GarbageScale:
 
     def evidence(self, snapshot: Snapshot) -> Garbage:
         """Return what has been weighed so far. The snapshot itself has no garbage."""
-        if self.facts and any(
-            feature.excuses_garbage(self.facts.stored_classes) for feature in self._observer.features
-        ):
+        if self.facts and any(feature.excuses_garbage(self.facts.ring_modules) for feature in self._observer.features):
             return Garbage()
         return Garbage(self._freed.points(), self._by_device, self._objects)
 

@@ -35,8 +35,8 @@ class RecompilesFeature(Feature):
         lines, are_kept = self._compilations.recurring()
         return share_of(growth, [line.tally for line in lines if are_kept and line.is_weighed])
 
-    def excuses_garbage(self, classes: Collection[str]) -> bool:
-        return self._compilations.may_leave(classes)
+    def excuses_garbage(self, modules: Collection[str]) -> bool:
+        return self._compilations.may_leave(modules)
 
     def limits(self, names: Names, lines: Lines, rising: Sequence[Growth]) -> Sequence[tuple[Growth, Limit]]:
         return self._in(names, lines).limits(rising)

@@ -120,8 +120,8 @@ class Compilations(CompileListener):
                 ]
         return kept or lines, bool(kept)
 
-    def may_leave(self, classes: Collection[str]) -> bool:
-        """Return whether garbage with objects of these classes is a compiler's, and will end at its limit."""
+    def may_leave(self, modules: Collection[str]) -> bool:
+        """Return whether garbage whose cycle these modules define is a compiler's, and will end at its limit."""
         lines = self.recurring()[0]
-        modules = tuple(f"{name}." for line in lines if line.compiler.leaves_garbage for name in line.compiler.modules)
-        return all(line.tally.limit for line in lines) and any(name.startswith(modules) for name in classes)
+        own = tuple(f"{name}." for line in lines if line.compiler.leaves_garbage for name in line.compiler.modules)
+        return all(line.tally.limit for line in lines) and any(f"{name}.".startswith(own) for name in modules)

@@ -20,8 +20,9 @@ _DYNAMO = Compiler(
     advice="each new shape, Python value or function is compiled apart: pass a changing number as a tensor, use "
     "dynamic=True for changing shapes, and compile once; TORCH_LOGS=recompiles says what changed",
     borrowed=("linecache.", "sympy.", "weakref.", "ContextVar('torch.", "__compiled_fn_", "__resume_at_"),
-    # A guard has its source and its origin. Each patch of the configuration leaves a variable in the context's table.
-    held=("list of str", "StackSummary", "function guard", *_CONTEXT_TABLE),
+    # A guard has its source, which can be empty, and its origin. Each patch of the configuration leaves a variable in
+    # the context's table.
+    held=("list of str", "empty list", "StackSummary", "function guard", *_CONTEXT_TABLE),
     leaves_garbage=True,
 )
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 
 import pytest
 import simulated_clock
@@ -90,6 +91,19 @@ def test_old_container_that_only_c_code_holds_is_a_holder(check):
     (finding,) = check(setup, "find().append(bytes(4000))", "-n 6").findings
 
     assert (finding.path, finding.cell_line.line) == ("(unnamed list)[-1]", 2)
+
+
+def test_lost_empty_list_is_not_shown_as_an_old_one_that_starts_with_none(check):
+    setup = """
+        import ctypes
+        def lose(obj): ctypes.pythonapi.Py_IncRef(ctypes.py_object(obj))
+        lose([None] * 5000)
+    """
+
+    report = check(setup, "lose([])", "-n 6")
+
+    assert "list, 0 items" in str(report)
+    assert report.bytes_per_run == sys.getsizeof([])
 
 
 BUFFER = """
