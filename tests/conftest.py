@@ -33,8 +33,12 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    """Importing torch doubles a worker's heap, and with it the time of every later check."""
-    items.sort(key=lambda item: bool(item.get_closest_marker("torch")))
+    """Puts last what changes a worker for good.
+
+    Importing torch doubles the heap, and with it the time of every later check. On torch 2.1, compiling takes the
+    hooks off every optimizer.
+    """
+    items.sort(key=lambda item: [bool(item.get_closest_marker(name)) for name in ("compiles", "torch")])
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -27,6 +27,7 @@ SINCE = {
     "core_pullback_unused_closure_in_registry": "2.0",
     "core_pullback_vjp_pullback_keeps_graph": "2.0",
     "core_sparse_bare_csr_matmul": "2.0",
+    "peak_adam_state_outweighs_model": "2.0",  # before, zero_grad keeps the gradients, so the peak is lower
     "peak_deep_network_activations": SHOWS_SAVED,
     "torch_backward_hook_create_graph": "2.0",
     "torch_csr_matmul_native_leak": "2.0",

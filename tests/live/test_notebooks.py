@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import PNG_SIGNATURE, ROOT, TIMEOUT, needs_torch, run_script, write_notebook
+from support import PNG_SIGNATURE, ROOT, SHOWS_SAVED, TIMEOUT, has_torch, needs_torch, run_script, write_notebook
 
 
 def execute(path, folder):
@@ -50,10 +50,14 @@ def test_demo_finds_its_leaks_and_writes_its_files(tmp_path):
     printed = subprocess.run(command, check=True, capture_output=True, text=True, timeout=TIMEOUT).stdout
 
     assert "1. history keeps an autograd graph" in printed
-    assert "+ history.append(val_loss.item())  # for the learning curve" in printed
     assert "Fixed: history keeps an autograd graph each run." in printed
     assert "1. fit() → local 'mistakes' keeps one tuple each step" in printed
-    assert re.search(r"PEAK .*\n(.*\n){1,2} .*alive there, old and new: activations", printed)
+    if has_torch(SHOWS_SAVED):
+        assert "+ history.append(val_loss.item())  # for the learning curve" in printed
+        assert re.search(r"PEAK .*\n(.*\n){1,2} .*alive there, old and new: activations", printed)
+    else:
+        assert "store val_loss.item()" in printed
+        assert "Not measured, since this torch does not tell: what each autograd node saves." in printed
     assert (tmp_path / "referrers.png").read_bytes().startswith(PNG_SIGNATURE)
     assert "history" in (tmp_path / "report.html").read_text("utf-8")
 

@@ -278,6 +278,7 @@ loader = torch.utils.data.DataLoader(torch.randn(8000, 64), batch_size=32, num_w
 
 
 @needs_torch("2.1")
+@pytest.mark.compiles
 def test_loop_in_a_function_that_is_compiled_later(check):
     cell = "def f(x):\n    for i in range(50):\n        kept.append(x.sin())\ntorch.compile(f, backend='eager')(x)"
 

@@ -335,6 +335,7 @@ SINCE = {
     "call remove() on the hook's handle": "2.1",
     "return tensor.detach()": SHOWS_SAVED,
     "pass the output itself": SHOWS_SAVED,
+    "let {function} capture only": SHOWS_SAVED,  # half of what it frees is the input that `checkpoint` saves
 }
 ROWS += [
     pytest.param(start, TORCH + setup, *cells, id=start, marks=needs_torch(SINCE.get(start, "0")))

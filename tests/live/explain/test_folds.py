@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import needs_torch
+from support import SHOWS_SAVED, has_torch, needs_torch
 
 import leakmagic
 from leakmagic.render import diagram
@@ -93,4 +93,10 @@ def test_heads_and_time_steps_are_drawn_once(check, stored, folded):
 
     assert graph.boxes[graph.folds[0].box].title == folded
     assert titles(graph.boxes).count("TanhBackward0") == 1
-    assert graph.telling < 30 < len(graph.folds[0].boxes)
+    assert graph.telling < 30
+    opened = graph.folds[0].boxes
+    if has_torch(SHOWS_SAVED):
+        assert len(opened) > 30
+    else:  # with no saved tensors to draw, every other member has room
+        name, count = folded.split(" × ")
+        assert titles(opened).count(name) == int(count) - 1

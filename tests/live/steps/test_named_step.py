@@ -571,6 +571,7 @@ x, fast = torch.ones(2), torch.compile(step, backend=backend, fullgraph=True)
 @needs_torch("2.1")
 @pytest.mark.parametrize("history", ["", "loop()", "eager"])
 @pytest.mark.parametrize(("name", "steps"), [("step", 3), ("fast", 3), ("inner", 0), ("job.py:12", 3)])
+@pytest.mark.compiles
 def test_compiled_code_neither_recompiles_nor_breaks(job, name, steps, history):
     job.run(COMPILED)
     job.names["torch"]._dynamo.reset()

@@ -494,6 +494,7 @@ class Compiler:
         pytest.param(compiled_whole, "update", marks=needs_torch("2.6")),
     ],
 )
+@pytest.mark.compiles
 def test_compiled_code_is_counted_and_compiles_as_it_would_have(make, name):
 
     def run(followed):
@@ -525,6 +526,7 @@ def test_compiled_code_is_counted_and_compiles_as_it_would_have(make, name):
 
 
 @needs_torch("2.13")
+@pytest.mark.compiles
 def test_a_users_own_global_hook_still_gets_its_warning():
     model = torch.compile(network(), backend="eager")
 
