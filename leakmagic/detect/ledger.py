@@ -10,7 +10,7 @@ import numpy as np
 
 from leakmagic.detect import thresholds as limits
 from leakmagic.detect.growth import Growth, Place, Source
-from leakmagic.detect.noise import Noise, counter_rate, counter_trend, wander
+from leakmagic.detect.noise import Noise, counter_rate, counter_trend, least_rate, wander
 from leakmagic.detect.series import Points, rise_of, slope, span_of
 from leakmagic.detect.trend import UNSETTLED, Shape, Trend, count_trend, growth_rate
 
@@ -119,6 +119,9 @@ def _trusted(growth: Growth, ledger: Ledger, whole: Remainder, judged: Remainder
     if released and rise_of(whole.points) - released < rise / 2:
         return replace(growth, trend=Trend())
     is_coarse = source == MALLOC and ledger.quality.is_coarse
+    if is_coarse and growth.shape is Shape.FLAT and (rate := slope(judged.points)) >= least_rate(*judged):
+        # The allocator gives back a snapshot's pages when it likes. Such dips make a rise look like a healthy wander.
+        growth = replace(growth, by_device={source.device: rate}, count=rate).with_shape(Shape.DOUBTFUL, False)
     counted = dict(ledger.readings[GROSS if is_coarse else source])
     if rise > 0 and counted[judged.points[-1][0]] - counted[judged.points[0][0]] < min(rise, judged.noise.total) / 2:
         growth = replace(growth, trend=Trend())  # when objects go, the remainder can rise though the counter does not

@@ -87,7 +87,7 @@ def wander(points: Points) -> int:
 def beyond_noise(points: Points, noise: Noise, is_followed: bool) -> Points:
     """Return the series from 0, with only the moves that noise cannot explain."""
     total = noise.doubt or noise.total
-    per_run = _least_rate(points, noise)
+    per_run = least_rate(points, noise)
     least = total if is_followed else total / limits.ENOUGH_POINTS
     moves, (start, level), pace = [(points[0][0], 0)], points[0], 0.0
     for run, value in points[1:]:
@@ -101,7 +101,7 @@ def beyond_noise(points: Points, noise: Noise, is_followed: bool) -> Points:
     return moves
 
 
-def _least_rate(points: Points, noise: Noise) -> float:
+def least_rate(points: Points, noise: Noise) -> float:
     """Return the least rise per run that is more than noise, over as many runs as these."""
     return max(noise.per_run, (noise.doubt or noise.total) / span_of(points))
 
@@ -118,7 +118,7 @@ def _has_stopped(points: Points, moves: Points, noise: Noise) -> bool:
     """Return whether the counter has rested for long enough, or has only crept of late."""
     third = _last_third(points)
     is_still = (
-        span_of(third) >= limits.SHORT_QUIET and not wander(third) and _late_rate(points) < _least_rate(points, noise)
+        span_of(third) >= limits.SHORT_QUIET and not wander(third) and _late_rate(points) < least_rate(points, noise)
     )
     return is_still or _runs_since_rise(moves) >= limits.SHORT_QUIET
 
@@ -145,7 +145,7 @@ def _is_convincing(points: Points, noise: Noise, trend: Trend, is_periodic: bool
         return True
     if len(points) < limits.ENOUGH_POINTS:
         return are_even(_rates(points), limits.EVEN_COUNTER)
-    least, chance = _least_rate(points, noise), wander(points)
+    least, chance = least_rate(points, noise), wander(points)
     if steady_end(points):
         return _late_rate(points) >= least
     if len(floors := lowest_by_part(points, limits.ENOUGH_POINTS)) == limits.ENOUGH_POINTS:

@@ -31,7 +31,7 @@ def filler(rows):
     return lambda: rows[next(numbers)].fill(1)
 def memmap():
     file = tempfile.TemporaryFile(dir="/var/tmp")  # /tmp may be a tmpfs, whose files are memory
-    return numpy.memmap(file, numpy.uint8, "w+", shape=(14, 4_000_000))
+    return numpy.memmap(file, numpy.uint8, "w+", shape=(26, 4_000_000))
 kept = []
 def show(**steps):
     def describe(step, runs):
@@ -140,8 +140,8 @@ def test_resident_set_alone_claims_only_what_it_shows(tmp_path):
         lost=(lambda: take(2_000_000), 50),
         few_pages=(lambda: take(20_000), 24),
         freed=(lambda: libc.free(take(2_000_000)), 24),
-        memmap=(filler(memmap()), 12),
-        old_array=(filler(numpy.zeros((14, 4_000_000), numpy.uint8)), 12),
+        memmap=(filler(memmap()), 24),
+        old_array=(filler(numpy.zeros((26, 4_000_000), numpy.uint8)), 24),
         kept=(lambda: kept.append(numpy.ones(250_000)), 12),
     )"""
 

@@ -126,6 +126,29 @@ def test_pages_that_rise_as_fast_as_a_quiet_check_claims_are_not_clean(runs):
     assert Assessment(coarse(lambda run: claim * run, runs=runs).growths).verdict in ("leak", "inconclusive")
 
 
+@pytest.mark.parametrize(
+    "megabytes",
+    [  # mimalloc on a busy machine, under a leak of 2 MB in each run
+        [0, 0, 6, 9, 8, 13, 14, 16, 11, 18, 20, 18],
+        [2, 2, 9, 13, 17, 16, 21, 23, 25, 28, 24, 23],
+        [0, 1, 6, 9, 15, 17, 17, 21, 21, 22, 22, 21],
+        [0, 0, 6, 6, 2, 10, 14, 14, 20, 12, 13, 22],
+        [1, 2, 12, 14, 19, 17, 14, 22],
+    ],
+)
+def test_dips_do_not_hide_that_pages_rise(megabytes):
+    result = coarse(lambda run: [0, *megabytes][run] * MB, runs=len(megabytes))
+
+    assert rates(result) == [(Shape.DOUBTFUL, pytest.approx(2 * MB, rel=0.5))]
+
+
+@pytest.mark.parametrize("runs", [5, 8, 9, 12, 24])
+def test_one_step_or_dip_in_the_pages_leaves_no_doubt(runs):
+    for when in range(1, runs):
+        assert rates(coarse(lambda run, when=when: 8 * MB * (run > when), runs=runs)) == []
+        assert rates(coarse(lambda run, when=when: -8 * MB * (run == when), runs=runs)) == []
+
+
 def test_count_that_includes_mapped_files_supports_nothing():
     result = coarse(lambda run: 8 * MB * run, quality=Quality.NONE)
 
