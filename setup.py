@@ -1,7 +1,16 @@
 """What depends on the machine that builds: the C walk, pygraphviz and memray."""
 
+import sys
+import sysconfig
+
 from packaging.tags import sys_tags
 from setuptools import Extension, setup
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    sys.exit(
+        "leakmagic does not work on a free-threaded Python: it reads other threads' objects, which is safe only under "
+        "the GIL. Use a regular build of Python."
+    )
 
 # The floors are low so that installing upgrades nothing in the environment that has the leak.
 DEPENDENCIES = ["graphviz>=0.20", "ipython>=7.34", "ipywidgets>=7.7", "numpy>=1.23", "objgraph>=3.5", "psutil>=5.9"]

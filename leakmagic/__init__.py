@@ -5,6 +5,12 @@ PYTEST_DONT_REWRITE, or pytest warns of a plugin that was imported before it sta
 
 import sys
 
+if "free-threading" in sys.version:
+    raise ImportError(
+        "leakmagic does not work on a free-threaded Python: it reads other threads' objects, which is safe only under "
+        "the GIL. Use a regular build of Python."
+    )
+
 # `python -m leakmagic` puts the working folder on the path, and a user's `json.py` there is not the one that we mean.
 _path = sys.path
 if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__:

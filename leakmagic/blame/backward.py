@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from leakmagic import libraries
+from leakmagic.runtime.tracing import as_hook, is_another_tools, set_trace
 
 
 class BackwardThreads:
@@ -33,13 +34,13 @@ class BackwardThreads:
             self._joined.pop().on_own_threads(self._leave)
 
     def _join(self) -> None:
-        if threading.get_ident() not in self._previous:
+        if threading.get_ident() not in self._previous and not is_another_tools(sys.gettrace()):
             self._previous[threading.get_ident()] = sys.gettrace()
-            sys.settrace(libraries.hidden_from_compilers(self._trace))
+            set_trace(as_hook(self._trace, libraries.hidden_from_compilers))
 
     def _leave(self) -> None:
-        if threading.get_ident() in self._previous:
-            sys.settrace(self._previous.pop(threading.get_ident()))
+        if threading.get_ident() in self._previous and not is_another_tools(sys.gettrace()):
+            set_trace(self._previous.pop(threading.get_ident()))
 
     def _trace(self, frame: FrameType, event: str, argument: object) -> Any:
         if on_call := self._on_call:

@@ -267,14 +267,14 @@ def _holder_probes(
     snapshot, reader, objects = names.snapshot, names.snapshot.reader, names.snapshot.objects
     is_mutable = region.are(*_MUTABLE)
     if growth.manner == "entries":
-        yield ContainerProbe(
-            reader, [objects[node] for node in region.nodes[region.is_member & is_mutable][:_MOST_CONTAINERS]]
-        )
+        yield ContainerProbe(names, region.nodes[region.is_member & is_mutable][:_MOST_CONTAINERS].tolist())
     for node in region.members[np.argsort(-region.member_weights(), kind="stable")[:_MOST_PATHS]].tolist():
         nodes = snapshot.lineage(node)
         root = snapshot.roots[nodes[0]]
-        # Another thread's local cannot be read again, so we hold what it leads to, if that is not itself replaced.
-        if len(nodes) <= _LONGEST_PATH and (root.scope is not None or len(nodes) > 1):
+        # When another thread rebinds its own local, the traced thread's line would get the blame.
+        if len(nodes) <= _LONGEST_PATH and (
+            len(nodes) > 1 or (root.scope is not None and not root.is_on_another_thread)
+        ):
             yield BindingProbe(reader, root, names.bare_steps(nodes), [objects[link] for link in nodes])
     if growth.manner == "structure":
         gained = region.nodes[region.rows["signature"] == growth.gained]
@@ -282,5 +282,5 @@ def _holder_probes(
             type(objects[node]) for node in [*region.members[:1], *gained[:1]] if is_users_class(type(objects[node]))
         ]
         if not region.are(Family.NODE).any():
-            yield ContainerProbe(reader, [objects[node] for node in region.nodes[is_mutable][:_MOST_CONTAINERS]])
+            yield ContainerProbe(names, region.nodes[is_mutable][:_MOST_CONTAINERS].tolist())
         yield from map(InstanceProbe, classes[-1:])

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from leakmagic.blame import bytecode
 from leakmagic.blame.source import Site, Visit
 from leakmagic.blame.trace import EVERY_FRAME, Listener, Tracer
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 
 
 class Probe(Protocol):
@@ -51,7 +52,8 @@ class ProbeListener(Listener):
 def _read(probe: Probe) -> Any:
     try:
         return probe.read()
-    except Exception:  # an object can be half built at any line, and our error would land in the cell
+    except Exception as error:  # an object can be half built at any line, and our error would land in the cell
+        pass_on_if_the_jobs(error)
         return None
 
 

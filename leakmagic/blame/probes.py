@@ -2,8 +2,9 @@
 
 import gc
 import sys
+import weakref
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from statistics import median
@@ -13,38 +14,38 @@ from typing import Any
 from leakmagic.blame.source import Site, Spot
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step
+from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root
-from leakmagic.heap.trail import Trail
+from leakmagic.heap.trail import Trail, branches_to
+from leakmagic.runtime.faults import Tolerating
 
 _MOST_ENTRIES = 100_000
 # A line is a suspect if it takes this much of a run's growth.
 _SHARE = 0.3
-_HELD_BY_US = max(map(sys.getrefcount, [[]]))
 
 
 class ContainerProbe:
-    """Watches the length of some containers. It lets go of one as soon as all else has."""
+    """Watches the length of some containers. It finds them anew for each reading, and so keeps none alive."""
 
-    def __init__(self, reader: Reader, containers: Sequence[Any]) -> None:
-        self._reader = reader
-        self._by_length: dict[Any, list[Any]] = defaultdict(list)
-        for container in containers:
-            self._by_length[reader.kind(container).layout.length].append(container)
-        self._is_single = len(containers) == 1
+    def __init__(self, names: Names, nodes: Sequence[int]) -> None:
+        self._reader, self._branches = names.snapshot.reader, branches_to(names, nodes)
+        self._reads_libraries = any(branches.reads_libraries for branches in self._branches)
+        lengths = {self._reader.kind(names.snapshot.objects[node]).layout.length for node in nodes}
+        self._length = (lengths.pop() if len(lengths) == 1 else None) or self._reader.length
+        self._is_single = len(nodes) == 1
         self._added: Counter[Site] = Counter()
         self._net: Counter[Spot | None] = Counter()
         self._stored: dict[int, Site] = {}
 
-    def read(self) -> int:
-        total = 0
-        for length, containers in self._by_length.items():
-            counts = list(map(sys.getrefcount, containers))
-            if min(counts, default=_HELD_BY_US + 1) <= _HELD_BY_US:
-                pairs = zip(containers, counts, strict=True)
-                containers[:] = [container for container, count in pairs if count > _HELD_BY_US]
-            total += sum(map(length, containers))
-        return total
+    def _containers(self) -> list[Any]:
+        with self._reader.reading() if self._reads_libraries else nullcontext():
+            return [container for branches in self._branches for container in branches.objects() or ()]
+
+    def read(self) -> int | None:
+        """Return the number of entries, or None while no path leads to a container."""
+        containers = self._containers()
+        return sum(map(self._length, containers)) if containers else None
 
     def note(self, site: Site, before: int, after: int) -> None:
         self._net[site.top] += after - before
@@ -59,21 +60,17 @@ class ContainerProbe:
 
     def _only(self) -> Any:
         """Return the container, if just one is watched."""
-        if not self._is_single:
-            return None
-        return next((container for containers in self._by_length.values() for container in containers), None)
+        return next(iter(self._containers()), None) if self._is_single else None
 
     def _last_address(self) -> list[int]:
         """Return the address of the container's newest entry, in a list that is empty if it cannot be told."""
         container = self._only()
-        try:
+        with Tolerating(IndexError, StopIteration, RuntimeError):  # another thread may change it
             match self._reader.family(container):
                 case Family.LIST | Family.DEQUE:
                     return [id(self._reader.entry_at(container, -1))]
                 case Family.DICT:
                     return [id(next(dict.__reversed__(container)))]
-        except (IndexError, StopIteration, RuntimeError):  # another thread changed it
-            pass
         return []
 
     def blame(self) -> Site | None:
@@ -151,11 +148,11 @@ class InstanceProbe:
     """
 
     def __init__(self, cls: type) -> None:
-        self._class = cls
+        self._class = weakref.ref(cls)
         self._made: Counter[Site] = Counter()
 
     def read(self) -> int:
-        return sys.getrefcount(self._class)
+        return sys.getrefcount(self._class())
 
     def note(self, site: Site, before: int, after: int) -> None:
         self._made[site] += after - before

@@ -1,11 +1,10 @@
 """Finds the line on which an object's reference count rises by more than its referrers explain."""
 
-import inspect
 import sys
 import tracemalloc
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 from leakmagic.blame import bytecode
@@ -17,6 +16,7 @@ from leakmagic.heap.packages import package_of, package_of_file
 from leakmagic.heap.reader import Reader
 from leakmagic.runtime.classes import class_name, is_a
 from leakmagic.runtime.clock import Clock
+from leakmagic.runtime.frames import is_function, local_variables
 from leakmagic.runtime.interpreter import referents
 
 _MOST_OBJECTS, _DEEPEST, _LONGEST, _ENDS = 400, 3, 20_000, 8
@@ -117,7 +117,7 @@ class ReferenceListener(Listener):
 
     def _note_libraries(self, frame: FrameType, spot: Spot) -> None:
         names = bytecode.loaded_names(spot)
-        for name, value, _ in _variables(frame):
+        for name, value in _variables(frame):
             if name in names:
                 is_called = self._reader.family(value) in _CALLED or callable(value)
                 (self._called if is_called else self._named)[spot].add(package_of(value))
@@ -133,8 +133,8 @@ class ReferenceListener(Listener):
     def _near(self, frame: FrameType) -> tuple[list[object], Counter[int]]:
         """Return the objects near a frame's variables, and by address the references to each that lie among them."""
         known, found, level = Counter[int](), dict[int, object](), self._result[:]
-        for _, value, references in _variables(frame):
-            known[id(value)] += references
+        for _, value in _variables(frame):
+            known[id(value)] += 1
             level.append(value)
         for depth in range(_DEEPEST + 1):
             below: list[object] = []
@@ -160,18 +160,11 @@ class ReferenceListener(Listener):
         return children + kind.rule.hidden(obj) if kind.rule.hidden else children
 
 
-def _variables(frame: FrameType) -> Iterator[tuple[str, object, int]]:
-    """Yield the name, the value and the number of references of each variable that a frame's code names.
-
-    Before Python 3.13 a frame keeps a copy of its locals, which is a second reference.
-    """
-    code, own = frame.f_code, frame.f_locals
-    if _is_function(code):
-        yield from ((name, value, 1 + (type(own) is dict)) for name, value in list(own.items()))
-    scopes = [frame.f_globals] if _is_function(code) or own is frame.f_globals else [frame.f_globals, own]
-    for scope in filter(lambda scope: is_a(scope, dict), scopes):
-        yield from ((name, dict.get(scope, name), 1) for name in code.co_names if dict.__contains__(scope, name))
-
-
-def _is_function(code: CodeType) -> bool:
-    return bool(code.co_flags & inspect.CO_OPTIMIZED)
+def _variables(frame: FrameType) -> Iterator[tuple[str, object]]:
+    """Yield the name and the value of each variable that a frame's code names."""
+    yield from local_variables(frame).items()
+    own = frame.f_globals if is_function(frame) else frame.f_locals
+    names = frame.f_code.co_names
+    for scope in [own] if own is frame.f_globals else [frame.f_globals, own]:
+        if is_a(scope, dict):
+            yield from ((name, dict.get(scope, name)) for name in names if dict.__contains__(scope, name))

@@ -15,9 +15,9 @@ from leakmagic.blame.trace import Listener, Tracer
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
-from leakmagic.runtime.frames import Running, module_name, own_stack, running_stacks
-from leakmagic.runtime.interpreter import call_in_thread, trace_all_threads
+from leakmagic.runtime.frames import module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_plumbing_module
+from leakmagic.runtime.tracing import call_in_thread, is_another_tools, trace_all_threads
 
 _DETAIL = "stores on other threads"
 
@@ -61,7 +61,7 @@ class OtherThreads(Listener):
         return None
 
     def on_enter(self, tracer: Tracer) -> None:
-        if self._counters and not (sys.gettrace() or threading.gettrace()):
+        if self._counters and not _is_another_tool_tracing():
             with self._faults.losing(_DETAIL):
                 self._reach_threads()
 
@@ -76,11 +76,11 @@ class OtherThreads(Listener):
 
     def _reach_threads(self) -> None:
         join = hidden_from_compilers(self._join)
-        self._undo.callback(threading.settrace, None)
+        self._undo.callback(lambda: threading.gettrace() is join and threading.settrace(None))  # type: ignore[func-returns-value]
         threading.settrace(join)
         if any(thread != threading.get_ident() and not _is_plumbing(stack) for thread, stack in running_stacks()):
             hidden_from_compilers(call_in_thread)
-            self._undo.callback(trace_all_threads, None)
+            self._undo.callback(lambda: _is_another_tool_tracing() or trace_all_threads(None))  # type: ignore[func-returns-value]
             trace_all_threads(join)
 
     def _join(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -98,5 +98,11 @@ class OtherThreads(Listener):
         return frame.f_trace
 
 
-def _is_plumbing(stack: Sequence[Running]) -> bool:
-    return not stack or any(is_plumbing_module(module_name(running.frame)) for running in stack)
+def _is_another_tool_tracing() -> bool:
+    """Python does not tell another thread's trace function, but it shows in that thread's frames."""
+    in_frames = (frame.f_trace for _, stack in running_stacks() for frame in stack)
+    return any(map(is_another_tools, [sys.gettrace(), threading.gettrace(), *in_frames]))
+
+
+def _is_plumbing(stack: Sequence[FrameType]) -> bool:
+    return not stack or any(is_plumbing_module(module_name(frame)) for frame in stack)

@@ -12,8 +12,9 @@ from leakmagic.blame.source import Site, Spot
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
-from leakmagic.runtime.frames import Running, own_stack, running_stacks, variables_along
+from leakmagic.runtime.frames import own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_our_code
+from leakmagic.runtime.tracing import TraceFunction, as_hook, is_another_tools, set_trace
 
 EVERY_FRAME, USERS_FRAMES, TOP_FRAME, NO_FRAME = range(4)
 """Levels of detail, the finest first. The top frame is that of the cell or the step.
@@ -22,7 +23,7 @@ A frame's own level is the coarsest at which it is still traced, so a library's 
 """
 _SECONDS_PER_LEVEL = 2.0
 _SECONDS_PER_CALL = 2e-6  # about what it costs to be told of one
-_TraceFunction = Callable[[FrameType, str, object], Any]
+_OTHER_TOOL = "a debugger or a coverage tool was tracing the code"
 
 
 class Listener:
@@ -59,6 +60,8 @@ class Tracer:
 
     It either traces a whole run, as a context manager, or joins a thread in the middle of its work (`is_mid_run`).
     Then it does not wait for a top frame, and leaves by itself once it cannot afford the user's frames.
+
+    A thread has one trace function. If another tool has it, or takes it, the tracer gives up.
     """
 
     def __init__(
@@ -90,40 +93,46 @@ class Tracer:
         self._spent, self._seconds_per_level = 0.0, seconds_per_level
         self._lines: dict[int, int] = {}  # by frame address, the line that is running
         self._joined: dict[int, tuple[Any, bool]] = {}  # by frame address, how it was traced before
-        self._callbacks: list[_TraceFunction] = []  # by level
+        self._callbacks: list[TraceFunction] = []  # by level
+        self._hook: Any = None
         self._previous: Any = None
         self._backward: BackwardThreads | None = None
 
     def __enter__(self) -> None:
-        on_call, *self._callbacks = (
-            hidden_from_compilers(_keeping_variables(function))
-            for function in (self._on_call, self._on_library_event, self._on_users_event, self._on_top_event)
+        self.thread = threading.get_ident()
+        if is_another_tools(sys.gettrace()):
+            self._yield_to_other_tool()
+            return
+        self._hook = as_hook(self._on_call, hidden_from_compilers)
+        self._callbacks = list(
+            map(hidden_from_compilers, (self._on_library_event, self._on_users_event, self._on_top_event))
         )
-        self.thread, self._previous, self.is_on = threading.get_ident(), sys.gettrace(), True
+        self._previous, self.is_on = sys.gettrace(), True
         for listener in self._listeners:
             listener.on_enter(self)
         if self.is_mid_run:
             self._begin()
-        for frame, _ in reversed(self._running()):
+        for frame in reversed(self._running()):
             if callback := self._callback_for(frame):
                 self._joined[id(frame)] = frame.f_trace, frame.f_trace_lines
                 frame.f_trace, frame.f_trace_lines = callback, True
         if self._level < TOP_FRAME:
-            self._backward = BackwardThreads(on_call)
-        sys.settrace(on_call)
+            self._backward = BackwardThreads(hidden_from_compilers(self._on_call))
+        set_trace(self._hook)
 
     def __exit__(self, *error: object) -> None:
         if not self.is_on:
             return
-        sys.settrace(self._previous)
+        if is_another_tools(sys.gettrace()):
+            self._yield_to_other_tool()
+        else:
+            set_trace(self._previous)
         # After an interrupt, the frames of its traceback still have our callbacks, and so would keep the listeners.
         listeners, self._listeners = self._listeners, []
         self.is_on, self._level = False, NO_FRAME
         try:
-            running = self._running()
-            self._release(running)
-            variables_along(running)
-            self._previous, self._joined, self._callbacks = None, {}, []
+            self._release(own_stack())
+            self._hook, self._previous, self._joined, self._callbacks = None, None, {}, []
             if self._backward:
                 self._backward.close()
         finally:
@@ -140,13 +149,17 @@ class Tracer:
             listener.on_stop(self)
 
     def release_frames(self) -> None:
-        """Take our callbacks off a stopped thread's frames. It may wait for long, with a copy of their variables."""
+        """Take our callbacks off a stopped thread's frames, since it may wait for long before its next event."""
         for _, stack in running_stacks():
             self._release(stack)
 
     def give_up(self) -> None:
         """Trace no more lines."""
         self._level, self.has_given_up = NO_FRAME, True
+
+    def _yield_to_other_tool(self) -> None:
+        self.give_up()
+        self._faults.obstacles[self._detail] = _OTHER_TOOL
 
     def refund(self, seconds: float) -> None:
         """Take time off the tracer's budget, for a listener that has a budget of its own."""
@@ -170,16 +183,16 @@ class Tracer:
                 calls.pop()
         return Site(self.top, tuple(reversed(calls)))
 
-    def _running(self) -> list[Running]:
+    def _running(self) -> list[FrameType]:
         """Return the frames to join: those up to the top frame, which is running already if a run is an iteration."""
         stack = own_stack()
-        depths = [depth for depth, running in enumerate(stack, 1) if self.is_top(running.frame)]
+        depths = [depth for depth, frame in enumerate(stack, 1) if self.is_top(frame)]
         if depths:
             return stack[: depths[-1]]
         return stack if self.is_mid_run else []  # another thread has no cell above it
 
-    def _release(self, stack: Sequence[Running]) -> None:
-        for frame, _ in stack:
+    def _release(self, stack: Sequence[FrameType]) -> None:
+        for frame in stack:
             if any(frame.f_trace is callback for callback in self._callbacks):
                 frame.f_trace, frame.f_trace_lines = self._joined.get(id(frame), (None, True))
 
@@ -190,6 +203,10 @@ class Tracer:
     # Calls
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        if not self.is_on:  # the job has put back the trace function that it found
+            if threading.get_ident() == self.thread and not is_another_tools(sys.gettrace()):
+                set_trace(None)
+            return None
         if not self.is_mid_run:
             return self._callback_for(frame)
         self._spend(_SECONDS_PER_CALL)
@@ -197,7 +214,7 @@ class Tracer:
         self._pass_on(frame, event)
         return callback if self.is_on else None
 
-    def _callback_for(self, frame: FrameType) -> _TraceFunction | None:
+    def _callback_for(self, frame: FrameType) -> TraceFunction | None:
         try:
             if self._backward:
                 self._backward.see_call(frame)
@@ -206,7 +223,7 @@ class Tracer:
             self._fail(error)
             return None
 
-    def _start_frame(self, frame: FrameType) -> _TraceFunction | None:
+    def _start_frame(self, frame: FrameType) -> TraceFunction | None:
         for listener in self._listeners:
             if not listener.on_call(self, frame):
                 return None
@@ -249,11 +266,8 @@ class Tracer:
         self._on_event(frame, event, argument, EVERY_FRAME)
 
     def _on_event(self, frame: FrameType, event: str, argument: object, level: int) -> None:
-        if event == "return":  # a generator's frame outlives it, and so does one in a traceback
-            frame.f_trace, frame.f_trace_lines = None, True
-            self._joined.pop(id(frame), None)
-        elif level < self._level:
-            frame.f_trace_lines = False
+        if event == "return" or level < self._level:  # a generator's frame outlives it, and so does one in a traceback
+            frame.f_trace, frame.f_trace_lines = self._joined.pop(id(frame), (None, True))
         if level >= self._level:
             try:
                 self._on_line(frame, event, argument, level)
@@ -297,19 +311,3 @@ class Tracer:
         self._level, self.has_given_up, self.has_failed = NO_FRAME, True, True
         with suppress(RecursionError):
             self._faults.note(self._detail, error)
-
-
-def _keeping_variables(function: _TraceFunction) -> _TraceFunction:
-    """Wrap a trace function for Python 3.10, which writes a stale copy of the frame's variables back after each event.
-
-    That would undo other threads' writes.
-    """
-    if sys.version_info >= (3, 11):
-        return function
-
-    def with_a_fresh_copy(frame: FrameType, event: str, argument: object) -> Any:
-        result = function(frame, event, argument)
-        _ = frame.f_locals
-        return result
-
-    return with_a_fresh_copy

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections import Counter, defaultdict
-from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
@@ -11,11 +10,12 @@ import psutil
 from leakmagic import libraries
 from leakmagic.counters import private
 from leakmagic.counters.files import read_text
+from leakmagic.counters.limits import UNLIMITED, free_addresses
 from leakmagic.report import StrPath
+from leakmagic.runtime.faults import Tolerating
 
 _MARGIN = 1.2
 _RESERVE = 64 << 20
-_UNLIMITED = 1 << 62
 # For cgroups v2 and v1: the folder, the limit, the use, and the prefix of the counts that include children.
 _CGROUPS = (
     ("", "memory.max", "memory.current", ""),
@@ -109,9 +109,14 @@ def host_free() -> int:
     return min([psutil.virtual_memory().available, *container_free("/proc/self/cgroup", "/sys/fs/cgroup")])
 
 
+def spare_bytes() -> int:
+    """Return how much of the host's memory our own work may take: half of what is free, above a reserve for the job."""
+    return max(0, min(host_free(), free_addresses()) - _RESERVE) // 2
+
+
 def container_free(membership: StrPath, mount: StrPath) -> list[int]:
     """The room under each memory limit that applies: a container's, a batch job's, and their parents'."""
-    if not os.path.exists(membership):
+    if not os.access(membership, os.R_OK):
         return []
     groups = dict(line.split(":", 2)[1:] for line in read_text(membership).splitlines())
     room = []
@@ -119,18 +124,18 @@ def container_free(membership: StrPath, mount: StrPath) -> list[int]:
         parts = list(filter(None, groups.get(controller, "/").split("/")))
         for depth in range(len(parts), -1, -1):
             folder = os.path.join(mount, controller, *parts[:depth])
-            with suppress(OSError, ValueError):  # no such controller here, or the limit is "max"
+            with Tolerating(OSError, ValueError):  # no such controller here, or the limit is "max"
                 most = int(read_text(f"{folder}/{limit}"))
                 # The topmost folder tells of the limits of parents that a container hides.
-                counts = _counts(f"{folder}/memory.stat") if most < _UNLIMITED or not depth else {}
+                counts = _counts(f"{folder}/memory.stat") if most < UNLIMITED or not depth else {}
                 most = min(most, counts.get("hierarchical_memory_limit", most))
                 cached = sum(counts.get(f"{prefix}{state}_file", 0) for state in ("active", "inactive"))
-                if most < _UNLIMITED:
+                if most < UNLIMITED:
                     room.append(most - int(read_text(f"{folder}/{usage}")) + cached)
     return room
 
 
 def _counts(file: str) -> dict[str, int]:
     """Some sandboxes have no such file."""
-    lines = read_text(file).splitlines() if os.path.exists(file) else []
+    lines = read_text(file).splitlines() if os.access(file, os.R_OK) else []
     return {name: int(count) for name, count in map(str.split, lines)}

@@ -1,9 +1,12 @@
 """Readings that are taken from a thread while the user's code runs."""
 
 import _thread
-import time
 from collections.abc import Callable
-from contextlib import suppress
+from time import thread_time
+
+from leakmagic.counters.limits import has_room_for_threads
+from leakmagic.runtime.faults import Tolerating
+from leakmagic.runtime.thread_state import unobserved
 
 _SHARE = 0.2
 """Readings take at most this share of the time. One takes milliseconds on a fragmented heap."""
@@ -22,12 +25,13 @@ class Sampler:
     def start(self, read: Callable[[], None]) -> None:
         """Start calling `read`. If it fails, the readings end."""
         self._running.acquire()
-        with suppress(RuntimeError):  # no thread is to be had
-            _thread.start_new_thread(self._sample, (read,))
+        if has_room_for_threads():
+            with Tolerating(RuntimeError):  # no thread is to be had
+                _thread.start_new_thread(unobserved, (lambda: self._sample(read),))
 
     def stop(self) -> None:
         """End the readings, and wait for one that is under way."""
-        with suppress(RuntimeError):  # it was stopped already
+        with Tolerating(RuntimeError):  # it was stopped already
             self._running.release()
         if self._sampling.acquire(timeout=1):  # a forked child has no thread to release it
             self._sampling.release()
@@ -37,8 +41,8 @@ class Sampler:
         self._interval = 2 * max(self._interval, self._pause)
 
     def _sample(self, read: Callable[[], None]) -> None:
-        with self._sampling, suppress(Exception):
+        with self._sampling, Tolerating(Exception):
             while not self._running.acquire(timeout=max(self._interval, self._pause)):
-                started = time.thread_time()
+                started = thread_time()
                 read()
-                self._pause = (time.thread_time() - started) / _SHARE
+                self._pause = (thread_time() - started) / _SHARE

@@ -129,8 +129,10 @@ class Counters:
     def excluded(self, symmetric: bool = False) -> Iterator[None]:
         """Leave out of later readings what the block adds. What it frees may be the job's, unless `symmetric`."""
         before = self.levels(), self._offsets.copy()
-        yield
-        self._exclude(*before, self.levels(), symmetric)
+        try:
+            yield
+        finally:  # a followed job goes on after its timeout has cut our work short
+            self._exclude(*before, self.levels(), symmetric)
 
     def exclude_since_last_reading(self, symmetric: bool) -> None:
         """Do as `excluded`, but exactly between two collections: no object of ours lives across just one reading."""

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from leakmagic.libraries.safeguards import safeguards
+
 _locks: dict[int, threading.Lock] = {}
 """By process, so that a forked child is free to check."""
 
@@ -15,10 +17,12 @@ class CheckInProgressError(RuntimeError):
 
 @contextmanager
 def alone() -> Iterator[None]:
+    """Return the context of a whole check. Raises CheckInProgressError if another is running."""
     lock = _locks.setdefault(os.getpid(), threading.Lock())
     if not lock.acquire(blocking=False):
         raise CheckInProgressError("a leak check is already running in this process: checks cannot be nested")
     try:
-        yield
+        with safeguards():
+            yield
     finally:
         lock.release()

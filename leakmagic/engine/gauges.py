@@ -136,7 +136,7 @@ class Gauges:
     def _trail_to(self, names: Names, node: int) -> Trail | None:
         nodes = names.snapshot.lineage(node)
         root = names.snapshot.roots[nodes[0]]
-        if len(nodes) > _LONGEST_PATH or (root.scope is None and not root.is_namespace):
+        if len(nodes) > _LONGEST_PATH or root.is_on_another_thread or (root.scope is None and not root.is_namespace):
             return None
         trail = Trail(self._reader, root, names.bare_steps(nodes))
         return trail if trail.objects()[-1] is names.snapshot.objects[node] else None

@@ -30,7 +30,6 @@ from leakmagic.heap.region import regions
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap, Snapshot
 from leakmagic.runtime.collector import collector_paused
-from leakmagic.runtime.frames import own_stack, variables_along
 
 _MOST_SNAPSHOTS = 40
 """Of a followed job, however long it is, the history keeps so many."""
@@ -105,16 +104,14 @@ class Observer:
             self._heap.look(
                 lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
                 lambda snapshot: use(Names(snapshot, target.cell_name)),
-                room=headroom.host_free(),
+                room=headroom.spare_bytes(),
                 barriers=[*target.namespaces, *self.probes],
                 garbage=garbage,
                 since=since if is_followed else None,
+                waits=not is_followed,
             )
 
-        try:
-            in_own_arena(look)
-        finally:
-            variables_along(own_stack())  # a copy of them that the walk held could not be dropped until now
+        in_own_arena(look)
 
     def suspects(self, most: int | None = MOST_TRACED) -> list[Growth]:
         """Return the growths whose holders are worth examining, before any limit. Sure growth comes first.

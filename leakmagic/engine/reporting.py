@@ -136,5 +136,7 @@ def _measuring_notes(observer: Observer, explanations: Explanations, decision: D
     yield from filter(None, (adapter.unmeasured(has_nodes) for adapter in libraries.loaded()))
     for detail, cause in session.faults.causes.items():
         yield f"Not measured, since leakmagic itself failed, with {cause}: {detail}."
+    for detail, obstacle in session.faults.obstacles.items():
+        yield f"Not measured, since {obstacle}: {detail}."
     if walk.Walker is walk.PythonWalker:
         yield "This check was slow, since leakmagic was installed without a C compiler. Its answers are the same."

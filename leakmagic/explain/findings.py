@@ -163,7 +163,7 @@ class Explainer:
         if site and facts.families[:1] in ((Family.FUNCTION,), (Family.METHOD,)):
             site = bytecode.skip_registrars(site)
         root = names.snapshot.roots.get(cause.holder.route.nodes[0])
-        if root and root.code and root.scope is None:
+        if root and root.code and root.is_on_another_thread:
             is_traced = site and any(call.code is root.code for call in site.calls)
             if not is_traced:  # the holder is a local of a function on another thread
                 store = bytecode.only_store(root.code, root.variable)

@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from typing import NoReturn
@@ -14,6 +13,7 @@ from leakmagic.frontends.hints import flag_hints
 from leakmagic.render.files import SUFFIXES, with_process, writable_target
 from leakmagic.render.layout import DrawingError
 from leakmagic.report import load
+from leakmagic.runtime.faults import Tolerating
 from leakmagic.steps.script import MissingScriptError, Script, show_ending
 from leakmagic.units import parse_bytes
 
@@ -131,7 +131,7 @@ def _run(flags: argparse.Namespace) -> int:
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):  # the script may have put anything there
+        with Tolerating(Exception):  # the script may have put anything there
             stream.flush()
 
 
@@ -147,5 +147,5 @@ class _Messages:
     def say(self, text: str) -> None:
         """Write a message in one piece, since ranks share the stream, and on a new line, below any progress bar."""
         if self._encoding:
-            with suppress(OSError), open(2, "wb", closefd=False) as stream:
+            with Tolerating(OSError), open(2, "wb", closefd=False) as stream:
                 stream.write(f"\n{self._label}: {text}\n".encode(self._encoding, "backslashreplace"))

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from leakmagic.render.files import with_process, writable_target
 from leakmagic.render.text import report_text
 from leakmagic.render.wording import is_minor
 from leakmagic.report import Report, StrPath
-from leakmagic.runtime.faults import is_from_a_signal
+from leakmagic.runtime.faults import Tolerating, pass_on_if_the_jobs
 from leakmagic.steps.block import block_target
 from leakmagic.steps.target import Target
 
@@ -148,8 +148,7 @@ class Following:
             try:
                 in_own_arena(partial(export_report, report, target))
             except Exception as error:  # whatever it is, the job must go on
-                if is_from_a_signal(error):
-                    raise
+                pass_on_if_the_jobs(error)
                 if target not in self._unwritten:
                     self._unwritten.add(target)
                     self._say(f"{target.name} was not written: {error}.")
@@ -158,7 +157,7 @@ class Following:
 
     def _say(self, text: str) -> None:
         if self._announce:
-            with suppress(OSError, ValueError):  # the job may have closed the stream
+            with Tolerating(OSError, ValueError):  # the job may have closed the stream
                 self._announce(text)
 
 

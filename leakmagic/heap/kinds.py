@@ -331,6 +331,10 @@ class Adapter:
         """Whether a thread that waits in this function may be freeing parts of an autograd graph."""
         return False
 
+    def passes_held_back(self) -> AbstractContextManager[Collection[int]]:
+        """Return a context in which a thread that would start a backward pass waits. It gives those threads."""
+        return nullcontext(())
+
     def has_own_threads(self) -> bool:
         """Whether it calls the user's hooks on threads that Python did not start."""
         return False

@@ -4,15 +4,15 @@ import enum
 import gc
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from types import FrameType, MemberDescriptorType, TracebackType
 from typing import Any, NamedTuple
 
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.reader import Reader
 from leakmagic.runtime.classes import attributes, class_name, is_a, members, mro
-from leakmagic.runtime.frames import running_stacks
-from leakmagic.runtime.interpreter import local_variables, referents
+from leakmagic.runtime.faults import Tolerating
+from leakmagic.runtime.frames import local_variables, running_stacks
+from leakmagic.runtime.interpreter import referents
 from leakmagic.runtime.origin import is_our_code
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -74,7 +74,7 @@ def bare_links(reader: Reader, obj: Any) -> Iterator[Link]:
 def follow(reader: Reader, obj: Any, step: Step) -> Any:
     """Return where one of `bare_links` leads now, or None if it leads nowhere."""
     layout = reader.kind(obj).layout
-    with suppress(LookupError):
+    with Tolerating(LookupError):
         if step.via is Via.KEY:
             return dict.get(obj, step.key) if layout.family is Family.DICT else None
         if step.via is Via.INDEX and layout.family in (Family.LIST, Family.TUPLE, Family.DEQUE):
@@ -111,7 +111,7 @@ def _fields(reader: Reader, obj: Any) -> Iterator[Link]:
         for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=False):
             yield from ((Step(Via.CLOSURE, name), value) for value in referents(cell))
     elif family is Family.FRAME and _has_returned(obj):
-        yield from ((Step(Via.LOCAL, name), value) for name, value in local_variables(obj))
+        yield from ((Step(Via.LOCAL, name), value) for name, value in local_variables(obj).items())
     for name, value in _named_fields(family, obj):
         if type(name) is str and value is not None:
             yield Step(Via.ATTRIBUTE, name), value
@@ -137,7 +137,7 @@ def _named_fields(family: Family, obj: Any) -> Iterator[tuple[Any, Any]]:
         for cls in mro(type(obj)):
             for name, slot in list(members(cls).items()):
                 if type(slot) is MemberDescriptorType:
-                    with suppress(AttributeError, TypeError):
+                    with Tolerating(AttributeError, TypeError):
                         yield name, slot.__get__(obj)
     yield "__class__", type(obj)
 
@@ -154,4 +154,4 @@ def _has_returned(frame: FrameType) -> bool:
     flags = frame.f_code.co_flags
     if flags & _SUSPENDABLE or not flags & inspect.CO_OPTIMIZED or is_our_code(frame.f_code):
         return False
-    return not any(running.frame is frame for _, stack in running_stacks() for running in stack)
+    return not any(frame in stack for _, stack in running_stacks())

@@ -6,7 +6,6 @@ their classes are only ever compared by address.
 
 import array
 import functools
-import gc
 import io
 import sys
 import weakref
@@ -33,6 +32,7 @@ from leakmagic.detect.census import TypeInfo
 from leakmagic.heap.kinds import CONTAINERS, Adapter, Family, Layout, Mode, Parts, Trait, WalkRule
 from leakmagic.heap.roots import Tier
 from leakmagic.runtime.classes import attributes, class_flags, class_module, class_name, class_sizes, is_a, members, mro
+from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.interpreter import HAS_MANAGED_DICT, dict_offset, item_at, items, referents, stream_length
 from leakmagic.runtime.origin import is_our_module, is_plumbing
@@ -151,17 +151,12 @@ class Reader:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Return a context in which the collector is paused, so that our allocations trigger no finalizer."""
-        self.adapters, enabled = self._adapters(), gc.isenabled()
-        try:
-            gc.disable()
-            with ExitStack() as stack:
-                for adapter in self.adapters:
-                    stack.enter_context(adapter.quiet())
-                    stack.callback(adapter.forget)
-                yield
-        finally:
-            if enabled:
-                gc.enable()
+        self.adapters = self._adapters()
+        with collector_paused(), ExitStack() as stack:
+            for adapter in self.adapters:
+                stack.enter_context(adapter.quiet())
+                stack.callback(adapter.forget)
+            yield
 
     def kind(self, obj: object) -> Kind:
         return self._kind_of_class(type(obj))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import CodeType
 
 from leakmagic.heap.roots import Root, Tier
-from leakmagic.runtime.frames import own_stack
+from leakmagic.runtime.frames import is_function, own_stack
 from leakmagic.runtime.origin import is_library
 
 _NOT_LOCAL = ("NAME", "GLOBAL", "DEREF")
@@ -61,13 +61,13 @@ class LoopVariables:
 
     def learn(self) -> None:
         """Note the rebound variables of the loops that this thread is in now."""
-        for running in own_stack():
-            code = running.frame.f_code
+        for frame in own_stack():
+            code = frame.f_code
             if code not in self._locals and not is_library(code.co_filename):
-                loop = _innermost_loop(code, running.frame.f_lasti)
+                loop = _innermost_loop(code, frame.f_lasti)
                 self._locals[code] = _stored_first(loop, ("FAST", "DEREF"))
-                if not running.is_function:
-                    self._globals.setdefault(id(running.frame.f_globals), _stored_first(loop, _NOT_LOCAL))
+                if not is_function(frame):
+                    self._globals.setdefault(id(frame.f_globals), _stored_first(loop, _NOT_LOCAL))
 
     def ranked(self, root: Root) -> Root:
         """Return the root, moved to the rebound tier if it is one of those variables."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import enum
-import inspect
 import re
 import sys
 import threading
@@ -14,8 +13,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from leakmagic.runtime.classes import attributes, class_module, is_a
-from leakmagic.runtime.frames import Locals, module_name, running_stacks, variables_along
-from leakmagic.runtime.interpreter import local_variables
+from leakmagic.runtime.frames import Locals, local_variables, module_name, running_stacks
 from leakmagic.runtime.origin import MIRRORS, is_library, is_our_code, is_our_module, is_plumbing_module
 from leakmagic.runtime.own_thread import job_thread
 
@@ -57,6 +55,8 @@ class Root(NamedTuple):
     """The value is a module's dict."""
     is_barrier: bool = False
     """No earlier tier's path may lead through it."""
+    is_on_another_thread: bool = False
+    """It is a local of another thread than the one that ran the step."""
 
 
 def variables(namespace: dict[Any, Any], rebound: Collection[str] = (), in_shell: bool = False) -> Iterator[Root]:
@@ -105,33 +105,35 @@ def frame_roots() -> list[Root]:
     """The locals of every thread's running functions. The outermost come first, since they last longest."""
     roots: list[Root] = []
     for thread, stack in running_stacks():
-        is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(running.frame)) for running in stack), False
+        is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(frame)) for frame in stack), False
         is_this_thread = thread == job_thread()
-        for (frame, _), found in zip(stack[::-1], variables_along(stack)[::-1], strict=True):
-            code = frame.f_code
+        for frame in reversed(stack):
+            code, found = frame.f_code, local_variables(frame).items()
             is_users = not is_library(code.co_filename)
             is_called_by_user = is_users or (is_called_by_user and not is_plumbing_module(module_name(frame)))
             tier = Tier.PLUMBING if is_plumbing and not is_called_by_user else Tier.SHELL
             tier = Tier.FRAME if is_users else Tier.CALLED if is_called_by_user and is_this_thread else tier
             if tier is Tier.PLUMBING:
                 roots += (Root("plumbing", tier, value, is_barrier=True) for _, value in found if _is_side_loop(value))
-            scope = Locals(code) if is_this_thread else None
-            roots += (_local(code, name, tier, value, scope) for name, value in found)
+            scope = Locals(code, thread)
+            roots += (_local(code, name, tier, value, scope, not is_this_thread) for name, value in found)
     return roots
 
 
 def returned_roots(frames: Iterable[FrameType]) -> Iterator[Root]:
     """The locals of the functions that an error has ended. Those that still run are among `frame_roots`."""
-    running = {id(running.frame) for _, stack in running_stacks() for running in stack}
+    running = {id(frame) for _, stack in running_stacks() for frame in stack}
     for frame in frames:
         code = frame.f_code
-        if id(frame) not in running and code.co_flags & inspect.CO_OPTIMIZED and not is_our_code(code):
+        if id(frame) not in running and not is_our_code(code):
             tier = Tier.CALLED if is_library(code.co_filename) else Tier.FRAME
-            yield from (_local(code, name, tier, value) for name, value in local_variables(frame))
+            yield from (_local(code, name, tier, value) for name, value in local_variables(frame).items())
 
 
-def _local(code: CodeType, name: str, tier: Tier, value: object, scope: Locals | None = None) -> Root:
-    return Root(f"{code.co_name}() → local {name!r}", tier, value, scope, code, name)
+def _local(
+    code: CodeType, name: str, tier: Tier, value: object, scope: Locals | None = None, is_elsewhere: bool = False
+) -> Root:
+    return Root(f"{code.co_name}() → local {name!r}", tier, value, scope, code, name, is_on_another_thread=is_elsewhere)
 
 
 def _is_side_loop(obj: object) -> bool:

@@ -20,10 +20,12 @@ from leakmagic.heap.graph import Integers, dominators, positions
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier, context_roots, frame_roots, module_roots, modules
-from leakmagic.runtime.classes import class_module, class_name
+from leakmagic.heap.stillness import graphs_still
+from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import pinning_nothing
+from leakmagic.runtime.forks import finally_and_in_a_fork
 from leakmagic.runtime.interpreter import OLDEST, item_at, referents, struct_words, tracked
-from leakmagic.runtime.origin import is_our_code, is_our_module, is_users_class
+from leakmagic.runtime.origin import is_our_code, is_users_class
 
 T = TypeVar("T")
 BYTES_PER_NODE = 64
@@ -157,23 +159,31 @@ class Heap:
         garbage: Sequence[object] = (),
         wanted: object = _NOBODY,
         since: list[object] | None = None,
+        waits: bool = True,
     ) -> T:
         """Take a snapshot and `use` it. Raises OverflowError if it would take more than `room` bytes.
+
+        It raises BusyError if another thread is in a backward pass: at once, or after some seconds if it `waits`.
 
         The roots of the whole process are added to those found. The walk enters none of `barriers`.
         It expects that garbage has just been collected. If not, give `since`: a list that was made when the collector
         was paused for us. What is newer is our own.
         """
         limit = min(room // BYTES_PER_NODE, 3 * sys.getallocatedblocks() + _SPARE_NODES)
+        if not limit:
+            raise OverflowError("no room")
 
         def look() -> T:
-            with self.reader.reading():
+            with (
+                self.reader.reading(),
+                graphs_still(self.reader.adapters, waits),
+                finally_and_in_a_fork(self.walker.end),
+            ):
                 snapshot = Snapshot(self.reader, self.walker.begin(self.reader.rule, wanted, limit))
                 try:
                     _Walk(self, snapshot, since).run(find_roots(), tiers, barriers, garbage)
                     return use(snapshot)
                 finally:
-                    self.walker.end()
                     snapshot.roots, snapshot.aliases, snapshot.unentered = {}, [], []
 
         return pinning_nothing(look)
@@ -358,8 +368,7 @@ def _is_no_holder(obj: Any) -> bool:
         # In early releases of 3.13 an instance shows the collector its attributes in place of its dict.
         is_an_instances = bool(obj) and not referents(obj)
         first = type(next(iter(obj.values()), None))
-        is_our_locals = is_our_module(class_module(first))  # Python 3.10 leaves a frame such a copy, `self` first
-        return is_an_instances or is_our_locals or id(first) in _IN_CLASS_TABLES
+        return is_an_instances or id(first) in _IN_CLASS_TABLES
     if type(obj) is weakref.ref:
         return True
     if type(obj) is FrameType:

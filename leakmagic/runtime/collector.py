@@ -9,24 +9,42 @@ from typing import Any
 
 import psutil
 
+from leakmagic.runtime.forks import finally_and_in_a_fork
 from leakmagic.runtime.interpreter import OLDEST, unfreeze_each
 
 # CPython 3.12 keeps a few hundred objects of its own frozen. A program that freezes has thousands.
 _FROZEN_BY_CPYTHON = 1000
 # Garbage is set aside, to be weighed, only while the process has grown by less than this in the run.
 _HOLD_LIMIT = 256 << 20
+_NEVER = 2**31 - 2
+_pauses: set[object] = set()
+_jobs_threshold = 0
 
 
 @contextmanager
 def collector_paused() -> Iterator[list[object]]:
-    """Our own allocations must not set off the user's finalizers. Gives a list that is older than all of them."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
+    """Keep our own allocations from setting off the user's finalizers. Gives a list that is older than all of them.
+
+    It raises the threshold, since other threads may turn the collector on or off meanwhile, or ask whether it is on.
+    """
+
+    def resume() -> None:
+        _pauses.discard(resume)
+        _settle_threshold()
+
+    with finally_and_in_a_fork(resume):
+        _pauses.add(resume)
+        _settle_threshold()
         yield []
-    finally:
-        if was_enabled:
-            gc.enable()
+
+
+def _settle_threshold() -> None:
+    """There is no lock, which a fork could leave held: whichever thread comes last puts the threshold right."""
+    global _jobs_threshold
+    while ((threshold := gc.get_threshold()[0]) == _NEVER) != bool(_pauses):
+        if threshold != _NEVER:
+            _jobs_threshold = threshold
+        gc.set_threshold(_NEVER if _pauses else _jobs_threshold)
 
 
 class Collector:

@@ -1,26 +1,37 @@
-"""Failures of our own code. Each costs one detail of the report, and none reaches the user's code."""
+"""Tells failures of our own code from the job's exceptions, which a signal handler can raise in the middle of it.
+
+A failure of ours costs one detail of the report, and never reaches the job. An exception of the job's always does.
+"""
 
 import signal
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FrameType, FunctionType, MethodType
+from itertools import pairwise
+from traceback import walk_tb
+from types import FrameType, FunctionType, MethodType, TracebackType
 from typing import TypeVar
+
+from leakmagic.runtime.classes import class_module, is_a
+from leakmagic.runtime.frames import local_variables
+from leakmagic.runtime.origin import is_our_code, is_our_module, is_users_class
+from leakmagic.runtime.own_thread import waiting_thread
 
 T = TypeVar("T")
 _LONGEST_MESSAGE = 120
 
 
 class Faults:
-    """What a check could not measure because we failed, and how."""
+    """What a check could not measure, and why."""
 
     def __init__(self) -> None:
         self.causes: dict[str, str] = {}
+        """By detail, how we failed."""
+        self.obstacles: dict[str, str] = {}
+        """By detail, the harm that measuring it would have done."""
 
     def note(self, detail: str, error: Exception) -> None:
-        """Raises it again if it is not ours."""
-        if is_from_a_signal(error):
-            raise error
+        """Record a failure of ours. Raises the error again if it is the job's."""
+        pass_on_if_the_jobs(error)
         # Another class's __str__ may be the user's code.
         message = next((part for part in error.args[:1] if type(part) is str), "")[:_LONGEST_MESSAGE]
         self.causes.setdefault(detail, f"{type(error).__name__}: {message}".removesuffix(": "))
@@ -33,10 +44,42 @@ class Faults:
             self.note(detail, error)
 
 
-def is_from_a_signal(error: Exception) -> bool:
-    """The user's signal handler may run in the middle of our work. What it raises, such as a timeout, is theirs."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    return any(runs_one_of(frame, handlers) for frame, _ in traceback.walk_tb(error.__traceback__))
+class Tolerating:
+    """`contextlib.suppress`, but for the job's exceptions. Use it wherever the job's thread may be the one at work."""
+
+    def __init__(self, *classes: type[Exception]) -> None:
+        self._classes = classes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        return error is not None and isinstance(error, self._classes) and not is_the_jobs(error)
+
+
+def pass_on_if_the_jobs(error: BaseException) -> None:
+    """Call this first in an `except` block."""
+    if is_the_jobs(error):
+        raise error
+
+
+def is_the_jobs(error: BaseException) -> bool:
+    """Return whether a signal handler raised the error, or another thread sent it, while our code was running."""
+    if waiting_thread():
+        return False
+    # One that is sent has no frame to tell it by.
+    if is_a(error, TimeoutError) or (is_users_class(type(error)) and not is_our_module(class_module(type(error)))):
+        return True
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    return any(_is_a_handler(frame, caller) for caller, frame in pairwise(frames) if not is_our_code(frame.f_code))
+
+
+def _is_a_handler(frame: FrameType, caller: FrameType) -> bool:
+    """A handler is given the frame that it interrupts, whatever wraps it. If it deletes that, it may be registered."""
+    arguments = local_variables(frame).values()
+    if any(item is caller for value in arguments for item in (value if type(value) is tuple else [value])):
+        return True
+    return runs_one_of(frame, map(signal.getsignal, signal.valid_signals()))
 
 
 def runs_one_of(frame: FrameType, callbacks: Iterable[object]) -> bool:

@@ -6,10 +6,9 @@ import io
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate, chain, compress, filterfalse, repeat, takewhile
-from operator import eq, is_not, itemgetter
-from types import BuiltinFunctionType, FrameType, ModuleType
+from itertools import chain, compress, repeat
+from operator import is_not, itemgetter
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from leakmagic.runtime.classes import attributes, class_flags, class_sizes, members
@@ -24,6 +23,7 @@ _list_item, _tuple_item = (
     ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_ssize_t)((f"Py{name}_GetItem", ctypes.pythonapi))
     for name in ("List", "Tuple")
 )
+_type_modified = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))
 # It keeps strings alive, so that the count of blocks drifts.
 clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
@@ -108,51 +108,7 @@ def unfreeze_each(objects: Sequence[object]) -> None:
     deque(zip(map(_untrack, wrapped), map(_track, wrapped), strict=True), maxlen=0)
 
 
-def local_variables(frame: FrameType, is_observed: bool = False) -> list[tuple[str, Any]]:
-    """Return a frame's variables.
-
-    Before 3.13, asking leaves the frame a copy of them, which would keep them alive. We empty it if we may.
-    We may not if `locals()` handed it out, or if a trace function is at work on the frame, and so `is_observed`:
-    Python writes the copy back when that returns.
-    """
-    copy, code, reference = frame.f_locals, frame.f_code, [dict[str, Any]()]
-    variables = list(copy.items())
-    held_twice = reference[0]
-    if type(copy) is dict and not is_observed and sys.getrefcount(copy) <= sys.getrefcount(held_twice):
-        deque(map(copy.pop, code.co_varnames + code.co_cellvars + code.co_freevars, repeat(None)), maxlen=0)
-    return variables
-
-
-def call_in_thread(function: Any, frame: FrameType, what: int, argument: int | None) -> int:
-    function(frame, "line", None)
-    return 0
-
-
-_C_TRACE = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_int, ctypes.c_void_p)
-_in_thread = _C_TRACE(call_in_thread)
-
-
-def trace_all_threads(function: Callable[[FrameType, str, object], Any] | None) -> None:
-    """Set the trace function of every other thread. It must replace itself, with `sys.settrace`, when called."""
-    if sys.version_info >= (3, 12):
-        own = sys.gettrace()
-        sys._settraceallthreads(function)  # type: ignore[attr-defined]
-        sys.settrace(own)
-        return
-    pointer = ctypes.c_void_p
-
-    def api(name: str, *arguments: Any) -> Any:
-        return ctypes.PYFUNCTYPE(pointer, *arguments)((name, ctypes.pythonapi))
-
-    # What 3.12 does. No thread may end on the way, so it is one C call, in which the collector must not run.
-    first = map(api("PyInterpreterState_ThreadHead", pointer), [api("PyInterpreterState_Get")()])
-    states = takewhile(bool, accumulate(chain(first, repeat(None)), api("PyThreadState_Next", pointer, pointer)))
-    others = filterfalse(partial(eq, api("PyThreadState_Get")()), states)
-    hook = (ctypes.cast(_in_thread, pointer), id(function)) if function else (None, None)
-    set_trace, was_enabled = api("_PyEval_SetTrace", pointer, pointer, pointer), gc.isenabled()
-    try:
-        gc.disable()
-        deque(map(set_trace, others, *map(repeat, hook)), maxlen=0)
-    finally:
-        if was_enabled:
-            gc.enable()
+def replace_member(cls: type, name: str, value: object) -> None:
+    """Set an attribute of a class that is written in C."""
+    referents(members(cls))[0][name] = value
+    _type_modified(cls)

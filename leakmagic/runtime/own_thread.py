@@ -19,6 +19,8 @@ from types import BuiltinFunctionType
 from typing import Generic, TypeVar
 
 from leakmagic.runtime.collector import collector_paused
+from leakmagic.runtime.pause import postpone, while_paused
+from leakmagic.runtime.thread_state import unobserved
 
 T = TypeVar("T")
 _POLL_SECONDS, _POLLS_TO_BEGIN, _POLLS_TO_END = 0.1, 100, 20_000
@@ -47,16 +49,8 @@ def in_own_thread(work: Callable[[], T]) -> T:
     """
     # gevent and some debuggers replace the function. What it starts then may be no thread at all.
     if _thread.get_ident() in _tasks or type(_thread.start_new_thread) is not BuiltinFunctionType:
-        return work()
-    with collector_paused():
-        task = _Task(work)
-        try:
-            task.start_and_wait()
-        except BaseException as error:  # a signal handler's. The job must not go on while we still hold its objects
-            if task.end(interrupts=isinstance(error, KeyboardInterrupt)):
-                raise KeyboardInterrupt from None
-            raise
-        return task.outcome()
+        return while_paused(work)
+    return while_paused(_Task(work).result)
 
 
 class _Task(Generic[T]):
@@ -65,70 +59,91 @@ class _Task(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
         self.waiting_thread = _thread.get_ident()
         self._work, self._context = work, contextvars.copy_context()
-        self._claim, self._running = _thread.allocate_lock(), _thread.allocate_lock()
-        """Whichever thread takes the first does the work. The second is released when it is done."""
+        self._running = _thread.allocate_lock()
+        """It is released when the work is done."""
         self._running.acquire()
-        self._thread = self._native_thread = 0
+        self._worker: dict[None, int] = {}
+        """The thread that has claimed the work."""
+        self._native_thread = 0
         self._is_done = False
         self._results: list[T] = []
         self._errors: list[BaseException] = []
 
-    def start_and_wait(self) -> None:
-        if self._start():
-            for _ in range(_POLLS_TO_BEGIN):  # a thread that is short of memory can die before it runs anything
-                if self._wait_briefly() or self._claim.locked():
-                    break
-        if self._claim.acquire(blocking=False):
-            self._results.append(self._work())
-        else:
-            self._join()
-
-    def end(self, interrupts: bool) -> bool:
-        """Wait for the work, if it has begun, and drop its outcome. Return whether Stop was pressed meanwhile.
-
-        No further signal ends the wait. Only Stop ends the work.
-        """
-        was_stopped, is_over = False, self._claim.acquire(blocking=False) or not self._thread
-        while not is_over:
+    def result(self) -> T:
+        """Have the work done, and return its result. The job must not go on while we still hold its objects."""
+        with collector_paused():
             try:
-                if interrupts and self._thread in _tasks:
-                    _interrupt(self._thread, KeyboardInterrupt)
-                self._join()
-                is_over = True
+                self._start_and_wait()
             except BaseException as error:
-                interrupts = isinstance(error, KeyboardInterrupt)
-                was_stopped |= interrupts
-        self._results.clear()
-        self._errors.clear()
-        return was_stopped
-
-    def outcome(self) -> T:
+                self._wait_through(error)
+            if self._claim():
+                return self._work()
         if self._errors:
             raise self._errors.pop()
         if not self._results:
             raise RuntimeError("our thread ended before its work did, as it does in a forked child")
         return self._results.pop()
 
+    def _start_and_wait(self) -> None:
+        if self._start():
+            for _ in range(_POLLS_TO_BEGIN):  # a thread that is short of memory can die before it runs anything
+                if self._wait_briefly() or self._worker:
+                    self._join()
+                    return
+
+    def _wait_through(self, error: BaseException | None) -> None:
+        """Go on waiting after a signal handler has raised `error`. Only Stop ends the work."""
+        is_stopped = False
+        while error is not None:
+            try:
+                if isinstance(error, KeyboardInterrupt):
+                    is_stopped = True
+                    if self._claim():
+                        break
+                    if self._worker[None] in _tasks:
+                        _interrupt(self._worker[None], KeyboardInterrupt)
+                else:
+                    postpone(error)
+                error = None
+                if self._worker:
+                    self._join()
+                else:
+                    self._start_and_wait()
+            except BaseException as later:
+                error = later
+        if is_stopped:
+            self._results.clear()
+            self._errors.clear()
+            postpone(KeyboardInterrupt())
+            raise KeyboardInterrupt from None
+
+    def _claim(self) -> bool:
+        """Return whether the work is this thread's to do: it goes to the first that asks."""
+        return self._worker.setdefault(None, _thread.get_ident()) == _thread.get_ident()
+
     def _start(self) -> bool:
         try:
             _thread.start_new_thread(self._run, ())
-        except RuntimeError:
+        except (RuntimeError, MemoryError) as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # a signal handler's
+                raise
             return False
         return True
 
     def _run(self) -> None:
-        self._thread, self._native_thread = _thread.get_ident(), threading.get_native_id()
-        if not self._claim.acquire(blocking=False):
+        if self._worker or not self._claim():  # a second thread may get the identifier of one that has ended
             return
+        thread = _thread.get_ident()
         try:
-            _tasks[self._thread] = self  # type: ignore[assignment]
-            self._results.append(self._context.run(self._work))
+            self._native_thread = threading.get_native_id()
+            _tasks[thread] = self  # type: ignore[assignment]
+            self._results.append(self._context.run(unobserved, self._work))
         except BaseException as error:
             self._errors.append(error)
         finally:
-            _tasks.pop(self._thread, None)
+            _tasks.pop(thread, None)
             # Before Python 3.13, `threading` would list this thread for good if any code had asked which it is.
-            vars(threading).get("_active", {}).pop(self._thread, None)
+            vars(threading).get("_active", {}).pop(thread, None)
             self._is_done = True
             self._running.release()
 
@@ -139,7 +154,7 @@ class _Task(Generic[T]):
         return self._is_done
 
     def _join(self) -> None:
-        while not self._wait_briefly() and self._thread in sys._current_frames():
+        while not self._wait_briefly() and self._worker[None] in sys._current_frames():
             pass
         # Until the system's thread has ended too, it counts as a thread, and still has memory to free.
         for _ in range(_POLLS_TO_END):

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from leakmagic.libraries import hidden_from_compilers
+from leakmagic.steps.constant import Constant
 from leakmagic.steps.loop_choice import Function, Loop
 
 # A constant that we swap for a live object once compiled, so that no name of ours enters the user's namespace.
@@ -20,15 +21,16 @@ class StopCell(BaseException):
     """Ends the cell as `break` would end all its loops. `except Exception` lets it through."""
 
 
-class Ticker(frozenset[None]):
-    """The constant that each iteration calls. torch.compile fails on a constant unless it has a literal's class."""
+class Ticker(Constant):
+    """The constant that each iteration calls."""
 
     def __new__(cls, tick: Callable[[], object]) -> "Ticker":
         return super().__new__(cls)
 
     def __init__(self, tick: Callable[[], object]) -> None:
         self._tick = tick
-        self.tick = hidden_from_compilers(self._tick_at_home)
+        self.lower = hidden_from_compilers(self._tick_at_home)
+        """What the loop calls. In code that was marshalled this constant is `bytes`, which have such a method."""
         self._home = os.getpid(), threading.get_ident()
         self._is_ticking = False
         self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
@@ -51,7 +53,7 @@ class Ticker(frozenset[None]):
 
     def close(self) -> None:
         """The collector does not look into code, so it could never free a cycle through this constant."""
-        self.tick = self._tick = int
+        self.lower = self._tick = int
         for function in list(self._functions):
             code = function.__code__
             function.__code__ = self.plain.get((code.co_name, code.co_firstlineno), code)
@@ -71,7 +73,7 @@ def _expression(source: str, at: ast.stmt) -> ast.expr:
 def with_ticks(tree: ast.Module, line: int) -> ast.Module:
     tree = copy.deepcopy(tree)
     loop = next(node for node in ast.walk(tree) if isinstance(node, Loop) and node.lineno == line)
-    tick = _expression(f"{_MARKER!r}.tick()", loop.body[0])
+    tick = _expression(f"{_MARKER!r}.lower()", loop.body[0])
     loop.body.insert(0, ast.copy_location(ast.Expr(tick), tick))
     for node in ast.walk(tree):
         if isinstance(node, Function) and loop in ast.walk(node):

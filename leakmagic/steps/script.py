@@ -15,6 +15,7 @@ from typing import Any
 
 from leakmagic.heap.roots import variables
 from leakmagic.runtime.origin import is_our_code
+from leakmagic.runtime.thread_state import execute_as_outermost
 from leakmagic.steps.target import Target
 
 
@@ -77,7 +78,7 @@ class Script:
         assert self._code
         self._code = prepared(self._code)
         try:
-            exec(self._code, vars(self._module))
+            execute_as_outermost(self._code, vars(self._module))
         except BaseException as error:
             show_ending(error)
             raise

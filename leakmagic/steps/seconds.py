@@ -2,13 +2,13 @@
 
 import _thread
 import ctypes
-import threading
 from collections.abc import Callable
 from itertools import pairwise
 
 from leakmagic.libraries import hidden_from_compilers
-from leakmagic.runtime.frames import module_name, running_stacks
+from leakmagic.runtime.frames import is_function, module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_plumbing_module
+from leakmagic.runtime.thread_state import unobserved
 
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
     ("Py_AddPendingCall", ctypes.pythonapi)
@@ -48,7 +48,7 @@ class _MainThread:
             self.is_busy = True
             for call in self.calls[:]:
                 if self.withdraw(call):
-                    call()
+                    unobserved(call)
         finally:
             self.is_busy = self._is_pending = False
         return False
@@ -70,7 +70,7 @@ class Seconds:
     def start(self) -> None:
         """`threading` does not list the thread, so a job that joins all that it lists still ends."""
         self._running.acquire()
-        _thread.start_new_thread(self._count, ())
+        _thread.start_new_thread(unobserved, (self._count,))
 
     def stop(self) -> None:
         _MAIN_THREAD.withdraw(self._on_main_thread)
@@ -86,16 +86,14 @@ class Seconds:
 
     def _on_main_thread(self) -> None:
         """The kernel's messaging may be in the middle of a message."""
-        stack = dict(running_stacks())[threading.get_ident()]
-        self._on_second(not (stack and is_plumbing_module(module_name(stack[0].frame))) and not _is_importing())
+        stack = own_stack()
+        self._on_second(not (stack and is_plumbing_module(module_name(stack[0]))) and not _is_importing())
 
 
 def _is_importing() -> bool:
     """Return whether a library is being imported. That is no work of the job's, and it is not yet fit to ask."""
     return any(
-        not running.is_function
-        and is_library(running.frame.f_code.co_filename)
-        and "importlib" in module_name(caller.frame)
+        not is_function(frame) and is_library(frame.f_code.co_filename) and "importlib" in module_name(caller)
         for _, stack in running_stacks()
-        for running, caller in pairwise(stack)
+        for frame, caller in pairwise(stack)
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from leakmagic.counters.allocators.allocator import Allocator
 from leakmagic.counters.files import read_text
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 
 _FIELDS = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
 # The per-thread cache has 64 bins, 16 bytes apart, of 7 chunks each, or 16 in recent releases.
@@ -104,5 +105,6 @@ def _nearest(change: int) -> int:
 def _mapped_bytes() -> int:
     try:
         return int(read_text("/proc/self/statm").split()[5]) * mmap.PAGESIZE
-    except OSError:
+    except OSError as error:
+        pass_on_if_the_jobs(error)
         return 0

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from types import CodeType
 
 from leakmagic.counters import headroom
@@ -20,7 +21,8 @@ from leakmagic.engine.session import DEFAULT_WARMUP, Session
 from leakmagic.report import Report
 from leakmagic.runtime import clock
 from leakmagic.runtime.classes import class_name
-from leakmagic.runtime.faults import is_from_a_signal
+from leakmagic.runtime.faults import pass_on_if_the_jobs
+from leakmagic.runtime.pause import while_paused
 from leakmagic.steps.named_step import NamedStep
 from leakmagic.steps.seconds import Seconds
 from leakmagic.steps.target import Target
@@ -79,7 +81,7 @@ class Follower:
         """The report so far. While we are at work on another thread, it is the last one that was made."""
         if self._is_on and self._lock.acquire(blocking=False):
             try:
-                self._refresh_report()
+                while_paused(self._refresh_report)
             finally:
                 self._lock.release()
         return self._report
@@ -200,14 +202,19 @@ class Follower:
         if self._lock.acquire(blocking=kind > self._kind and self._working_thread != threading.get_ident()):
             try:
                 self._working_thread = threading.get_ident()
-                self._work(kind, description, is_counted)
-            except Exception as error:
-                if is_from_a_signal(error):
-                    raise
-                self._give_up(error)
+                while_paused(partial(self._work_or_give_up, kind, description, is_counted))
+            except RecursionError as error:  # the job is near its limit, and the step is left out
+                pass_on_if_the_jobs(error)
             finally:
                 self._working_thread = None
                 self._lock.release()
+
+    def _work_or_give_up(self, kind: StepKind, description: str, is_counted: bool) -> None:
+        try:
+            self._work(kind, description, is_counted)
+        except Exception as error:
+            pass_on_if_the_jobs(error)
+            self._give_up(error)
 
     def _work(self, kind: StepKind, description: str, is_counted: bool) -> None:
         if self._is_on and kind > self._kind:

@@ -1,7 +1,6 @@
 """The work between two steps of a followed job: reading, taking snapshots, tracing and publishing."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -27,8 +26,9 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.region import tier_region
 from leakmagic.heap.roots import Tier
 from leakmagic.heap.snapshot import Snapshot
+from leakmagic.heap.stillness import BusyError, is_in_backward_elsewhere
 from leakmagic.runtime.collector import collector_paused
-from leakmagic.runtime.frames import running_stacks
+from leakmagic.runtime.faults import Tolerating
 
 _READINGS_PER_SLOW = 16
 """Descriptors, threads and the resident set are read once in so many readings of the other counters."""
@@ -88,8 +88,9 @@ class Stepper:
         if not lines.is_tracing:
             is_called_for = any(feature.wants_snapshot for feature in self.observer.features)
             is_due = self._has_news or self.policy.takes_snapshot(run, now, is_called_for)
-            if is_due and not _is_in_backward_elsewhere():
-                self._snapshot(run)
+            if is_due and not is_in_backward_elsewhere(libraries.loaded()):  # a later step will do as well
+                with Tolerating(BusyError):
+                    self._snapshot(run)
             self._publish_if_due(now)
             if lines.is_tracing:
                 if lines.lists_visits:
@@ -241,9 +242,3 @@ class Stepper:
             self._published_at, self._published = self._clock.now(), self._gist()
             if not is_news:
                 self.policy.publishing.charge(self._published_at - now)
-
-
-def _is_in_backward_elsewhere() -> bool:
-    """Another thread would free the tensors that a graph has saved while we read them."""
-    tops = [stack[0].frame.f_code for thread, stack in running_stacks() if stack and thread != threading.get_ident()]
-    return any(adapter.frees_graphs(code) for adapter in libraries.loaded() for code in tops)

@@ -21,6 +21,7 @@ from leakmagic.heap.paths import MODULE_TABLES, join_path, spell_step
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier, variables
 from leakmagic.heap.snapshot import Heap, Snapshot
+from leakmagic.heap.stillness import BusyError, is_cell_running_elsewhere
 from leakmagic.runtime.classes import attributes
 from leakmagic.runtime.faults import Faults
 from leakmagic.units import spell_bytes
@@ -47,6 +48,8 @@ class Inspector:
 
     def look(self, handle: Handle, query: Query = _FIRST_PAGES) -> View:
         """Return the view around a handle's object."""
+        if is_cell_running_elsewhere():
+            return _busy(handle, "a cell is running")
         gc.collect()  # objgraph would, while we read
         try:
             return Heap(Reader(self._adapters, Faults())).look(
@@ -55,9 +58,18 @@ class Inspector:
                 room=self._room(),
                 tiers=_TIERS,
                 barriers=[self._namespace],
+                waits=False,
             )
         except OverflowError:
             return View(handle.name, "", ["Looking at this heap would take more memory than is free."])
+        except BusyError as error:
+            return _busy(handle, str(error))
+
+
+def _busy(handle: Handle, reason: str) -> View:
+    return View(
+        handle.name, "", [f"Nothing was looked at, since the kernel is busy: {reason}. Press Refresh after that."]
+    )
 
 
 def _view(names: Names, handle: Handle, query: Query) -> View:

@@ -3,7 +3,6 @@
 import mmap
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from traceback import walk_tb
@@ -23,15 +22,16 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import returned_roots
 from leakmagic.heap.snapshot import Heap
+from leakmagic.heap.stillness import BusyError
 from leakmagic.render.text import peak_lines
 from leakmagic.report import Peak, Report
 from leakmagic.runtime.classes import class_name, is_a, members
-from leakmagic.runtime.faults import pinning_nothing
+from leakmagic.runtime.faults import Tolerating, pinning_nothing
 from leakmagic.runtime.frames import own_stack, running_offsets
 from leakmagic.runtime.origin import is_our_code
 from leakmagic.steps.target import Target
 
-_RESERVE = 16 << 20
+_RESERVE, _SHARE_RESERVED = 16 << 20, 4
 _LONGEST_CHAIN = 20
 _NUMPYS = "_Array"
 """Its private class shows itself as a MemoryError."""
@@ -54,8 +54,9 @@ class Failure(Feature):
         self._first_node = next_node_number()
         self.peak: Peak | None = None
         malloc.quality()  # it is found out once, by a trial block, which would not fit afterwards
-        with suppress(OSError):
-            self._reserve: mmap.mmap | None = mmap.mmap(-1, _RESERVE, access=mmap.ACCESS_COPY)
+        with Tolerating(OSError):  # the size may be 0
+            size = min(_RESERVE, headroom.spare_bytes() // _SHARE_RESERVED)
+            self._reserve: mmap.mmap | None = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
     def stop(self) -> None:
         self._reserve = None
@@ -63,10 +64,10 @@ class Failure(Feature):
     def on_error(self, error: BaseException, is_reported: bool) -> None:
         """Explain the error if it is a failed allocation. Nothing that goes wrong here replaces `error`."""
         self.stop()
-        with self._faults.losing("the failed allocation"), suppress(MemoryError):
+        with self._faults.losing("the failed allocation"), Tolerating(MemoryError):
             pinning_nothing(lambda: self._explain(error))
         if self.peak and not is_reported:
-            with suppress(MemoryError, OSError, ValueError):  # the code may have closed the stream
+            with Tolerating(MemoryError, OSError, ValueError):  # the code may have closed the stream
                 print("leakmagic:", "\n".join(peak_lines(self.peak, self.session.unit)), file=sys.stderr, flush=True)
 
     def amend(self, report: Report) -> Report:
@@ -93,6 +94,8 @@ class Failure(Feature):
             self.peak = peak(self._alive([frame for frame, _ in frames]), _UNWOUND)
         except (MemoryError, OverflowError):
             self.peak = replace(self.peak, _notes=(_NO_ROOM,))
+        except BusyError as busy:
+            self.peak = replace(self.peak, _notes=(f"What is alive there is not known, since {busy}.",))
 
     def _alive(self, frames: list[FrameType]) -> Alive:
         target, offsets = self._target, running_offsets()
@@ -115,7 +118,7 @@ def _chain(error: BaseException | None, target: Target) -> Iterator[tuple[BaseEx
 
     A cause's traceback starts where it was caught, so the frames above that are the later error's.
     """
-    callers = {id(frame) for frame, _ in own_stack() if not target.is_top(frame)}
+    callers = {id(frame) for frame in own_stack() if not target.is_top(frame)}
     frames: Frames = []
     for depth in range(_LONGEST_CHAIN):
         own = list(walk_tb(_field(error, "__traceback__"))) if error is not None else []

@@ -11,11 +11,13 @@ from typing import NamedTuple
 from leakmagic import libraries
 from leakmagic.blame.allocations import is_profiled
 from leakmagic.counters import malloc
+from leakmagic.counters.limits import has_room_for_threads
 from leakmagic.features.peak.levels import Heights
 from leakmagic.features.peak.marks import LARGEST_OBJECT, HigherMark, Mark, MemrayMark, SampledMark, Seen
 from leakmagic.features.peak.small_objects import USUAL_BYTES, SmallObjects, object_count
 from leakmagic.features.peak.thresholds import NOISE
 from leakmagic.heap.kinds import DeviceMark
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 from leakmagic.units import spell_bytes
 
 _TELLING_OBJECTS = 100
@@ -95,6 +97,8 @@ class HeightMeter:
         self._method = method
         if method is _Method.SAMPLES:
             self._why_sampled = "the code allocates too often for memray to record it all"
+        elif not has_room_for_threads():
+            self._why_sampled = "memray would take too much of the room under this process's limit on addresses"
         elif is_profiled():
             self._why_sampled = "a profiler is running, and memray would stop it"
         else:
@@ -106,7 +110,8 @@ class HeightMeter:
                 return
             except ImportError:
                 self._why_sampled = "memray is not installed (on Linux and macOS: `pip install memray`)"
-            except (RuntimeError, OSError):
+            except (RuntimeError, OSError) as error:
+                pass_on_if_the_jobs(error)
                 self._why_sampled = "memray is in use already, or cannot write its file"
         self._method = _Method.SAMPLES
         self._marks.append(SampledMark())

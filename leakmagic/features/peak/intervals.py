@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 import threading
 from collections.abc import Callable, Collection
 from types import FrameType
@@ -13,7 +12,6 @@ from leakmagic.blame.trace import TOP_FRAME, USERS_FRAMES, Listener, Tracer
 from leakmagic.features.peak.heights import HeightMeter
 from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import runs_one_of
-from leakmagic.runtime.frames import own_stack
 from leakmagic.runtime.origin import is_library, is_our_code
 
 Moment = tuple[str, str, int, int]
@@ -76,7 +74,6 @@ class IntervalListener(Listener):
         self._returned: set[int] = set()  # the addresses of the code that has returned
         self._is_inside = self._has_ended = False
         self._sites: dict[object, Site] = {}
-        self._copied: set[int] = set()  # the addresses of the frames that have a copy of their variables
         self._lines_to_sample = 0
         self._measuring_seconds = self._running_seconds = self._shortest = 0.0
         self._pause()
@@ -115,7 +112,6 @@ class IntervalListener(Listener):
             return  # it is we who have called it
         if not line and self._moment is not START:  # a cell's last expression has been called, and is on no line yet
             return
-        self._renew_copy(frame)
         key = code.co_filename, code.co_name, line
         count = self._counts[key] = self._counts.get(key, 0) + 1
         self._before, self._moment = self._moment, (*key, count)
@@ -123,11 +119,6 @@ class IntervalListener(Listener):
         if has_begun and self._is_due(frame, count, now):
             self._cut(tracer, frame, line, now)
         self._line_began = self._clock.now()
-
-    def _renew_copy(self, frame: FrameType) -> None:
-        """Refresh the copy of a frame's variables that a snapshot has left. It would keep what they let go of."""
-        if id(frame) in self._copied:
-            _ = frame.f_locals
 
     def _is_due(self, frame: FrameType, count: int, now: float) -> bool:
         """Return whether the line that has just ended, for the `count`th time, ends the interval."""
@@ -165,7 +156,6 @@ class IntervalListener(Listener):
         if is_pause:
             self._pause()
         self._begin(follows_snapshot=is_pause)
-        self._renew_copy(frame)  # Python writes it back, over what other threads have written since
         cost = self._clock.busy() - started
         tracer.refund(cost)
         if not is_pause:  # snapshots have a budget of their own
@@ -187,8 +177,6 @@ class IntervalListener(Listener):
     def _pause(self) -> None:
         self._meter.rest()
         self._on_pause(self._moment, len(self.intervals))
-        if sys.version_info < (3, 13):
-            self._copied = {id(running.frame) for running in own_stack() if running.is_function}
 
     def _begin(self, follows_snapshot: bool) -> None:
         self._meter.begin(follows_snapshot)

@@ -7,13 +7,14 @@ import tempfile
 import threading
 import tracemalloc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from leakmagic.counters import malloc
 from leakmagic.counters.sampler import Sampler
 from leakmagic.features.peak.small_objects import SmallObjects, object_count
+from leakmagic.runtime.faults import Tolerating
 
 _SAMPLE_SECONDS, _WATCH_SECONDS = 0.001, 0.25
 _FULL_CAPTURE, _LARGEST_CAPTURE = 16 << 20, 40 << 20
@@ -174,7 +175,7 @@ class MemrayMark:
         return self._is_stopped or self._size() > (_FULL_CAPTURE if self._sees_objects else _LARGEST_CAPTURE)
 
     def _size(self) -> int:
-        with suppress(OSError):  # the run may have emptied the temporary folder
+        with Tolerating(OSError):  # the run may have emptied the temporary folder
             return os.stat(self._capture).st_size
         return 0
 

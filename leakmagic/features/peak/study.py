@@ -1,10 +1,10 @@
 """The peak of a run. One run shows where it is; the next is measured too, and paused there for snapshots."""
 
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from time import process_time, thread_time
 from types import CodeType
 
 from leakmagic import libraries
@@ -24,9 +24,11 @@ from leakmagic.heap.names import Names
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root
 from leakmagic.heap.snapshot import Heap, Snapshot
+from leakmagic.heap.stillness import BusyError
 from leakmagic.report import Peak, PeakStage
 from leakmagic.runtime.collector import collector_paused
-from leakmagic.runtime.frames import own_stack, running_offsets, variables_along
+from leakmagic.runtime.frames import own_stack, running_offsets
+from leakmagic.runtime.pause import while_paused
 from leakmagic.units import run_noun, spell_bytes
 
 _DETAIL = "the peak"
@@ -58,6 +60,7 @@ class PeakStudy:
         self._ranks: dict[Moment, int] = {}
         """Where to take snapshots. The lower the rank, the more it is worth one."""
         self._snapshot_seconds = 0.0
+        self._why_no_snapshot = "no snapshot could be taken"
 
         # The current run
         self._traced: tuple[Tracer, IntervalListener] | None = None
@@ -119,16 +122,17 @@ class PeakStudy:
         if rank is None or (rank >= _FEWEST_STAGES and rank * self._snapshot_seconds > _STAGES_SECONDS):
             return
         started = self._session.clock.now()
-        stack = [running.frame.f_code for running in own_stack()]
+        stack = [frame.f_code for frame in own_stack()]
         if moment is START:
             self._callers = stack
         with self._session.faults.losing("what is alive at the peak"), collector_paused():
             try:
-                self._snapshots[intervals] = self._look([code for code in stack if code not in self._callers])
+                called = [code for code in stack if code not in self._callers]
+                self._snapshots[intervals] = while_paused(lambda: self._look(called))
             except (OverflowError, MemoryError):
-                self._ranks = {}
-            finally:
-                variables_along(own_stack())  # a copy of them that the walk held could not be dropped until now
+                self._ranks, self._why_no_snapshot = {}, "there was no room for a snapshot"
+            except BusyError as error:
+                self._ranks, self._why_no_snapshot = {}, str(error)
         self._snapshot_seconds = self._session.clock.now() - started
 
     def _look(self, called: Sequence[CodeType]) -> Alive:
@@ -147,7 +151,7 @@ class PeakStudy:
             return found
 
         still_to_rise = self._last.highest["cpu"] if self._last else 0
-        room = max(0, headroom.host_free() - still_to_rise)
+        room = max(0, headroom.spare_bytes() - still_to_rise)
         return self._heap.look(roots, describe, room=room, tiers=TIERS, barriers=target.namespaces)
 
     def _snapshot_of(self, profile: Profile, index: int) -> Alive | None:
@@ -217,7 +221,7 @@ class PeakStudy:
         if not self._snapshots and self.runs == 1:
             yield f"What is alive at the peak was not measured: that takes one more {run}."
         elif not self._snapshots:
-            yield "What is alive at the peak was not measured: there was no room for a snapshot."
+            yield f"What is alive at the peak was not measured: {self._why_no_snapshot}."
         elif not is_exact:
             yield (
                 f"The peak moves from {run} to {run}, so the parts are from the snapshot that was most like it, "
@@ -240,4 +244,4 @@ class PeakStudy:
 
 def _other_threads_seconds() -> float:
     """Return the processor time of all threads but this one. It is a measurement, and no budget."""
-    return time.process_time() - time.thread_time()
+    return process_time() - thread_time()

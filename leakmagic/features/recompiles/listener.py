@@ -101,7 +101,7 @@ class Compilations(CompileListener):
     def _site(self) -> Site:
         """Return where the user's own code is. On another thread it has no top."""
         calls: list[Spot] = []
-        for frame, _ in own_stack():
+        for frame in own_stack():
             spot = Spot(frame.f_code, frame.f_lineno or 0)
             if self._is_top(frame):
                 return Site(spot, tuple(reversed(calls)))

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 import psutil
 
@@ -13,6 +12,7 @@ from leakmagic.counters import private
 from leakmagic.counters.files import read_text
 from leakmagic.features.workers.owners import pid_of
 from leakmagic.runtime.classes import attributes
+from leakmagic.runtime.faults import Tolerating, pass_on_if_the_jobs
 
 _MAPPING = re.compile(r"Private_Dirty: +(\d+) kB\n(?:.*\n)?Anonymous: +([1-9]\d*)")
 _PAGE_ENTRY, _EXCLUSIVE_BIT = 8, 56
@@ -22,7 +22,7 @@ def children() -> dict[int, str]:
     """Return the names of all descendants, by pid. It reads the whole process table."""
     found = {}
     for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):  # it has ended, or is not ours to read
+        with Tolerating(psutil.Error):  # it has ended, or is not ours to read
             found[child.pid] = child.name()
     return found
 
@@ -38,10 +38,10 @@ def child_memory(pid: int) -> tuple[int, int] | None:
 
     The first also rises as a forked child copies pages. The second misses what goes into the free heap it inherited.
     """
-    with suppress(OSError):
+    with Tolerating(OSError):
         if sizes := [(int(a), int(b)) for a, b in _MAPPING.findall(read_text(f"/proc/{pid}/smaps"))]:
             return 1024 * sum(map(min, sizes)), 1024 * sum(anonymous for _, anonymous in sizes)
-    with suppress(psutil.Error):
+    with Tolerating(psutil.Error):
         if size := _private_bytes(pid):
             return size, size
     return None
@@ -60,6 +60,7 @@ def are_copied(pid: int, addresses: Sequence[int]) -> list[bool]:
     try:
         with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pages:
             entries = [os.pread(pages.fileno(), _PAGE_ENTRY, at // mmap.PAGESIZE * _PAGE_ENTRY) for at in addresses]
-    except OSError:
+    except OSError as error:
+        pass_on_if_the_jobs(error)
         return [False] * len(addresses)
     return [bool(int.from_bytes(entry, sys.byteorder) >> _EXCLUSIVE_BIT & 1) for entry in entries]

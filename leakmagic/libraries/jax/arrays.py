@@ -9,6 +9,7 @@ import numpy as np
 from leakmagic.heap.kinds import Parts
 from leakmagic.libraries.jax.backends import REFUSALS, device_name, names_in
 from leakmagic.runtime.classes import attributes, class_module
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 from leakmagic.runtime.interpreter import referents
 
 # malloc's growth per array besides its object and its data, on JAX 0.10 for x86-64.
@@ -64,7 +65,8 @@ class Arrays:
             return 0
         try:
             return int(array.on_device_size_in_bytes())
-        except REFUSALS:  # as with strings, or an array that is all on other hosts
+        except REFUSALS as error:  # as with strings, or an array that is all on other hosts
+            pass_on_if_the_jobs(error)
             return 0
 
     def buffers(self, array: Any) -> list[Buffer]:
@@ -108,7 +110,8 @@ class Arrays:
 def _field(array: Any, name: str) -> Any:
     try:
         return getattr(array, name)
-    except REFUSALS:  # its constructor failed
+    except REFUSALS as error:  # its constructor failed
+        pass_on_if_the_jobs(error)
         return None
 
 
@@ -135,5 +138,6 @@ def _address(array: Any) -> int:
     """
     try:
         return int(np.asarray(memoryview(array)).__array_interface__["data"][0]) if array.is_ready() else 0
-    except (*REFUSALS, BufferError):
+    except (*REFUSALS, BufferError) as error:
+        pass_on_if_the_jobs(error)
         return 0

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from leakmagic.runtime.classes import attributes
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 
 # How JAX refuses: a feature that this release or backend lacks, or an array that has no such part.
 REFUSALS = (AttributeError, RuntimeError, TypeError, ValueError)
@@ -31,7 +32,8 @@ def memory() -> dict[str, tuple[int, int, int]]:
             stats = device.memory_stats()
             used = stats["bytes_in_use"]
             found[device_name(device)] = used, stats["peak_bytes_in_use"], stats["bytes_limit"] - used
-        except (*REFUSALS, KeyError):
+        except (*REFUSALS, KeyError) as error:
+            pass_on_if_the_jobs(error)
             continue
     return found
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -20,7 +20,7 @@ from leakmagic.heap.kinds import (
     StepHooks,
     Trait,
 )
-from leakmagic.libraries.torch import compiles, devices, errors, models, operators, threads
+from leakmagic.libraries.torch import compiles, devices, errors, models, operators, passes, threads
 from leakmagic.libraries.torch.nodes import NODE_BYTES, Nodes
 from leakmagic.libraries.torch.scripts import Scripts
 from leakmagic.libraries.torch.steps import TorchSteps
@@ -28,7 +28,7 @@ from leakmagic.libraries.torch.storages import STORAGE_OVERHEAD, DeviceMemory, S
 from leakmagic.libraries.torch.tensors import REFUSALS, TENSOR_OVERHEAD, Tensors
 from leakmagic.libraries.torch.unwind import METADATA_KEY
 from leakmagic.runtime.classes import class_name, is_a, members, mro
-from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.faults import Faults, Tolerating
 
 _AUTOGRAD = re.compile(r"[/\\]torch[/\\]autograd[/\\]")
 
@@ -67,12 +67,12 @@ class Torch(Adapter):
         core = self._module._C
         was_enabled = core.is_grad_enabled()
         self._storages.can_pin = devices.can_pin(self._module)
-        try:
-            core._set_grad_enabled(False)  # or asking for a sparse tensor's values would make a node
-            with self._tensors.undispatched():
+        with self._tensors.undispatched():
+            try:
+                core._set_grad_enabled(False)  # or asking for a sparse tensor's values would make a node
                 yield
-        finally:
-            core._set_grad_enabled(was_enabled)
+            finally:
+                core._set_grad_enabled(was_enabled)
 
     def forget(self) -> None:
         self._storages.forget()
@@ -105,11 +105,11 @@ class Torch(Adapter):
         return [Trait.HOOK_TABLE] if entries and all(are_hooks) else []
 
     def hidden_from_compiler(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        with suppress(*REFUSALS):
+        with Tolerating(*REFUSALS):
             api = self._module._C._dynamo.eval_frame
             api.set_code_exec_strategy(function.__code__, api._FrameExecStrategy(*[api._FrameAction.SKIP] * 2))
             return function
-        with suppress(*REFUSALS):  # older releases skip only the one frame, and would compile those that it calls
+        with Tolerating(*REFUSALS):  # older releases skip only the one frame, and would compile those that it calls
             api = self._module._C._dynamo.eval_frame
             switch = api.set_eval_frame
 
@@ -192,6 +192,15 @@ class Torch(Adapter):
 
     def frees_graphs(self, code: CodeType) -> bool:
         return code.co_name in ("_engine_run_backward", "backward", "grad") and bool(_AUTOGRAD.search(code.co_filename))
+
+    @contextmanager
+    def passes_held_back(self) -> Iterator[Collection[int]]:
+        with passes.held_back(self._module) as waiting:
+            try:
+                self._nodes.may_read_saved = True
+                yield waiting
+            finally:
+                self._nodes.may_read_saved = False
 
     def has_own_threads(self) -> bool:
         return bool(devices.with_threads(self._module, self._storages.devices))

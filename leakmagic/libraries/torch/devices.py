@@ -1,12 +1,12 @@
 """The counters of torch's device allocators. Reading them never initialises a device."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from leakmagic.heap.kinds import DeviceMark
 from leakmagic.libraries.torch.tensors import REFUSALS
+from leakmagic.runtime.faults import Tolerating, pass_on_if_the_jobs
 
 # These have caching allocators with one interface.
 _KINDS = ("cuda", "xpu")
@@ -48,7 +48,8 @@ def _counts(api: Any, index: int) -> _Counts | None:
             requested = asked - (stats["active_bytes"]["all"]["current"] - used)
         reserved = stats["reserved_bytes"]["all"]["current"]
         return _Counts(requested, used, blocks["peak"], reserved, blocks.get("allocated", 0))
-    except (*REFUSALS, KeyError):
+    except (*REFUSALS, KeyError) as error:
+        pass_on_if_the_jobs(error)
         return None
 
 
@@ -57,7 +58,7 @@ def memory(torch: Any) -> dict[str, tuple[int, int, int]]:
     found = {}
     for name, api, index in _initialised(torch):
         if (counts := _counts(api, index)) and counts.reserved:
-            with suppress(*REFUSALS):
+            with Tolerating(*REFUSALS):
                 found[name] = (counts.used, counts.peak, api.mem_get_info(index)[0] + counts.reserved - counts.used)
     return found
 
@@ -70,7 +71,7 @@ def allocated(torch: Any, in_use: Collection[str]) -> dict[str, int]:
     counted = ((name, _counts(api, index)) for name, api, index in _initialised(torch))
     found = {name: counts.requested for name, counts in counted if counts and counts.reserved}
     if _MPS in in_use:
-        with suppress(*REFUSALS):
+        with Tolerating(*REFUSALS):
             found[_MPS] = int(torch._C._mps_currentAllocatedMemory())
     return found
 
@@ -110,6 +111,6 @@ def may_use_mps_unseen(torch: Any, in_use: Collection[str]) -> bool:
 def can_pin(torch: Any) -> bool:
     """Return whether CUDA has a context. Asking if a tensor is pinned would make one otherwise."""
     cuda = torch.cuda
-    with suppress(*REFUSALS):
+    with Tolerating(*REFUSALS):
         return bool(cuda.is_initialized()) and any(map(torch._C._cuda_hasPrimaryContext, range(cuda.device_count())))
     return False

@@ -1,7 +1,6 @@
 """Autograd nodes, read through their descriptors in C, whatever a custom Function overrides."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from types import GetSetDescriptorType, MethodDescriptorType
 from typing import Any
 
@@ -9,6 +8,7 @@ from leakmagic.heap.kinds import Parts
 from leakmagic.libraries.torch import unwind
 from leakmagic.libraries.torch.tensors import REFUSALS
 from leakmagic.runtime.classes import class_name, is_a, members, mro
+from leakmagic.runtime.faults import Tolerating, pass_on_if_the_jobs
 
 # malloc's growth per node, on torch 2.13 for x86-64.
 NODE_BYTES = 600
@@ -31,6 +31,8 @@ class Nodes:
 
     def __init__(self, module: Any) -> None:
         self._module, self._core = module, module._C
+        self.may_read_saved = False
+        """No backward pass can free what nodes save. That is so only during a snapshot."""
 
     def is_node_class(self, cls: type) -> bool:
         """Return whether instances of `cls` are nodes. A Function has the same base as its nodes, but is none."""
@@ -53,18 +55,20 @@ class Nodes:
 
         def parts(node: object) -> Parts:
             found: Parts = [("variable", variable.__get__(node))] if variable else []
-            for name, read in saved:
+            for name, read in saved if self.may_read_saved else ():
                 try:
                     raw = read(node)
                     if type(raw) is tuple:
                         found += [(f"{name}[{n}]", getattr(item, "data", None)) for n, item in enumerate(raw)]
                     else:
                         found.append((name, raw.data))
-                except REFUSALS:
+                except REFUSALS as error:
+                    pass_on_if_the_jobs(error)
                     continue
             try:
                 children = [child for child, _ in inputs_of(node)]
-            except REFUSALS:
+            except REFUSALS as error:
+                pass_on_if_the_jobs(error)
                 return found
             if needs_protection:
                 unwind.protect(node, children)
@@ -90,7 +94,7 @@ class Nodes:
     def has_pack_hook(self, node: object) -> bool:
         """Return whether `saved_tensors_hooks` chose what the node saves."""
         for name, member in _descriptors(type(node)).items():
-            with suppress(*REFUSALS):
+            with Tolerating(*REFUSALS):
                 raw: Any = member.__get__(node) if name.startswith(_RAW_SAVED) else ()
                 if any(item.unpack_hook is not None for item in (raw if type(raw) is tuple else [raw])):
                     return True
@@ -103,12 +107,14 @@ class Nodes:
             if is_a(node, self._core._FunctionBase):
                 members(self._core._FunctionBase)["name"](node)
             number: int = _descriptors(type(node))["_sequence_nr"](node)
-        except (*REFUSALS, KeyError):
+        except (*REFUSALS, KeyError) as error:
+            pass_on_if_the_jobs(error)
             return None
         return number if number < _UNNUMBERED else None
 
     def next_number(self) -> int | None:
         try:
             return int(self._core._autograd._get_sequence_nr())
-        except REFUSALS:
+        except REFUSALS as error:
+            pass_on_if_the_jobs(error)
             return None

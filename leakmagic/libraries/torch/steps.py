@@ -1,7 +1,7 @@
 """torch's global hooks, set so that its compiler never sees them: it would trace them, and guard on their number."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from functools import wraps
 from threading import get_ident
@@ -12,6 +12,7 @@ from leakmagic.heap.kinds import OnModuleCall, OnOptimizerStep, StepHooks
 from leakmagic.libraries.imports import ImportWatch
 from leakmagic.runtime.classes import attributes, class_name
 from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.frames import local_variables
 
 Function = Callable[..., Any]
 _STEPS, _CALLS = "the optimizer's steps", "the calls of modules"
@@ -88,9 +89,7 @@ class TorchSteps(StepHooks):
 
         def after_step(optimizer: Any, args: object, kwargs: object) -> None:
             try:
-                # An optimizer may step another.
-                steps = sum(frame.f_globals is names and frame.f_code.co_name == "wrapper" for frame in _stack())
-                if steps <= 1 and self._is_open:
+                if _steps_under_way(names) <= 1 and self._is_open:  # an optimizer may step another
                     self._on_step(optimizer, _work_of(optimizer), self._graph_task() != -1)
             except Exception as error:
                 self._faults.note(_STEPS, error)
@@ -218,7 +217,7 @@ class TorchSteps(StepHooks):
             caller = frame.f_back
             is_in_place = caller and caller.f_code.co_name == "_wrapped_call_impl"  # after `Module.compile()`
             if self._wants_calls and self._is_outermost(caller.f_back if is_in_place else caller):
-                function = frame.f_locals.get("fn")
+                function = local_variables(frame).get("fn")
                 function = getattr(function, "__wrapped__", function)
                 if (owner := getattr(function, "__self__", None)) is not None:
                     self._tell(owner, class_name(type(owner)))
@@ -230,11 +229,13 @@ class TorchSteps(StepHooks):
         self._settle()
 
 
-def _stack() -> Iterator[FrameType]:
+def _steps_under_way(optimizer_globals: dict[str, Any]) -> int:
+    steps = 0
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        yield frame
+        steps += frame.f_globals is optimizer_globals and frame.f_code.co_name == "wrapper"
         frame = frame.f_back
+    return steps
 
 
 def _work_of(optimizer: Any) -> Hashable:

@@ -6,6 +6,7 @@ from typing import Any
 
 from leakmagic.heap.kinds import Parts
 from leakmagic.runtime.classes import class_name, members, mro
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 
 # malloc's growth per storage besides its data, on torch 2.13 for x86-64.
 STORAGE_OVERHEAD = 176
@@ -63,7 +64,8 @@ class Storages:
                 self.devices.add(device)
             address = 0 if device == "meta" else api["data_ptr"](storage)
             return (device, address, api["nbytes"](storage)) if address else ("cpu", 0, 0)
-        except (KeyError, RuntimeError, TypeError):
+        except (KeyError, RuntimeError, TypeError) as error:
+            pass_on_if_the_jobs(error)
             return "cpu", 0, 0
 
     def first_alike(self, storage: object) -> Any:

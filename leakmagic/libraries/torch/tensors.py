@@ -1,7 +1,7 @@
 """Tensors, read through the base class's own descriptors, so that no subclass, mode or hook runs."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import GetSetDescriptorType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from leakmagic.heap.kinds import Parts, Trait
 from leakmagic.libraries.torch.storages import Storages
 from leakmagic.runtime.classes import members
+from leakmagic.runtime.faults import Tolerating, pass_on_if_the_jobs
 
 # malloc's growth per tensor besides its storage, on torch 2.13 for x86-64.
 TENSOR_OVERHEAD = 200
@@ -41,9 +42,9 @@ class Tensors:
     def undispatched(self) -> Iterator[None]:
         """Turn off subclasses' and modes' overrides. The grad mode stays, so this is safe in an operation."""
         with ExitStack() as stack:
-            with suppress(*REFUSALS):
+            with Tolerating(*REFUSALS):
                 stack.enter_context(self._core.DisableTorchFunction())
-            with suppress(*REFUSALS):
+            with Tolerating(*REFUSALS):
                 stack.enter_context(self._core._DisableTorchDispatch())
             yield
 
@@ -51,7 +52,8 @@ class Tensors:
         """Return a property's value or a method's result; None where torch refuses."""
         try:
             return self._api[name](tensor) if name in self._api else None
-        except REFUSALS:
+        except REFUSALS as error:
+            pass_on_if_the_jobs(error)
             return None
 
     def is_python_wrapper(self, tensor: object) -> bool:
@@ -66,7 +68,8 @@ class Tensors:
         try:
             functorch = self._core._functorch
             return functorch.get_unwrapped(tensor) if functorch.is_functorch_wrapped_tensor(tensor) else None
-        except REFUSALS:
+        except REFUSALS as error:
+            pass_on_if_the_jobs(error)
             return None
 
     def _has_graph(self, tensor: object) -> bool:
@@ -111,7 +114,8 @@ class Tensors:
         """Return whether the tensor is a lazy clone. Asking for its storage's address would copy the data."""
         try:
             return bool(self._core._is_cow_tensor(tensor))
-        except REFUSALS:
+        except REFUSALS as error:
+            pass_on_if_the_jobs(error)
             return False
 
     def traits(self, tensor: object) -> list[Trait]:

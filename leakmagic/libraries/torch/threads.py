@@ -7,11 +7,11 @@ to us, but it changes the order in which gradients are summed, and with it the r
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from leakmagic.libraries.torch.tensors import REFUSALS
 from leakmagic.runtime.classes import attributes
+from leakmagic.runtime.faults import Tolerating
 
 
 def visit(torch: Any, devices: Iterable[str], errand: Callable[[], None]) -> None:
@@ -23,7 +23,7 @@ def visit(torch: Any, devices: Iterable[str], errand: Callable[[], None]) -> Non
             errand()
 
     for device in devices:
-        with suppress(*REFUSALS):
+        with Tolerating(*REFUSALS):
             if _is_idle(torch):
                 leaf = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
                 leaf.register_hook(hook)

@@ -6,12 +6,13 @@ import os
 import sys
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 from leakmagic.runtime.classes import attributes, class_name, is_a, members, mro
-from leakmagic.runtime.interpreter import local_variables, referents
+from leakmagic.runtime.faults import Tolerating
+from leakmagic.runtime.frames import local_variables
+from leakmagic.runtime.interpreter import referents
 from leakmagic.runtime.origin import is_library
 from leakmagic.steps.named.place import StepStart, body, key
 
@@ -33,7 +34,7 @@ class _Callee(NamedTuple):
             return False
         if not (closure or self.instance or self.heir is not None):
             return True
-        variables = dict(local_variables(frame))
+        variables = local_variables(frame)
         for name, cell in zip(self.function.__code__.co_freevars, closure, strict=True):
             if any(variables.get(name, value) is not value for value in referents(cell)):
                 return False
@@ -61,7 +62,7 @@ def _attribute(obj: Any, name: str) -> Any:
             return found
     found = _member(type(obj), name)
     if type(found) is MemberDescriptorType:
-        with suppress(AttributeError):
+        with Tolerating(AttributeError):
             return found.__get__(obj)
     return MethodType(found, obj) if type(found) is FunctionType and obj is not None else found
 

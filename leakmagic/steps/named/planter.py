@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.origin import is_our_code
+from leakmagic.runtime.tracing import as_hook, is_another_tools, set_profile, set_trace
+from leakmagic.steps.constant import Constant
 from leakmagic.steps.named.bytecode import with_test
 from leakmagic.steps.named.place import Key, StepStart, key
 from leakmagic.steps.named.watcher import Watcher, module_of
@@ -35,12 +37,12 @@ class _Slot(NamedTuple):
     set_for_new_threads: Callable[[Any], None]
 
 
-_TRACE = _Slot(sys.gettrace, sys.settrace, threading.gettrace, threading.settrace)
-_PROFILE = _Slot(sys.getprofile, sys.setprofile, threading.getprofile, threading.setprofile)
+_TRACE = _Slot(sys.gettrace, set_trace, threading.gettrace, threading.settrace)
+_PROFILE = _Slot(sys.getprofile, set_profile, threading.getprofile, threading.setprofile)
 
 
-class _Hook(frozenset[None]):
-    """The constant whose truth the planted code tests. To a compiler, and in a pickle, it is an empty frozenset."""
+class _Hook(Constant):
+    """The constant whose truth the planted code tests."""
 
     on_test: Callable[[FrameType], None] | None = None
     on_compile: Callable[[], None] | None = None
@@ -104,6 +106,8 @@ class Planter(Watcher):
         self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
         self._slot: _Slot | None = None
         self._callback: Any = None
+        self._slot_hook: Any = None
+        """What our trace or profile function is set to. It leads to the callback."""
         self._is_looking = self._must_look = False
         self._dismissed: set[Key] = set()
         self._lines: dict[int, tuple[CodeType, frozenset[int]]] = {}  # by address, code whose line we trace
@@ -160,9 +164,9 @@ class Planter(Watcher):
     def _hide(self) -> None:
         self._hook.on_test = hidden_from_compilers(self._on_test)
         hidden_from_compilers(_Hook.__bool__)
-        was_ours = self._slot is not None and self._slot.get() is self._callback
+        was_ours = self._slot is not None and self._is_mine(self._slot.get())
         self._leave()
-        self._callback = hidden_from_compilers(self._on_event)
+        self._callback, self._slot_hook = hidden_from_compilers(self._on_event), None
         if was_ours:
             self._look()
 
@@ -195,10 +199,11 @@ class Planter(Watcher):
         slots = (_TRACE, _PROFILE) if self._place.line else (_PROFILE, _TRACE)
         self._slot = self._slot or next((slot for slot in slots if slot.get() is None), None)
         if self._slot is not None:
+            self._slot_hook = self._slot_hook or as_hook(self._on_event, hidden_from_compilers, self._slot is _PROFILE)
             if self._slot.get_for_new_threads() is None:
-                self._slot.set_for_new_threads(self._callback)
+                self._slot.set_for_new_threads(self._slot_hook)
             if self._slot.get() is None:
-                self._slot.set(self._callback)
+                self._slot.set(self._slot_hook)
 
     def _leave(self) -> None:
         """On this thread. Each of the others does so at its next event."""
@@ -216,7 +221,10 @@ class Planter(Watcher):
                 frame = frame.f_back
 
     def _is_mine(self, callback: object) -> bool:
-        return callback is self._callback or getattr(callback, "__self__", None) is self
+        if callback is None or is_another_tools(callback):
+            return False
+        function = getattr(callback, "function", callback)
+        return callback in (self._callback, self._slot_hook) or getattr(function, "__self__", None) is self
 
     def _trace_lines(self, frame: FrameType) -> None:
         if id(frame.f_code) not in self._lines:
@@ -259,11 +267,9 @@ class Planter(Watcher):
                     self._on_call(frame)
             elif event == "line":
                 if id(frame.f_code) in self._lines and frame.f_lasti in self._lines[id(frame.f_code)][1]:
-                    self._step_from_event(frame)
+                    self._step(frame)
             elif event == "return" and self._traced:
                 self._traced.discard((threading.get_ident(), id(frame)))
-            if sys.version_info < (3, 11):  # it writes its copy of the variables back, undoing other threads' writes
-                _ = frame.f_locals
         except Exception as error:
             self._fail(error)
 
@@ -286,10 +292,4 @@ class Planter(Watcher):
         elif _is_starting(frame):
             if function := self._place.function():
                 self._plant(function)
-            self._step_from_event(frame)
-
-    def _step_from_event(self, frame: FrameType) -> None:
-        try:
             self._step(frame)
-        finally:  # Python writes the frame's copy of its variables back after the event, and we may have emptied it
-            _ = frame.f_locals

@@ -23,8 +23,14 @@ def test_work_is_on_another_thread_and_sees_the_callers_frames_and_context():
     code = sys._getframe().f_code
 
     def work():
-        codes = [running.frame.f_code for running in own_stack()]
-        return threading.get_ident(), job_thread(), variable.get(), code in codes, Locals(code).get("local")
+        codes = [frame.f_code for frame in own_stack()]
+        return (
+            threading.get_ident(),
+            job_thread(),
+            variable.get(),
+            code in codes,
+            Locals(code, job_thread()).get("local"),
+        )
 
     thread, *seen = in_own_thread(work)
 
@@ -38,13 +44,20 @@ def test_error_reaches_the_caller():
 
 
 def test_no_finalizer_and_no_trace_function_runs_there():
-    previous = sys.gettrace()
+    def collections():
+        return sum(generation["collections"] for generation in gc.get_stats())
+
+    def work():
+        before, many = collections(), [[] for _ in range(20_000)]
+        return collections() - before, len(many), sys.gettrace()
+
+    previous, threshold = sys.gettrace(), gc.get_threshold()
     sys.settrace(lambda *event: None)
     try:
-        assert in_own_thread(lambda: (gc.isenabled(), sys.gettrace())) == (False, None)
+        assert in_own_thread(work) == (0, 20_000, None)
     finally:
         sys.settrace(previous)
-    assert gc.isenabled()
+    assert (gc.get_threshold(), work()[0] > 0) == (threshold, True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells when a thread has ended")

@@ -1,0 +1,57 @@
+"""A pause of one of the job's threads for our work, of which the job should notice as little as it can."""
+
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from threading import get_ident, main_thread
+from typing import TypeVar
+
+from leakmagic.runtime.thread_state import unobserved
+
+T = TypeVar("T")
+_TIMERS = [getattr(signal, name) for name in ("ITIMER_REAL", "ITIMER_VIRTUAL", "ITIMER_PROF") if hasattr(signal, name)]
+_LONGEST_TIMEOUT = 60
+"""Seconds. A timer with more left is unlikely to run out because of us, and may be a deadline by the wall clock."""
+_FAR_OFF = 10**7
+_postponed: dict[int, list[BaseException]] = {}
+"""By each thread that is paused, the exceptions that the job is to get afterwards."""
+
+
+def while_paused(work: Callable[[], T]) -> T:
+    """Call `work` out of sight of the job's tools, and with its timeouts stopped. Then raise what was postponed."""
+    thread = get_ident()
+    if thread in _postponed:
+        return work()
+    errors: list[BaseException] = []
+    try:
+        _postponed[thread] = errors
+        return unobserved(partial(_with_timers_stopped, work))
+    finally:
+        del _postponed[thread]
+        if errors:
+            raise errors.pop()
+
+
+def postpone(error: BaseException) -> None:
+    """Keep the job's exception until this thread's pause ends. Stop wins, and else the first that came."""
+    errors = _postponed[get_ident()]
+    if not errors or isinstance(error, KeyboardInterrupt):
+        errors[:] = [error]
+
+
+def _with_timers_stopped(work: Callable[[], T]) -> T:
+    with ExitStack() as stack:
+        # Only the main thread gets their signals, and so it is the one that sets them.
+        for timer in _TIMERS if get_ident() == main_thread().ident else ():
+            left, interval = signal.getitimer(timer)
+            if 0 < left < _LONGEST_TIMEOUT:
+                stack.callback(_restart, timer, left, interval)
+                if not signal.setitimer(timer, _FAR_OFF)[0] and not interval:  # it has just run out
+                    signal.setitimer(timer, 0)
+        return work()
+
+
+def _restart(timer: int, left: float, interval: float) -> None:
+    if signal.getitimer(timer)[0] > _FAR_OFF / 2:  # or a handler or another thread has set it since
+        signal.setitimer(timer, left, interval)

@@ -1,0 +1,23 @@
+"""`resize` refuses an array with one reference too many."""
+
+import numpy as np
+from repeating import repeat
+
+array, kept = np.zeros(1), []
+
+
+class Buffer:
+    data = np.zeros(1)
+
+
+def step():
+    kept.append(bytes(50_000))
+    array.resize(len(kept))
+    Buffer.data.resize(len(kept))
+    local = np.zeros(1)
+    local.resize(2)
+    np.ndarray.resize(local, 3)
+
+
+repeat(step)
+print(array.size, np.ndarray.resize.__name__)

@@ -1,0 +1,22 @@
+"""coverage records the job's lines, and no others."""
+
+# needs: coverage
+# says: a debugger or a coverage tool was tracing
+import coverage
+from repeating import repeat
+
+kept = []
+
+
+def step():
+    kept.append(bytes(50_000))
+    if len(kept) % 7 == 0:
+        kept[-1] = bytes(50_000)
+
+
+tool = coverage.Coverage(data_file=None, include=[__file__], branch=True)
+tool.set_option("run:core", "ctrace")
+tool.start()
+repeat(step)
+tool.stop()
+print(sorted(tool.get_data().arcs(__file__)))
