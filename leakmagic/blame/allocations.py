@@ -19,8 +19,10 @@ from typing import Any, NamedTuple
 
 from leakmagic.blame.source import Site, Stack, site_of
 from leakmagic.blame.trace import TOP_FRAME, Tracer
+from leakmagic.counters.limits import has_room_for_memray
 from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.tracing import keeping_profiler
 
 RUNS = 2
 _MARK = 7_777_777
@@ -135,6 +137,8 @@ def memrays_obstacle() -> str:
     """Return what the user must do before memray can take stacks, if anything."""
     if is_profiled():
         return "stop the profiler first"
+    if not has_room_for_memray():
+        return "raise this process's `ulimit` on addresses and open files"
     # Inside a trace function, such as a debugger's, memray would not learn that frames end, and would crash.
     events: list[str] = []
     sys.setprofile(lambda frame, event, argument: events.append(event))
@@ -160,7 +164,8 @@ class NativeAllocations(Allocations):
 
     def _finish(self) -> None:
         gc.collect()
-        self._tracking.close()
+        with keeping_profiler():
+            self._tracking.close()
         # With those servers named, memray would download symbols.
         environment = {**os.environ, "DEBUGINFOD_URLS": "", "PYTHONPATH": _folder_of("memray")}
         script = Path(__file__).with_name("capture.py")

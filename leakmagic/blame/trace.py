@@ -14,6 +14,7 @@ from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.frames import own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_our_code
+from leakmagic.runtime.signals import signals_deferred
 from leakmagic.runtime.tracing import TraceFunction, as_hook, is_another_tools, set_trace
 
 EVERY_FRAME, USERS_FRAMES, TOP_FRAME, NO_FRAME = range(4)
@@ -202,6 +203,7 @@ class Tracer:
 
     # Calls
 
+    @signals_deferred
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if not self.is_on:  # the job has put back the trace function that it found
             if threading.get_ident() == self.thread and not is_another_tools(sys.gettrace()):
@@ -265,6 +267,7 @@ class Tracer:
     def _on_library_event(self, frame: FrameType, event: str, argument: object) -> None:
         self._on_event(frame, event, argument, EVERY_FRAME)
 
+    @signals_deferred
     def _on_event(self, frame: FrameType, event: str, argument: object, level: int) -> None:
         if event == "return" or level < self._level:  # a generator's frame outlives it, and so does one in a traceback
             frame.f_trace, frame.f_trace_lines = self._joined.pop(id(frame), (None, True))

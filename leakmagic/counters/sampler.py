@@ -2,9 +2,9 @@
 
 import _thread
 from collections.abc import Callable
-from time import thread_time
 
 from leakmagic.counters.limits import has_room_for_threads
+from leakmagic.runtime.clock import thread_time
 from leakmagic.runtime.faults import Tolerating
 from leakmagic.runtime.thread_state import unobserved
 

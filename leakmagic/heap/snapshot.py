@@ -20,12 +20,13 @@ from leakmagic.heap.graph import Integers, dominators, positions
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier, context_roots, frame_roots, module_roots, modules
-from leakmagic.heap.stillness import graphs_still
+from leakmagic.heap.stillness import heap_still
 from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import pinning_nothing
-from leakmagic.runtime.forks import finally_and_in_a_fork
 from leakmagic.runtime.interpreter import OLDEST, item_at, referents, struct_words, tracked
 from leakmagic.runtime.origin import is_our_code, is_users_class
+from leakmagic.runtime.pause import while_paused
+from leakmagic.runtime.undoing import undone_by
 
 T = TypeVar("T")
 BYTES_PER_NODE = 64
@@ -176,8 +177,8 @@ class Heap:
         def look() -> T:
             with (
                 self.reader.reading(),
-                graphs_still(self.reader.adapters, waits),
-                finally_and_in_a_fork(self.walker.end),
+                heap_still(self.reader.adapters, waits),
+                undone_by(self.walker.end),
             ):
                 snapshot = Snapshot(self.reader, self.walker.begin(self.reader.rule, wanted, limit))
                 try:
@@ -186,7 +187,7 @@ class Heap:
                 finally:
                     snapshot.roots, snapshot.aliases, snapshot.unentered = {}, [], []
 
-        return pinning_nothing(look)
+        return pinning_nothing(lambda: while_paused(look))
 
     def signature(self, root: Root) -> int:
         group = NAMESPACE if root.is_namespace else self.reader.kind(root.value).rule.group

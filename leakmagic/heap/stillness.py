@@ -1,14 +1,17 @@
-"""The guard that every snapshot passes: no other snapshot, and no other thread's backward pass, may run during it."""
+"""The guard that every snapshot passes: other threads, their backward passes and other snapshots stand still."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
 from threading import get_ident
-from time import monotonic, sleep
+from typing import Any
 
 from leakmagic.heap.kinds import Adapter
-from leakmagic.runtime.forks import finally_and_in_a_fork
+from leakmagic.runtime.clock import monotonic, sleep
 from leakmagic.runtime.frames import module_name, running_stacks
+from leakmagic.runtime.other_threads import others_waiting
 from leakmagic.runtime.own_thread import job_thread
+from leakmagic.runtime.undoing import undone_by
 
 _POLL_SECONDS, _PATIENCE_SECONDS = 0.002, 5.0
 _looking: dict[None, object] = {}
@@ -33,15 +36,15 @@ def is_cell_running_elsewhere() -> bool:
 
 
 @contextmanager
-def graphs_still(adapters: Sequence[Adapter], waits: bool) -> Iterator[None]:
-    """Let no backward pass start during the block. If one is under way, raise BusyError, unless it ends in time."""
+def heap_still(adapters: Sequence[Adapter], waits: bool) -> Iterator[None]:
+    """Stop other threads for the block. If a backward pass is under way, raise BusyError, unless it ends in time."""
     token = object()
 
     def leave() -> None:
         if _looking.get(None) is token:
             _looking.clear()
 
-    with finally_and_in_a_fork(leave), ExitStack() as stack:
+    with undone_by(leave), ExitStack() as stack:
         if _looking.setdefault(None, token) is not token:
             raise BusyError("leakmagic is taking a snapshot on another thread")
         waiting = [stack.enter_context(adapter.passes_held_back()) for adapter in adapters]
@@ -50,4 +53,9 @@ def graphs_still(adapters: Sequence[Adapter], waits: bool) -> Iterator[None]:
             if monotonic() >= deadline:
                 raise BusyError("another thread is running backward()")
             sleep(_POLL_SECONDS)
+        stack.enter_context(others_waiting(partial(_hidden, adapters)))
         yield
+
+
+def _hidden(adapters: Sequence[Adapter], function: Callable[..., Any]) -> Callable[..., Any]:
+    return reduce(lambda hidden, adapter: adapter.hidden_from_compiler(hidden), adapters, function)

@@ -1,8 +1,18 @@
 """The clocks that budgets are measured with. Code that has a time budget takes a `Clock` as an argument."""
 
-import time
 from collections.abc import Callable
-from typing import NamedTuple
+from importlib.machinery import BuiltinImporter, ModuleSpec
+from importlib.util import module_from_spec
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import time
+else:
+    time = module_from_spec(ModuleSpec("time", BuiltinImporter))
+    """A copy of our own, since the job may have mocked the module's functions before we were imported."""
+    BuiltinImporter.exec_module(time)
+
+monotonic, sleep, process_time, thread_time = time.monotonic, time.sleep, time.process_time, time.thread_time
 
 
 class Clock(NamedTuple):

@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import psutil
 
-from leakmagic.runtime.forks import finally_and_in_a_fork
 from leakmagic.runtime.interpreter import OLDEST, unfreeze_each
+from leakmagic.runtime.undoing import undone_by
 
 # CPython 3.12 keeps a few hundred objects of its own frozen. A program that freezes has thousands.
 _FROZEN_BY_CPYTHON = 1000
@@ -19,6 +20,7 @@ _HOLD_LIMIT = 256 << 20
 _NEVER = 2**31 - 2
 _pauses: set[object] = set()
 _jobs_threshold = 0
+_started: list["Collector"] = []
 
 
 @contextmanager
@@ -32,7 +34,7 @@ def collector_paused() -> Iterator[list[object]]:
         _pauses.discard(resume)
         _settle_threshold()
 
-    with finally_and_in_a_fork(resume):
+    with undone_by(resume):
         _pauses.add(resume)
         _settle_threshold()
         yield []
@@ -45,6 +47,21 @@ def _settle_threshold() -> None:
         if threshold != _NEVER:
             _jobs_threshold = threshold
         gc.set_threshold(_NEVER if _pauses else _jobs_threshold)
+
+
+class _Phases:
+    """Is told of a collection by having an attribute set, so that no Python code runs at the collection's end.
+
+    A signal that came meanwhile would be handled in that code, and the collector would swallow the job's exception.
+    """
+
+    def __init__(self, on_start: Callable[[dict[str, int]], None]) -> None:
+        self.on_start, self.stop = on_start, None
+
+    def _start(self, info: dict[str, int]) -> None:
+        self.on_start(info)
+
+    start = property(fset=_start)
 
 
 class Collector:
@@ -66,8 +83,9 @@ class Collector:
     def start(self, callback: Callable[..., None]) -> None:
         """`callback` leads to `on_collection`. Whatever happens, call `close` afterwards."""
         self._collect_once()
-        self._callback = callback
-        gc.callbacks.append(callback)
+        self._callback = partial(setattr, _Phases(callback))
+        _started.append(self)
+        gc.callbacks.append(self._callback)
 
     def freeze(self, except_for: Sequence[object]) -> None:
         """What is frozen is in none of the collector's lists, so the walk needs what no name reaches left out."""
@@ -79,6 +97,7 @@ class Collector:
 
     def close(self) -> None:
         with suppress(ValueError):
+            _started.remove(self)
             gc.callbacks.remove(self._callback)
         self._callback = None
         self._release()
@@ -147,22 +166,18 @@ class Collector:
         del gc.garbage[start:]
         return garbage
 
-    def on_collection(self, phase: str, info: dict[str, int]) -> None:
+    def on_collection(self, info: dict[str, int]) -> None:
         try:
-            if os.getpid() != self._process.pid:  # a forked worker takes no part in the check
-                self._release()
-                self.thaw()
-            elif phase == "start":
-                self._before_collection(info["generation"])
-            elif not self._is_ours and self._holds_too_much():
-                self._release()
+            self._before_collection(info["generation"])
         except KeyboardInterrupt:  # the collector would swallow it
             self.interrupted = True
 
     def _holds_too_much(self) -> bool:
         start = self._holding_from  # read once: the check may end the hold while another thread collects
-        holds = start is not None and len(gc.garbage) > start
-        return holds and self._process.memory_info().rss > self._hold_until_rss
+        if start is None:
+            return False
+        is_full = len(gc.garbage) > start and self._process.memory_info().rss > self._hold_until_rss
+        return is_full or bool(self._is_crowded and self._is_crowded())
 
     def _before_collection(self, generation: int) -> None:
         if self._is_ours:
@@ -170,7 +185,17 @@ class Collector:
         is_automatic = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
         if not is_automatic:
             self._release()  # the cell wants its memory back now
-        elif self._holding_from is not None and self._is_crowded and self._is_crowded():
+        elif self._holds_too_much():
             self._release()  # not afterwards: what a collection sets aside is older then, and waits for a rarer one
         if generation == OLDEST:
             self.thaw()
+
+
+def _close_in_child() -> None:
+    """A forked worker takes no part in the check."""
+    for collector in _started[:]:
+        collector.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)

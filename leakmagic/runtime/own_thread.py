@@ -14,12 +14,13 @@ import sys
 import threading
 from collections.abc import Callable
 from os import F_OK, access
-from time import sleep
 from types import BuiltinFunctionType
 from typing import Generic, TypeVar
 
+from leakmagic.runtime.clock import sleep
 from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.pause import postpone, while_paused
+from leakmagic.runtime.signals import run_deferred_handlers
 from leakmagic.runtime.thread_state import unobserved
 
 T = TypeVar("T")
@@ -151,6 +152,8 @@ class _Task(Generic[T]):
         """Return whether the work is done."""
         if not self._is_done:
             self._running.acquire(timeout=_POLL_SECONDS)
+        if not self._is_done:
+            run_deferred_handlers()  # so that Stop need not wait
         return self._is_done
 
     def _join(self) -> None:

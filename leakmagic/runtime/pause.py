@@ -7,7 +7,7 @@ from functools import partial
 from threading import get_ident, main_thread
 from typing import TypeVar
 
-from leakmagic.runtime.thread_state import unobserved
+from leakmagic.runtime.thread_state import unobserved, with_spare_depth
 
 T = TypeVar("T")
 _TIMERS = [getattr(signal, name) for name in ("ITIMER_REAL", "ITIMER_VIRTUAL", "ITIMER_PROF") if hasattr(signal, name)]
@@ -26,7 +26,7 @@ def while_paused(work: Callable[[], T]) -> T:
     errors: list[BaseException] = []
     try:
         _postponed[thread] = errors
-        return unobserved(partial(_with_timers_stopped, work))
+        return with_spare_depth(partial(unobserved, partial(_with_timers_stopped, work)))
     finally:
         del _postponed[thread]
         if errors:

@@ -1,4 +1,4 @@
-"""Two counts in CPython's state of a thread: whether it is being observed, and how deep its calls are."""
+"""What we change in CPython's state of a thread: whether it is observed, and how deep its calls are."""
 
 import ctypes
 import sys
@@ -8,13 +8,29 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-_INT, _SEARCHED_INTS = ctypes.sizeof(ctypes.c_int), 24
+_INT, _SEARCHED = ctypes.sizeof(ctypes.c_int), 24
 _DEEPER = 1 if sys.version_info < (3, 11) else -1
 """What a call adds to the count. From Python 3.11 it counts the calls that remain."""
+_SPARE_DEPTH = 200
+"""The calls that our work may nest, however near the job is to its recursion limit."""
+
+
+class OldThreadState(ctypes.Structure):
+    """The start of `PyThreadState` in Python 3.10 and 3.11, which have no functions for these fields."""
+
+    _fields_ = [
+        ("links", ctypes.c_void_p * (4 if sys.version_info < (3, 11) else 3)),
+        ("counts", ctypes.c_int * (3 if sys.version_info < (3, 11) else 5)),
+        ("tracing", ctypes.c_int),
+        ("tracing_what", ctypes.c_int * (0 if sys.version_info < (3, 11) else 1)),
+        ("cframe", ctypes.c_void_p),
+        ("profile_function", ctypes.c_void_p),
+        ("trace_function", ctypes.c_void_p),
+    ]
 
 
 def _ints(depth: int) -> list[int]:
-    return _ints(depth - 1) if depth else (ctypes.c_int * _SEARCHED_INTS).from_address(_state())[:]
+    return _ints(depth - 1) if depth else (ctypes.c_int * _SEARCHED).from_address(_state())[:]
 
 
 def _depth_offset() -> int | None:
@@ -26,9 +42,28 @@ def _depth_offset() -> int | None:
 _DEPTH_OFFSET = _depth_offset()
 
 
+def profile_hook(profiler: object) -> int | None:
+    """Return the C function through which this thread calls its profiler. It lies two words before that object."""
+    words = (ctypes.c_void_p * _SEARCHED).from_address(_state())[:]
+    return words[words.index(id(profiler)) - 2] if id(profiler) in words else None
+
+
+def _depth_count() -> ctypes.c_int:
+    return ctypes.c_int() if _DEPTH_OFFSET is None else ctypes.c_int.from_address(_state() + _DEPTH_OFFSET)
+
+
+def with_spare_depth(work: Callable[[], T]) -> T:
+    count = _depth_count()
+    count.value -= _DEEPER * _SPARE_DEPTH
+    try:
+        return work()
+    finally:
+        count.value += _DEEPER * _SPARE_DEPTH
+
+
 def execute_as_outermost(code: CodeType, namespace: dict[str, Any]) -> None:
     """Execute `code` with the frames below it left out of the recursion depth, as `python` executes a script."""
-    count = ctypes.c_int() if _DEPTH_OFFSET is None else ctypes.c_int.from_address(_state() + _DEPTH_OFFSET)
+    count = _depth_count()
     inside: dict[str, Any] = {"count": count}
     exec("value = count.value", inside)
     correction = (0 if _DEEPER > 0 else sys.getrecursionlimit()) + _DEEPER - inside["value"]
@@ -58,13 +93,10 @@ if sys.version_info >= (3, 11):
 else:
 
     def unobserved(work: Callable[[], T]) -> T:
-        """Python 3.10 has no functions for that. Its flag is the third number after the count of calls."""
-        if _DEPTH_OFFSET is None:
-            return work()
-        tracing = ctypes.c_int.from_address(_state() + _DEPTH_OFFSET + 3 * _INT)
-        before = tracing.value
+        state = OldThreadState.from_address(_state())
+        before = state.tracing
         try:
-            tracing.value = before + 1
+            state.tracing = before + 1
             return work()
         finally:
-            tracing.value = before
+            state.tracing = before

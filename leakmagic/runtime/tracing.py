@@ -4,15 +4,17 @@ import _ctypes
 import ctypes
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, chain, filterfalse, repeat, takewhile
-from operator import eq
+from itertools import accumulate, chain, compress, filterfalse, repeat, takewhile, tee
+from operator import eq, not_
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.origin import is_our_code
+from leakmagic.runtime.thread_state import OldThreadState, profile_hook
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
 Hide = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -36,32 +38,31 @@ class _Relay:
     none for a hook in C. `PySequence_SetSlice` has a hook's signature, lets exceptions out, and leads to `__setitem__`.
     """
 
-    def __init__(self, function: TraceFunction, is_profile: bool) -> None:
-        self.function, self._is_profile = function, is_profile
+    def __init__(self, function: TraceFunction, takes_all: bool, hide: Hide) -> None:
+        """With `takes_all`, the function gets every event, as a profile function does."""
+        self.source, self._function, self._takes_all = function, hide(function), takes_all
+        hide(_Relay.__call__)
+        _Relay.__setitem__ = _Relay.__delitem__ = hide(_Relay._take_event)  # type: ignore[attr-defined, index]
 
     def _take_event(self, where: slice, argument: object = None) -> None:
         frame = _ctypes.PyObj_FromPtr(where.start)
         event = _EVENTS[where.stop & 7]
-        if self._is_profile:
-            self.function(frame, event, argument)
-        elif (function := self.function if event == "call" else frame.f_trace) is not None:
+        if self._takes_all:
+            self._function(frame, event, argument)
+        elif (function := self._function if event == "call" else frame.f_trace) is not None:
             result = function(frame, event, argument)
             if result is not None:
                 frame.f_trace = result
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> Any:
         """Take an event from Python's own hook, which a new thread starts with, and take that hook's place."""
-        (_set_profile if self._is_profile else _set_trace)(_SET_SLICE, self)
-        return self.function(frame, event, argument)
+        (_set_profile if sys.getprofile() is self else _set_trace)(_SET_SLICE, self)
+        return self._function(frame, event, argument)
 
 
 def as_hook(function: TraceFunction, hide: Hide, is_profile: bool = False) -> TraceFunction:
     """Return what to give to `set_trace`, `set_profile` or `threading` for one of our functions."""
-    if sys.version_info >= (3, 11):
-        return hide(function)
-    hide(_Relay.__call__)
-    _Relay.__setitem__ = _Relay.__delitem__ = hide(_Relay._take_event)
-    return _Relay(hide(function), is_profile)
+    return hide(function) if sys.version_info >= (3, 11) else _Relay(function, is_profile, hide)
 
 
 def set_trace(hook: TraceFunction | None) -> None:
@@ -76,6 +77,18 @@ def set_profile(hook: TraceFunction | None) -> None:
         _set_profile(_SET_SLICE, hook)
     else:
         sys.setprofile(hook)
+
+
+@contextmanager
+def keeping_profiler() -> Iterator[None]:
+    """Put back this thread's profiler after a block that removes it. `sys.setprofile` cannot, if it is written in C."""
+    profiler = sys.getprofile()
+    hook = profile_hook(profiler) if is_another_tools(profiler) else None
+    try:
+        yield
+    finally:
+        if hook:
+            _set_profile(hook, profiler)
 
 
 def is_another_tools(hook: object) -> bool:
@@ -100,11 +113,46 @@ def trace_all_threads(function: TraceFunction | None) -> None:
         sys._settraceallthreads(function)  # type: ignore[attr-defined]
         sys.settrace(own)
         return
-    # What 3.12 does. No thread may end on the way, so it is one C call, in which the collector must not run.
-    first = map(_api("PyInterpreterState_ThreadHead", _POINTER), [_api("PyInterpreterState_Get")()])
-    states = takewhile(bool, accumulate(chain(first, repeat(None)), _api("PyThreadState_Next", _POINTER, _POINTER)))
-    others = filterfalse(partial(eq, _api("PyThreadState_Get")()), states)
     hook = (ctypes.cast(_in_thread, _POINTER), id(function)) if function else (None, None)
-    set_for = _api("_PyEval_SetTrace", _POINTER, _POINTER, _POINTER)
+    _set_for_threads("Trace", filterfalse(partial(eq, _api("PyThreadState_Get")()), _thread_states()), *hook)
+
+
+def _thread_states() -> Iterator[int]:
+    first = map(_api("PyInterpreterState_ThreadHead", _POINTER), [_api("PyInterpreterState_Get")()])
+    return takewhile(bool, accumulate(chain(first, repeat(None)), _api("PyThreadState_Next", _POINTER, _POINTER)))
+
+
+def _set_for_threads(slot: str, states: Iterator[int], hook: Any, argument: int | None) -> None:
+    """For Python 3.10 and 3.11. No thread may end on the way, so it is one C call, with the collector paused."""
+    set_for = _api(f"_PyEval_Set{slot}", _POINTER, _POINTER, _POINTER)
     with collector_paused():
-        deque(map(set_for, others, *map(repeat, hook)), maxlen=0)
+        deque(map(set_for, states, repeat(hook), repeat(argument)), maxlen=0)
+
+
+def hook_idle_slots(function: TraceFunction, hide: Hide) -> None:
+    """Make `function` the trace and the profile function of each thread that has none. For Python 3.10 and 3.11.
+
+    It gets every event, until it calls `leave_slots`. Threads that are `unobserved` are left out.
+    """
+    relay = _Relay(function, True, hide)
+    for slot, field in (("Trace", OldThreadState.trace_function), ("Profile", OldThreadState.profile_function)):
+        states = _without(_without(_thread_states(), OldThreadState.tracing, ctypes.c_int), field, _POINTER)
+        _set_for_threads(slot, states, _SET_SLICE, id(relay))
+
+
+def _without(states: Iterator[int], field: Any, kind: Any) -> Iterator[int]:
+    """Return the states in which a field is 0, as an iterator that runs no Python code."""
+    states, read = tee(states)
+    return compress(states, map(not_, map(kind.from_address, map(field.offset.__add__, read))))
+
+
+def leave_slots(function: TraceFunction) -> None:
+    """Undo `hook_idle_slots` for this thread."""
+    for hook, leave in ((sys.gettrace(), sys.settrace), (sys.getprofile(), sys.setprofile)):
+        if type(hook) is _Relay and hook.source is function:
+            leave(None)
+
+
+def free_monitoring_tool() -> int | None:
+    """Return a number of `sys.monitoring` that no tool uses, and that is reserved for none."""
+    return next((tool for tool in (4, 3) if vars(sys)["monitoring"].get_tool(tool) is None), None)

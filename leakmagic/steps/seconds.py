@@ -8,6 +8,7 @@ from itertools import pairwise
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.frames import is_function, module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_plumbing_module
+from leakmagic.runtime.signals import signals_deferred
 from leakmagic.runtime.thread_state import unobserved
 
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
@@ -84,6 +85,7 @@ class Seconds:
             if not _MAIN_THREAD.is_busy and not _is_importing():
                 _MAIN_THREAD.post(self._on_main_thread)
 
+    @signals_deferred
     def _on_main_thread(self) -> None:
         """The kernel's messaging may be in the middle of a message."""
         stack = own_stack()

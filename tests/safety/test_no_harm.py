@@ -529,8 +529,7 @@ def test_chain_that_a_thread_keeps_extending_is_not_followed_for_ever(tmp_path):
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("phase", ["start", "stop"])
-def test_check_may_end_at_any_call_in_another_threads_collection(phase):
+def test_check_may_end_at_any_call_in_another_threads_collection():
     """A profiler is called where Python could switch threads."""
     for moment in itertools.count():
         collector, events = Collector(), itertools.count()
@@ -542,7 +541,7 @@ def test_check_may_end_at_any_call_in_another_threads_collection(phase):
 
         sys.setprofile(switch)
         try:
-            collector.on_collection(phase, {"generation": 0})
+            collector.on_collection({"generation": 0})
         finally:
             sys.setprofile(None)
             collector.close()

@@ -1,7 +1,7 @@
 """Each program in `programs/` prints the same under leakmagic as under `python`.
 
-A program's comments may say what it `needs`, the `ways` to run it if not all, and what our report `says`. By default that
-is a leak, which shows that we did take snapshots.
+A program's comments may say what it `needs`, the `ways` to run it if not all, and what our report `says`. By default
+that is a leak, which shows that we did take snapshots.
 """
 
 import os

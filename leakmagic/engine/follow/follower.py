@@ -23,6 +23,7 @@ from leakmagic.runtime import clock
 from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import pass_on_if_the_jobs
 from leakmagic.runtime.pause import while_paused
+from leakmagic.runtime.signals import signals_deferred
 from leakmagic.steps.named_step import NamedStep
 from leakmagic.steps.seconds import Seconds
 from leakmagic.steps.target import Target
@@ -79,11 +80,8 @@ class Follower:
     @property
     def report(self) -> Report:
         """The report so far. While we are at work on another thread, it is the last one that was made."""
-        if self._is_on and self._lock.acquire(blocking=False):
-            try:
-                while_paused(self._refresh_report)
-            finally:
-                self._lock.release()
+        if self._is_on:
+            self._take_turn(self._refresh_report, False)
         return self._report
 
     def prepared(self, code: CodeType) -> CodeType:
@@ -199,12 +197,19 @@ class Follower:
             if not may_work or (session.run < stepper.due_run and session.clock.now() < stepper.due_time):
                 return
         # The first step of a higher kind waits for the thread that is at work, or it and the next would go uncounted.
-        if self._lock.acquire(blocking=kind > self._kind and self._working_thread != threading.get_ident()):
+        waits = kind > self._kind and self._working_thread != threading.get_ident()
+        try:
+            self._take_turn(partial(self._work_or_give_up, kind, description, is_counted), waits)
+        except RecursionError as error:  # the job is at its limit, and the step is left out
+            pass_on_if_the_jobs(error)
+
+    @signals_deferred
+    def _take_turn(self, work: Callable[[], None], waits: bool) -> None:
+        """Do the work once no other thread is at work or, unless it `waits`, not at all."""
+        if self._lock.acquire(waits):
             try:
                 self._working_thread = threading.get_ident()
-                while_paused(partial(self._work_or_give_up, kind, description, is_counted))
-            except RecursionError as error:  # the job is near its limit, and the step is left out
-                pass_on_if_the_jobs(error)
+                while_paused(work)
             finally:
                 self._working_thread = None
                 self._lock.release()

@@ -63,7 +63,7 @@ class JobNotes:
         session = self._session
         if doubt is Doubt.CUT_SHORT:
             steps = plural(session.executions, session.unit)
-            return f"following stopped after {steps}, since {self.cut_short}; the job was not affected"
+            return f"following stopped after {steps}, since {self.cut_short}; the job went on"
         if doubt is Doubt.TOO_FEW_RUNS:
             return self._too_few()
         if doubt is Doubt.ROSE_BETWEEN_STEPS:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from leakmagic import libraries
 from leakmagic.blame.allocations import is_profiled
 from leakmagic.counters import malloc
-from leakmagic.counters.limits import has_room_for_threads
+from leakmagic.counters.limits import has_room_for_memray
 from leakmagic.features.peak.levels import Heights
 from leakmagic.features.peak.marks import LARGEST_OBJECT, HigherMark, Mark, MemrayMark, SampledMark, Seen
 from leakmagic.features.peak.small_objects import USUAL_BYTES, SmallObjects, object_count
@@ -97,8 +97,8 @@ class HeightMeter:
         self._method = method
         if method is _Method.SAMPLES:
             self._why_sampled = "the code allocates too often for memray to record it all"
-        elif not has_room_for_threads():
-            self._why_sampled = "memray would take too much of the room under this process's limit on addresses"
+        elif not has_room_for_memray():
+            self._why_sampled = "memray would take too much of the room under this process's `ulimit`"
         elif is_profiled():
             self._why_sampled = "a profiler is running, and memray would stop it"
         else:

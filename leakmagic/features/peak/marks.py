@@ -15,6 +15,7 @@ from leakmagic.counters import malloc
 from leakmagic.counters.sampler import Sampler
 from leakmagic.features.peak.small_objects import SmallObjects, object_count
 from leakmagic.runtime.faults import Tolerating
+from leakmagic.runtime.tracing import keeping_profiler
 
 _SAMPLE_SECONDS, _WATCH_SECONDS = 0.001, 0.25
 _FULL_CAPTURE, _LARGEST_CAPTURE = 16 << 20, 40 << 20
@@ -186,7 +187,8 @@ class MemrayMark:
 
     def _stop_tracking(self) -> None:
         self._is_stopped = True
-        with _keeping_allocators() if self._sees_objects and tracemalloc.is_tracing() else nullcontext():
+        is_hooked = self._sees_objects and tracemalloc.is_tracing()
+        with keeping_profiler(), _keeping_allocators() if is_hooked else nullcontext():
             self._tracking.close()
 
     def begin(self) -> None:

@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from time import process_time, thread_time
 from types import CodeType
 
 from leakmagic import libraries
@@ -26,9 +25,9 @@ from leakmagic.heap.roots import Root
 from leakmagic.heap.snapshot import Heap, Snapshot
 from leakmagic.heap.stillness import BusyError
 from leakmagic.report import Peak, PeakStage
+from leakmagic.runtime.clock import process_time, thread_time
 from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.frames import own_stack, running_offsets
-from leakmagic.runtime.pause import while_paused
 from leakmagic.units import run_noun, spell_bytes
 
 _DETAIL = "the peak"
@@ -128,7 +127,7 @@ class PeakStudy:
         with self._session.faults.losing("what is alive at the peak"), collector_paused():
             try:
                 called = [code for code in stack if code not in self._callers]
-                self._snapshots[intervals] = while_paused(lambda: self._look(called))
+                self._snapshots[intervals] = self._look(called)
             except (OverflowError, MemoryError):
                 self._ranks, self._why_no_snapshot = {}, "there was no room for a snapshot"
             except BusyError as error:

@@ -67,12 +67,23 @@ class Torch(Adapter):
         core = self._module._C
         was_enabled = core.is_grad_enabled()
         self._storages.can_pin = devices.can_pin(self._module)
-        with self._tensors.undispatched():
+        with self._tensors.undispatched(), self._unprofiled():
             try:
                 core._set_grad_enabled(False)  # or asking for a sparse tensor's values would make a node
                 yield
             finally:
                 core._set_grad_enabled(was_enabled)
+
+    @contextmanager
+    def _unprofiled(self) -> Iterator[None]:
+        """Keep the operators with which we read a sparse tensor out of the job's profile."""
+        autograd = self._module._C._autograd
+        switch = getattr(autograd, "_enable_record_function", bool) if autograd._profiler_enabled() else bool
+        try:
+            switch(False)
+            yield
+        finally:
+            switch(True)
 
     def forget(self) -> None:
         self._storages.forget()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from leakmagic.runtime.forks import finally_and_in_a_fork
+from leakmagic.runtime.undoing import undone_by
 
 _ENGINE = "_execution_engine"
 
@@ -17,15 +17,15 @@ class _Gate:
     """Stands in the place of autograd's engine, which each pass looks up first. Looking it up waits."""
 
     def __init__(self, torch: Any, engine: object) -> None:
-        self.engine, self.closed, self.waiting = engine, _thread.allocate_lock(), set[int]()
+        self.engine, self.lock, self.waiting = engine, _thread.allocate_lock(), set[int]()
         self._pass_number = getattr(torch._C, "_current_graph_task_id", lambda: -1)
-        self.closed.acquire()
+        self.is_closed = self.lock.acquire()
 
     def __get__(self, instance: object, cls: type | None = None) -> object:
         if self._pass_number() == -1:  # a pass that is under way may start others, and must be able to end
             try:
                 self.waiting.add(_thread.get_ident())
-                with self.closed:
+                with self.lock:
                     pass
             finally:
                 self.waiting.discard(_thread.get_ident())
@@ -39,9 +39,11 @@ def held_back(torch: Any) -> Iterator[Collection[int]]:
     gate = _Gate(torch, vars(owner)[_ENGINE])
 
     def reopen() -> None:
-        setattr(owner, _ENGINE, gate.engine)
-        gate.closed.release()
+        if gate.is_closed:
+            setattr(owner, _ENGINE, gate.engine)
+            gate.is_closed = False
+            gate.lock.release()
 
-    with finally_and_in_a_fork(reopen):
+    with undone_by(reopen):
         setattr(owner, _ENGINE, gate)
         yield gate.waiting

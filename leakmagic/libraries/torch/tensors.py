@@ -1,7 +1,7 @@
 """Tensors, read through the base class's own descriptors, so that no subclass, mode or hook runs."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import GetSetDescriptorType
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from leakmagic.heap.kinds import Parts, Trait
 from leakmagic.libraries.torch.storages import Storages
 from leakmagic.runtime.classes import members
-from leakmagic.runtime.faults import Tolerating, pass_on_if_the_jobs
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 
 # malloc's growth per tensor besides its storage, on torch 2.13 for x86-64.
 TENSOR_OVERHEAD = 200
@@ -26,6 +26,11 @@ _SPARSE_PARTS = {
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
+def _context_class(core: Any, name: str) -> Any:
+    cls = getattr(core, name, None)
+    return cls if hasattr(cls, "__enter__") else nullcontext
+
+
 class Tensors:
     """Reads tensors. Call its methods inside `undispatched`."""
 
@@ -36,16 +41,14 @@ class Tensors:
             name: member.__get__ if type(member) is GetSetDescriptorType else member
             for name, member in members(self.base).items()
         }
+        self._without_functions = _context_class(self._core, "DisableTorchFunction")
+        self._without_dispatch = _context_class(self._core, "_DisableTorchDispatch")
         self._storage = "untyped_storage" if "untyped_storage" in self._api else "_storage"
 
     @contextmanager
     def undispatched(self) -> Iterator[None]:
         """Turn off subclasses' and modes' overrides. The grad mode stays, so this is safe in an operation."""
-        with ExitStack() as stack:
-            with Tolerating(*REFUSALS):
-                stack.enter_context(self._core.DisableTorchFunction())
-            with Tolerating(*REFUSALS):
-                stack.enter_context(self._core._DisableTorchDispatch())
+        with self._without_functions(), self._without_dispatch():
             yield
 
     def _read(self, tensor: object, name: str) -> Any:

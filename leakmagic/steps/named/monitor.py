@@ -7,11 +7,12 @@ from typing import Any
 
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.faults import Faults
+from leakmagic.runtime.signals import signals_deferred
+from leakmagic.runtime.tracing import free_monitoring_tool
 from leakmagic.steps.named.place import StepStart
 from leakmagic.steps.named.watcher import Watcher
 
 _monitoring: Any = getattr(sys, "monitoring", None)
-_UNRESERVED_TOOLS = (4, 3)
 
 
 def _frame_of(code: CodeType) -> FrameType:
@@ -31,11 +32,10 @@ class Monitor(Watcher):
         self._lines: dict[int, tuple[CodeType, frozenset[int]]] = {}  # by address, as equal code may be another's
 
     def start(self) -> None:
-        free = [tool for tool in _UNRESERVED_TOOLS if _monitoring.get_tool(tool) is None]
-        if not free:
+        if (tool := free_monitoring_tool()) is None:
             raise RuntimeError("other tools use all of sys.monitoring")
-        _monitoring.use_tool_id(free[0], "leakmagic")
-        self._tool, self._is_on = free[0], True
+        _monitoring.use_tool_id(tool, "leakmagic")
+        self._tool, self._is_on = tool, True
         self._hide()
         events = _monitoring.events
         _monitoring.set_events(self._tool, events.PY_START | (events.PY_RESUME if self._place.line else 0))
@@ -75,6 +75,7 @@ class Monitor(Watcher):
         self._lines[id(code)] = code, self._place.offsets(code)
         _monitoring.set_local_events(self._tool, code, _monitoring.events.LINE)
 
+    @signals_deferred
     def _on_start(self, code: CodeType, offset: int) -> object:
         try:
             self._hide_in_time()
@@ -90,6 +91,7 @@ class Monitor(Watcher):
                 self._fail(error)
         return None
 
+    @signals_deferred
     def _on_line(self, code: CodeType, line: int) -> object:
         try:
             frame = _frame_of(code)

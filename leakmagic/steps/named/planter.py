@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.origin import is_our_code
+from leakmagic.runtime.signals import signals_deferred
 from leakmagic.runtime.tracing import as_hook, is_another_tools, set_profile, set_trace
 from leakmagic.steps.constant import Constant
 from leakmagic.steps.named.bytecode import with_test
@@ -223,7 +224,7 @@ class Planter(Watcher):
     def _is_mine(self, callback: object) -> bool:
         if callback is None or is_another_tools(callback):
             return False
-        function = getattr(callback, "function", callback)
+        function = getattr(callback, "source", callback)
         return callback in (self._callback, self._slot_hook) or getattr(function, "__self__", None) is self
 
     def _trace_lines(self, frame: FrameType) -> None:
@@ -245,6 +246,7 @@ class Planter(Watcher):
             self._is_looking = False
             self._leave()
 
+    @signals_deferred
     def _on_test(self, frame: FrameType) -> None:
         try:
             self._hide_in_time()
@@ -273,6 +275,7 @@ class Planter(Watcher):
         except Exception as error:
             self._fail(error)
 
+    @signals_deferred
     def _on_call(self, frame: FrameType) -> None:
         self._hide_in_time()
         code, module, planted = frame.f_code, module_of(frame), len(self._parents)

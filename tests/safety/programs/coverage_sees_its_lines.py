@@ -14,7 +14,7 @@ def step():
         kept[-1] = bytes(50_000)
 
 
-tool = coverage.Coverage(data_file=None, include=[__file__], branch=True)
+tool = coverage.Coverage(data_file=None, config_file=False, include=[__file__], branch=True)
 tool.set_option("run:core", "ctrace")
 tool.start()
 repeat(step)

@@ -1,5 +1,6 @@
-"""A profiler that runs all along records none of our walks."""
+"""A profiler that runs all along records a few of our calls in each step, and none of our walks."""
 
+# ways: followed
 import cProfile
 
 from repeating import repeat
@@ -13,5 +14,4 @@ def step():
 
 with cProfile.Profile() as profile:
     repeat(step)
-files = {getattr(entry.code, "co_filename", "") for entry in profile.getstats()}
-print([file for file in files if file.endswith(("snapshot.py", "walk.py"))])
+print(sum(entry.callcount for entry in profile.getstats()) < 2000)

@@ -3,13 +3,13 @@
 import os
 import sys
 
+import leakmagic
+
 TIMES = 30
 
 
 def repeat(step):
     if way := os.environ.get("CHECK"):
-        import leakmagic
-
         print(leakmagic.check(step, runs=TIMES - 2, peak=way == "peak"), file=sys.stderr)
     else:
         for _ in range(TIMES):

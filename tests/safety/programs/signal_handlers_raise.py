@@ -2,6 +2,7 @@
 
 # ways: followed
 import functools
+import gc
 import os
 import signal
 import subprocess
@@ -35,4 +36,4 @@ with subprocess.Popen([sys.executable, "-c", sender]) as child:
             caught += 1
         del kept[2000:]
     child.kill()
-print(raised - caught)
+print(raised - caught, gc.get_threshold())

@@ -7,17 +7,28 @@ import time
 
 import torch
 from repeating import repeat
-from torch.utils.checkpoint import checkpoint
 
 torch.set_num_threads(1)
 kept, done, right = [], threading.Event(), set()
 
 
+class Nesting(torch.autograd.Function):
+    @staticmethod
+    def forward(context, value):
+        return value.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            torch.ones(3, requires_grad=True).exp().sum().backward()
+        return gradient
+
+
 def train():
     while not done.wait(0.002):
         value = weight = torch.zeros(100, requires_grad=True)
-        for _ in range(100):
-            value = checkpoint(torch.sin, value, use_reentrant=True).sin()
+        for _ in range(20):
+            value = Nesting.apply(value).sin()
         value.sum().backward()
         right.add(weight.grad.sum().item())
 

@@ -17,6 +17,8 @@ class Functions(torch.overrides.TorchFunctionMode):
 
 
 class Operators(TorchDispatchMode):
+    _should_skip_dynamo = classmethod(lambda cls: False)  # or the first step would import it
+
     def __torch_dispatch__(self, function, classes, arguments=(), keywords=None):
         calls[str(function)] += 1
         return function(*arguments, **(keywords or {}))

@@ -1,0 +1,90 @@
+"""Makes the job's other threads wait while a snapshot holds their objects.
+
+Otherwise what they delete would be freed late, and on our thread, and their arrays could not be resized. Each thread
+stops at its next line or call. One that is in C code goes on until it comes back.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import Any
+
+from leakmagic.runtime.clock import monotonic, sleep
+from leakmagic.runtime.frames import module_name, own_stack, running_stacks
+from leakmagic.runtime.origin import is_library, is_plumbing_module
+from leakmagic.runtime.own_thread import job_thread
+from leakmagic.runtime.tracing import Hide, free_monitoring_tool, hook_idle_slots, leave_slots
+from leakmagic.runtime.undoing import undone_by
+
+_LONGEST_WAIT_SECONDS = 5.0
+"""After that the threads go on. One may hold a lock that we need, or have a peer that expects to hear from it."""
+_POLL_SECONDS = 0.001
+_deadline = 0.0
+
+
+@contextmanager
+def others_waiting(hide: Hide) -> Iterator[None]:
+    """Stop the other threads for the block. Our own threads, and the one that waits for us, must be `unobserved`."""
+    global _deadline
+    ours, undo = (get_ident(), job_thread()), ExitStack()
+    stacks = [stack for thread, stack in running_stacks() if thread not in ours and _is_the_jobs(stack)]
+    # Not the frames: one that we hold would keep its variables when it returns.
+    codes = {id(frame.f_code): frame.f_code for stack in stacks for frame in stack}
+    del stacks
+    with undone_by(undo.close):
+        if codes:
+            undo.callback(_let_go)
+            _deadline = monotonic() + _LONGEST_WAIT_SECONDS
+            if sys.version_info >= (3, 12):
+                _monitor(codes.values(), hide(_on_event), undo)
+            else:
+                hook_idle_slots(_wait_and_leave, hide)
+            sleep(_POLL_SECONDS)  # those in the middle of a line finish it before we hold anything
+        yield
+
+
+def _is_the_jobs(stack: list[FrameType]) -> bool:
+    has_users_code = not all(is_library(frame.f_code.co_filename) for frame in stack)
+    return has_users_code or (bool(stack) and not any(is_plumbing_module(module_name(frame)) for frame in stack))
+
+
+def _let_go() -> None:
+    global _deadline
+    _deadline = 0.0
+
+
+def _monitor(running: Iterable[CodeType], callback: Any, undo: ExitStack) -> None:
+    monitoring: Any = vars(sys)["monitoring"]
+    if (tool := free_monitoring_tool()) is None:
+        return
+    events = monitoring.events
+    monitoring.use_tool_id(tool, "leakmagic")
+    undo.callback(monitoring.free_tool_id, tool)
+    for event in (events.PY_START, events.PY_RESUME, events.LINE):
+        undo.callback(monitoring.register_callback, tool, event, None)
+        monitoring.register_callback(tool, event, callback)
+    undo.callback(monitoring.set_events, tool, 0)
+    monitoring.set_events(tool, events.PY_START | events.PY_RESUME)
+    for code in running:
+        undo.callback(monitoring.set_local_events, tool, code, 0)
+        monitoring.set_local_events(tool, code, events.LINE)
+
+
+def _wait() -> bool:
+    """Wait until the snapshot is over, and return True. A thread that imports has locks, so it goes on for now."""
+    if monotonic() < _deadline and any(module_name(frame).startswith("importlib._bootstrap") for frame in own_stack()):
+        return False
+    while monotonic() < _deadline:
+        sleep(5 * _POLL_SECONDS)
+    return True
+
+
+def _on_event(*event: object) -> None:
+    _wait()
+
+
+def _wait_and_leave(*event: object) -> None:
+    if _wait():
+        leave_slots(_wait_and_leave)
