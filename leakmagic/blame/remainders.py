@@ -37,6 +37,7 @@ from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.origin import is_our_file
 from leakmagic.runtime.own_thread import waiting_thread
+from leakmagic.runtime.pause import is_paused
 
 T = TypeVar("T")
 _SMALL_BLOCK, _ALIGNMENT = 512, 16
@@ -96,8 +97,8 @@ class Remainders:
         self._last_obstacle = ""
 
     def _obstacle(self) -> str:
-        """Return what keeps memray from working. That shows only on the job's thread; ours gets the last answer."""
-        if not waiting_thread():
+        """Return what keeps memray from working. That cannot be told during a snapshot, which gets the last answer."""
+        if not (waiting_thread() or is_paused()):
             self._last_obstacle = memrays_obstacle()
         return self._last_obstacle
 

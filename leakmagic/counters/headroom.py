@@ -109,9 +109,13 @@ def host_free() -> int:
     return min([psutil.virtual_memory().available, *container_free("/proc/self/cgroup", "/sys/fs/cgroup")])
 
 
-def spare_bytes() -> int:
-    """Return how much of the host's memory our own work may take: half of what is free, above a reserve for the job."""
-    return max(0, min(host_free(), free_addresses()) - _RESERVE) // 2
+def spare_bytes(is_guarded: bool = False) -> int:
+    """Return how much of the host's memory our own work may take: half of what is free, above a reserve for the job.
+
+    Where `Headroom` decides whether the code runs again, that reserve is needed only under a limit on addresses.
+    """
+    memory, addresses = (max(0, free - _RESERVE) // 2 for free in (host_free(), free_addresses()))
+    return min(host_free() if is_guarded else memory, addresses)
 
 
 def container_free(membership: StrPath, mount: StrPath) -> list[int]:

@@ -104,7 +104,7 @@ class Observer:
             self._heap.look(
                 lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
                 lambda snapshot: use(Names(snapshot, target.cell_name)),
-                room=headroom.spare_bytes(),
+                room=headroom.spare_bytes(is_guarded=not is_followed),
                 barriers=[*target.namespaces, *self.probes],
                 garbage=garbage,
                 since=since if is_followed else None,

@@ -4,6 +4,7 @@ Otherwise what they delete would be freed late, and on our thread, and their arr
 stops at its next line or call. One that is in C code goes on until it comes back.
 """
 
+import _thread
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,19 +16,20 @@ from leakmagic.runtime.clock import monotonic, sleep
 from leakmagic.runtime.frames import module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_plumbing_module
 from leakmagic.runtime.own_thread import job_thread
+from leakmagic.runtime.signals import signals_deferred
 from leakmagic.runtime.tracing import Hide, free_monitoring_tool, hook_idle_slots, leave_slots
 from leakmagic.runtime.undoing import undone_by
 
 _LONGEST_WAIT_SECONDS = 5.0
 """After that the threads go on. One may hold a lock that we need, or have a peer that expects to hear from it."""
-_POLL_SECONDS = 0.001
-_deadline = 0.0
+_SETTLING_SECONDS = 0.001
+_barriers: dict[_thread.LockType, float] = {}
+"""The lock that the snapshot under way holds, and the time at which the threads go on all the same."""
 
 
 @contextmanager
 def others_waiting(hide: Hide) -> Iterator[None]:
     """Stop the other threads for the block. Our own threads, and the one that waits for us, must be `unobserved`."""
-    global _deadline
     ours, undo = (get_ident(), job_thread()), ExitStack()
     stacks = [stack for thread, stack in running_stacks() if thread not in ours and _is_the_jobs(stack)]
     # Not the frames: one that we hold would keep its variables when it returns.
@@ -35,24 +37,21 @@ def others_waiting(hide: Hide) -> Iterator[None]:
     del stacks
     with undone_by(undo.close):
         if codes:
-            undo.callback(_let_go)
-            _deadline = monotonic() + _LONGEST_WAIT_SECONDS
+            barrier = _thread.allocate_lock()
+            undo.enter_context(barrier)
+            undo.callback(_barriers.clear)
+            _barriers[barrier] = monotonic() + _LONGEST_WAIT_SECONDS
             if sys.version_info >= (3, 12):
                 _monitor(codes.values(), hide(_on_event), undo)
             else:
                 hook_idle_slots(_wait_and_leave, hide)
-            sleep(_POLL_SECONDS)  # those in the middle of a line finish it before we hold anything
+            sleep(_SETTLING_SECONDS)  # those in the middle of a line finish it before we hold anything
         yield
 
 
 def _is_the_jobs(stack: list[FrameType]) -> bool:
     has_users_code = not all(is_library(frame.f_code.co_filename) for frame in stack)
     return has_users_code or (bool(stack) and not any(is_plumbing_module(module_name(frame)) for frame in stack))
-
-
-def _let_go() -> None:
-    global _deadline
-    _deadline = 0.0
 
 
 def _monitor(running: Iterable[CodeType], callback: Any, undo: ExitStack) -> None:
@@ -74,11 +73,17 @@ def _monitor(running: Iterable[CodeType], callback: Any, undo: ExitStack) -> Non
 
 def _wait() -> bool:
     """Wait until the snapshot is over, and return True. A thread that imports has locks, so it goes on for now."""
-    if monotonic() < _deadline and any(module_name(frame).startswith("importlib._bootstrap") for frame in own_stack()):
-        return False
-    while monotonic() < _deadline:
-        sleep(5 * _POLL_SECONDS)
+    for barrier, deadline in _barriers.copy().items():
+        if any(module_name(frame).startswith("importlib._bootstrap") for frame in own_stack()):
+            return False
+        _pass(barrier, max(0.0, deadline - monotonic()))
     return True
+
+
+@signals_deferred
+def _pass(barrier: _thread.LockType, seconds: float) -> None:
+    if barrier.acquire(timeout=seconds):
+        barrier.release()
 
 
 def _on_event(*event: object) -> None:

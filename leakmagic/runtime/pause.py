@@ -33,6 +33,10 @@ def while_paused(work: Callable[[], T]) -> T:
             raise errors.pop()
 
 
+def is_paused() -> bool:
+    return get_ident() in _postponed
+
+
 def postpone(error: BaseException) -> None:
     """Keep the job's exception until this thread's pause ends. Stop wins, and else the first that came."""
     errors = _postponed[get_ident()]

@@ -91,8 +91,9 @@ class Follower:
     def start(self) -> None:
         self._is_on = True
         for feature in self._unstarted:
-            feature.start(self._session)
-            self._features.append(feature)
+            with self._faults.losing("a part of the report"):
+                feature.start(self._session)
+                self._features.append(feature)
         sources: list[NamedStep | TrainingSteps | Seconds] = [self._training, self._seconds]
         for source in [self._named] if self._named else sources:
             self._sources.callback(source.stop)

@@ -13,6 +13,7 @@ from leakmagic import libraries
 from leakmagic.blame.lines import next_node_number
 from leakmagic.blame.source import Site, Spot
 from leakmagic.counters import headroom, malloc
+from leakmagic.counters.limits import free_addresses
 from leakmagic.engine.feature import Feature
 from leakmagic.engine.session import Session
 from leakmagic.features.peak.advice import explained
@@ -31,7 +32,7 @@ from leakmagic.runtime.frames import own_stack, running_offsets
 from leakmagic.runtime.origin import is_our_code
 from leakmagic.steps.target import Target
 
-_RESERVE, _SHARE_RESERVED = 16 << 20, 4
+_RESERVE, _SHARE_RESERVED = 16 << 20, 10
 _LONGEST_CHAIN = 20
 _NUMPYS = "_Array"
 """Its private class shows itself as a MemoryError."""
@@ -54,8 +55,8 @@ class Failure(Feature):
         self._first_node = next_node_number()
         self.peak: Peak | None = None
         malloc.quality()  # it is found out once, by a trial block, which would not fit afterwards
-        with Tolerating(OSError):  # the size may be 0
-            size = min(_RESERVE, headroom.spare_bytes() // _SHARE_RESERVED)
+        with Tolerating(OSError, OverflowError):  # there may be no room at all
+            size = min(_RESERVE, free_addresses() // _SHARE_RESERVED)
             self._reserve: mmap.mmap | None = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
     def stop(self) -> None:

@@ -150,7 +150,7 @@ class PeakStudy:
             return found
 
         still_to_rise = self._last.highest["cpu"] if self._last else 0
-        room = max(0, headroom.spare_bytes() - still_to_rise)
+        room = max(0, headroom.spare_bytes(is_guarded=not self._session.is_followed) - still_to_rise)
         return self._heap.look(roots, describe, room=room, tiers=TIERS, barriers=target.namespaces)
 
     def _snapshot_of(self, profile: Profile, index: int) -> Alive | None:

@@ -72,7 +72,7 @@ def test_first_snapshot_that_other_threads_put_off_is_still_the_start(followed, 
     put_off = """
 from leakmagic.engine.follow import stepper
 answers = [True] * 4
-stepper._is_in_backward_elsewhere = lambda: bool(answers and answers.pop())
+stepper.is_in_backward_elsewhere = lambda adapters: bool(answers and answers.pop())
 """
 
     report = followed(put_off + loop("seen = []", body))
@@ -428,6 +428,7 @@ roots = snapshot.frame_roots
 def interrupted():
     snapshot.frame_roots = roots
     signal.raise_signal(signal.SIGUSR1)
+    return roots()
 timeouts = []
 def train():
     for step in range(100):
