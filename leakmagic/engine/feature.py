@@ -53,6 +53,31 @@ class Feature:
     def at_warm_up_step(self, displaced: Displaced | None) -> None:
         """Work between two warm-up steps of a followed job. Raising `session.warmups` gives the feature more steps."""
 
+    # Around each run of a check that repeats the code as often as it sees fit
+
+    def before_run(self) -> None:
+        """Prepare for a run. No tracer is on yet."""
+
+    def after_run(self) -> None:
+        """Look at what a run has left. It is not called if the run raised."""
+
+    def on_optimizer_step(self, optimizer: object) -> None:
+        """Called from within the user's code."""
+
+    @property
+    def objection(self) -> str:
+        """Why another run would do harm, and what to do instead; empty if it would not."""
+        return ""
+
+    @property
+    def reserves_last_run(self) -> bool:
+        """Whether it may come to ask for a last run, which the measuring must then leave room for."""
+        return False
+
+    def asks_for_last_run(self) -> bool:
+        """Return whether to run the code once more, after all other runs and unmeasured."""
+        return False
+
     # Evidence. A method that is given a snapshot or its names runs on our own thread, while the job's thread waits.
 
     def read_counters(self, run: int, is_at_snapshot: bool) -> None:

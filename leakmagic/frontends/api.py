@@ -32,7 +32,8 @@ def check(
     """Call `step` repeatedly, and report what grows. Its side effects repeat, and its exceptions pass through.
 
     With `runs` (3 or more), it is called exactly `warmup + runs` times. Otherwise it is called 7 times,
-    or up to 60 if something grows; if it steps an optimizer, more than 12 only while the verdict is in doubt.
+    or up to 60 if something grows. Without `runs`, each call starts from the same torch model, which ends up
+    trained once; that may take one more call. With `runs`, the model trains on.
     Each of `watch` gives a number or a container, to show by run and by line.
     Growth at a path in `ignore`, or below one, leaves the verdict; `*` stands for any text.
     With `peak`, the report explains the highest point of one call. That takes 2 to 4 more calls, or 2 of `runs`.

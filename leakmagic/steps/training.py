@@ -85,8 +85,8 @@ class _Hooks:
 class OptimizerSteps(_Hooks):
     """Tells of every optimizer's steps, but for those that one takes inside another's."""
 
-    def __init__(self, on_step: Callable[[], None], faults: Faults) -> None:
-        super().__init__(lambda *step: on_step(), None, faults)
+    def __init__(self, on_step: Callable[[object], None], faults: Faults) -> None:
+        super().__init__(lambda optimizer, *step: on_step(optimizer), None, faults)
 
 
 class TrainingSteps(_Hooks):

@@ -13,43 +13,29 @@ from leakmagic.runtime.clock import Clock
 
 MOST_EXECUTIONS = 60
 """Warm-ups included. Native caches fill for 25 runs and more."""
-_TRAINING_EXECUTIONS = 12
-"""Each execution that steps an optimizer changes the user's model, so only doubt earns more than these."""
 
 
 class RepeatPolicy(RunPolicy):
     """Stops after the usual runs if all is quiet, and otherwise runs on to tell a leak from a cache."""
 
-    def __init__(self, clock: Clock, warmups: int) -> None:
+    def __init__(self, clock: Clock, other_runs: int) -> None:
+        """`other_runs` are the warm-ups, and any that are reserved for afterwards."""
         super().__init__(clock)
         # However long the warm-up is, there are the usual runs and one to trace.
-        self.most_runs = max(MOST_EXECUTIONS - warmups, limits.USUAL_RUNS + 1)
-        self._training_runs = max(_TRAINING_EXECUTIONS - warmups, limits.USUAL_RUNS + 1)
-        self._has_trained = self._was_in_doubt = False
-        """Doubt has taken the training runs that tracing would have had."""
-
-    def note_run(self, seconds: float, has_trained: bool) -> None:
-        super().note_run(seconds, has_trained)
-        self._has_trained = has_trained
+        self.most_runs = max(MOST_EXECUTIONS - other_runs, limits.USUAL_RUNS + 1)
 
     def runs_to_trace(self, run: int) -> float:
-        return (self._training_runs if self._has_trained and not self._was_in_doubt else self.most_runs) - run
+        return self.most_runs - run
 
     def wants_measuring(self, run: int, assessment: Assessment, traces: int) -> bool:
-        self.stopped_for = None
+        self.stopped_early = False
         if run < limits.USUAL_RUNS:
             return True
         has_room = leaves_room_to_trace(run, self.most_runs, assessment, traces)
         if assessment.is_settled or not has_room or not self._is_patient(run, assessment):
             return False
-        is_overdue = self._has_trained and run + max(traces, 1) >= self._training_runs
-        if _is_minor(assessment):
-            self.stopped_for = "minor growth"
-        elif is_overdue and _is_sure_leak(assessment):
-            self.stopped_for = "training"
-        elif is_overdue:
-            self._was_in_doubt = True
-        return not self.stopped_for
+        self.stopped_early = _is_minor(assessment)
+        return not self.stopped_early
 
 
 class FixedRuns(RunPolicy):
@@ -94,9 +80,3 @@ def _is_minor(assessment: Assessment) -> bool:
     unsettled = [growth for growth in assessment.growths if not growth.trend.is_settled]
     is_decided = any(map(_is_firm, unsettled)) or not assessment.rising
     return is_decided and _is_small(unsettled) and all(growth.shape is not Shape.FLAT for growth in unsettled)
-
-
-def _is_sure_leak(assessment: Assessment) -> bool:
-    """Native growth alone may be a cache that fills over dozens of runs. A minor leak must not hide a larger one."""
-    firm = [growth for growth in assessment.rising if _is_firm(growth) and growth.place is not Place.NATIVE]
-    return bool(firm) and _is_small(firm) == _is_small(assessment.rising)

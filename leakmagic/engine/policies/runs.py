@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Literal
 
 from leakmagic.detect import thresholds as limits
 from leakmagic.detect.assessment import Assessment
@@ -25,8 +24,8 @@ class RunPolicy(ABC):
     """How many runs there will be, if that is fixed."""
     may_end_early = False
     """The runs can end before the policy wants them to, so growth is explained as soon as it shows."""
-    stopped_for: Literal["minor growth", "training"] | None = None
-    """Why it takes no more runs, where it otherwise would."""
+    stopped_early = False
+    """It takes no more runs only because the growth is minor."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock, self._started = clock, clock.now()
@@ -41,7 +40,7 @@ class RunPolicy(ABC):
     def runs_to_trace(self, run: int) -> float:
         """Return how many more runs tracing may take."""
 
-    def note_run(self, seconds: float, has_trained: bool) -> None:
+    def note_run(self, seconds: float) -> None:
         """The clock is read only here, so that all decisions between two runs agree."""
         self._running += seconds
         self._elapsed = self._clock.now() - self._started

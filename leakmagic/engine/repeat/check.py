@@ -51,6 +51,9 @@ class Checker:
         self._runner = Runner(self.session, watches, is_executing=plan.is_loop)  # the code before a loop is the cell's
         self._features: list[Feature] = []
         """Those that have been started."""
+        if not (plan.runs or plan.is_loop):
+            self._runner.features, self._runner.may_stop = self._features, not is_distributed
+        self._optimizer_steps = 0
         self._observer = Observer(self.session, self._features, self)
         self.explanations = Explanations(self._observer)
         self.notes = CheckNotes(self._runner, self._observer, self.explanations)
@@ -96,6 +99,7 @@ class Checker:
         return self.session.warmups + self._fixed_runs if self._fixed_runs else None
 
     def report(self) -> Report:
+        self.notes.cut_short = self.notes.cut_short or self._runner.objection
         if not (self._is_over or self.notes.cut_short):  # an interrupt came just before `__enter__`, or in `__exit__`
             self.notes.cut_short = self._interrupted
         self.session.temporary_bytes = max(self.session.temporary_bytes, self._runner.headroom.borrowed)
@@ -144,7 +148,16 @@ class Checker:
                 if (self._fixed_runs or feature.wants_run) and self._runner.has_room():
                     self._runner.stage = feature.stage
                     yield from self._own_run(feature)
+            yield from self._last_run()
         self._is_over = True
+
+    def _last_run(self) -> Iterator[None]:
+        """Run once more if a feature asks. The verdict is known by now, so a lack of memory is no news."""
+        runner = self._runner
+        may_run = not (self._fixed_runs or runner.objection or runner.headroom.shortage())
+        if may_run and any(feature.asks_for_last_run() for feature in runner.features):
+            runner.stage = "finishing"
+            yield from runner.execute()
 
     def _own_runs(self, feature: Feature) -> tuple[int, int]:
         """Return how many of a feature's runs end the warm-up, and how many it may have after the measuring.
@@ -160,6 +173,7 @@ class Checker:
         return 0, feature.most_runs
 
     def _own_run(self, feature: Feature) -> Iterator[None]:
+        self._runner.prepare()
         with feature.own_run() as tracer:
             yield from self._runner.execute(tracer)
 
@@ -168,10 +182,13 @@ class Checker:
             return FixedRuns(self.session.clock, self._fixed_runs - late_runs)
         if self._plan.is_loop:
             return LoopPolicy(self.session.clock)
-        return RepeatPolicy(self.session.clock, self.session.warmups)
+        reserved = sum(feature.reserves_last_run for feature in self._features)
+        return RepeatPolicy(self.session.clock, self.session.warmups + reserved)
 
-    def _note_optimizer_step(self) -> None:
-        self._runner.optimizer_steps += 1
+    def _note_optimizer_step(self, optimizer: object) -> None:
+        self._optimizer_steps += 1
+        for feature in self._runner.features:
+            feature.on_optimizer_step(optimizer)
         if self.session.run == 0:
             self._step_meter.tick()
 
@@ -185,10 +202,11 @@ class Checker:
                     session.warmups += 1
             else:
                 is_sampled = session.run == -1 and session.executions and not self._plan.is_loop
+                runner.prepare()
                 with sampler if is_sampled else nullcontext():
                     yield from runner.execute()
         session.temporary_bytes = sampler.borrowed()
-        is_one_step = 0 < runner.optimizer_steps <= session.executions  # its activations climb
+        is_one_step = 0 < self._optimizer_steps <= session.executions  # its activations climb
         if climb := self._step_meter.climb() or (0 if is_one_step or feature.most_runs else sampler.climb()):
             self.notes.hint = (
                 f"Memory climbed by {spell_bytes(climb)} or more while the {session.target.noun} ran, though the run "

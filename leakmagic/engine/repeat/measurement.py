@@ -79,11 +79,12 @@ class Measurement:
         self._counters.record_memory(0)  # again, now that the series have their room
 
     def _execute(self, tracer: Tracer | None = None) -> Iterator[None]:
+        self._runner.prepare()
         self._lines.note_run_start()
         started = self._session.clock.now()
         yield from self._runner.execute(tracer)
         seconds = self._session.clock.now() - started
-        self._policy.note_run(seconds, has_trained=self._runner.optimizer_steps > 0)
+        self._policy.note_run(seconds)
         if not tracer:
             self._lines.remainders.seconds_per_run = seconds
         if self._collector.interrupted:
@@ -174,7 +175,7 @@ class Measurement:
         if may_be_garbage and self._release_old_garbage():
             self._snapshot(self._wrap_up)
         self._notes.could_have_run_on = not self._policy.planned_runs and observer.assessment.is_settled
-        self._notes.stopped_for = self._policy.stopped_for
+        self._notes.stopped_early = self._policy.stopped_early
         self._has_stopped_measuring = True
         observer.begin_tracing()
 

@@ -34,8 +34,8 @@ class CheckNotes:
     """What to try if the verdict is quiet."""
     untraced: str = ""
     """What kept us from tracing allocations."""
-    stopped_for: str | None = None
-    """Why the check took fewer runs than growth usually gets."""
+    stopped_early: bool = False
+    """The check took fewer runs than growth usually gets, since the growth is minor."""
     ran_out_of_runs: bool = False
     """Tracing wanted more runs than there were."""
     could_have_run_on: bool = False
@@ -65,7 +65,7 @@ class CheckNotes:
     def notes(self, decision: Decision) -> Iterator[str]:
         listed = self._explanations.listed
         lacks_lines = not all(explanation.is_traced for explanation in listed)
-        if preface := " ".join(filter(None, [self.preface, *self._what_it_did(decision)])):
+        if preface := " ".join(filter(None, [self.preface, *self._early_stop(decision)])):
             yield preface
         if self.hint and decision.verdict in ("clean", "bounded"):
             yield self.hint
@@ -96,16 +96,12 @@ class CheckNotes:
     def _option(self, runs: int) -> str:
         return f"-n {runs}" if self._runner.session.target.noun == "cell" else f"runs={runs}"
 
-    def _what_it_did(self, decision: Decision) -> Iterator[str]:
-        if steps := self._runner.optimizer_steps:
+    def _early_stop(self, decision: Decision) -> Iterator[str]:
+        if self.stopped_early and decision.verdict == "leak":
             yield (
-                f"This check took {plural(steps, 'real optimizer step')}, so the model has changed. "
-                f"{self.following} takes none of its own: it watches your training as it runs."
+                "It stopped early, since the growth is minor; to see whether the growth ends, as a cache's would, "
+                f"use {self._option(_LONG_CHECK)}."
             )
-        if self.stopped_for and decision.verdict == "leak":
-            why = "so as to train no further" if self.stopped_for == "training" else "since the growth is minor"
-            option = self._option(_LONG_CHECK)
-            yield f"It stopped early, {why}; to see whether the growth ends, as a cache's would, use {option}."
 
     def _sensitivity(self) -> str:
         """Return what a quiet check could not have seen."""

@@ -39,13 +39,13 @@ _SYNONYMS = {
 PARSER = MagicArgumentParser(
     prog="%%leakcheck",
     description="Run the cell repeatedly, and report what it leaks.\n\n"
-    "The cell's side effects repeat: it runs 7 times, or up to 60 times if something grows. One that steps an\n"
-    "optimizer runs more than 12 times only while in doubt. With --follow it runs once.",
+    "The cell's side effects repeat: it runs 7 times, or up to 60 times if something grows. Without -n, each run\n"
+    "starts from the same model, which ends up trained once. With --follow the cell runs once.",
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 PARSER.allow_abbrev = False  # an abbreviation would stop working when a flag is added
 _add = PARSER.add_argument
-_add("-n", dest="runs", metavar="RUNS", type=int, help="run exactly WARMUP + RUNS times; 3 or more")
+_add("-n", dest="runs", metavar="RUNS", type=int, help="run exactly WARMUP + RUNS times, 3 or more; a model trains on")
 _add("-w", dest="warmup", metavar="WARMUP", type=int, help="unmeasured runs first (default: 2)")
 _add(
     "--loop",

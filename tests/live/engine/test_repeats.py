@@ -38,18 +38,16 @@ def test_descriptors_are_not_minor():
 
 @has_step_hook
 @pytest.mark.parametrize(
-    ("store", "verdict"), [("", "clean"), ("kept.append(loss.item())", "leak"), ("kept.append(get_loss())", "leak")]
+    ("store", "verdict", "executions"),
+    [("", "clean", 8), ("kept.append(loss.item())", "leak", 9), ("kept.append(get_loss())", "leak", 60)],
 )
 @pytest.mark.mechanism
-def test_training_cell_stops_soon_and_counts_its_steps(check, store, verdict):
+def test_training_cell_gets_as_many_runs_as_any_other(check, store, verdict, executions):
+    """Its batches are random, so one more run repeats the first."""
     report = check(TRAINING, STEP + store, "")
 
-    assert report.verdict == verdict
-    assert report.executions <= 12
-    assert f"took {report.executions} real optimizer steps" in str(report)
-    assert "--follow takes none" in str(report)
+    assert (report.verdict, report.executions) == (verdict, executions)
     assert [finding.cell_line.code for finding in report.findings] == [store] * bool(store)
-    assert ("-n 58" in str(report)) == bool(store)
 
 
 @has_step_hook
@@ -66,16 +64,7 @@ def test_counting_many_steps_is_no_growth_and_leaves_no_hook():
     report = without_faults(leakmagic.check(step, runs=14))
 
     assert report.verdict == "clean"
-    assert "took 960 real optimizer steps" in str(report)
-    assert "leakmagic.follow() takes none" in str(report)
     assert not vars(_global_optimizer_post_hooks)
-
-
-@has_step_hook
-def test_loop_takes_no_steps_of_its_own(check):
-    report = check(TRAINING, "for _ in range(99):\n    optimizer.step()", "--loop -n 4")
-
-    assert "optimizer step" not in str(report)
 
 
 @has_step_hook

@@ -374,7 +374,7 @@ def test_stopping_inside_a_callback_undoes_everything(on_another_thread):
 @has_step_hook
 def test_every_optimizers_steps_can_be_counted_instead():
     iterations, taken = [gan(), wrapping()], []
-    steps = OptimizerSteps(lambda: taken.append(1), Faults())
+    steps = OptimizerSteps(lambda optimizer: taken.append(1), Faults())
 
     steps.start()
     for iteration in iterations:

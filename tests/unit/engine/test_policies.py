@@ -31,7 +31,7 @@ def follow(found, fixed=None, is_loop=False, seconds_per_run=0, events=False):
     policy = policy_for(fixed, is_loop, now=lambda: run * seconds_per_run)
     while policy.wants_measuring(run, assessment, traces=found.wait if found else 0):
         run += 1
-        policy.note_run(seconds_per_run, has_trained=False)
+        policy.note_run(seconds_per_run)
         if policy.takes_snapshot(run, assessment, events):
             policy.note_snapshot(run)
             snapshots.append(run)
@@ -82,10 +82,9 @@ def growth(size, shape=Shape.GROWING, place=Place.NAMED, wait=1, rises=4):
     return Growth(place, Trend(shape, False, wait, wait, rises), [], {"cpu": size})
 
 
-def executions(*growths, trains=False, fixed=None, is_loop=False, warmups=2):
+def executions(*growths, fixed=None, is_loop=False, warmups=2):
     """With the runs that it would trace."""
     policy, run, traces = policy_for(fixed, is_loop, warmups=warmups), 0, max(one.trend.wait for one in growths)
-    policy.note_run(0, has_trained=trains)
     while policy.wants_measuring(run, Assessment(growths), traces):
         run += 1
     return warmups + run + min(traces, policy.runs_to_trace(run))
@@ -105,18 +104,8 @@ def executions(*growths, trains=False, fixed=None, is_loop=False, warmups=2):
         ([growth(40)], {"is_loop": True}, 60),
         ([growth(10**6)], {"warmups": 10}, 60),
         ([growth(10**6)], {"warmups": 0}, 60),
-        ([growth(10**6)], {"trains": True}, 12),
-        ([growth(10**6, wait=3)], {"trains": True}, 12),
-        ([growth(10**6, wait=8)], {"trains": True}, 12),
-        ([growth(10**6), growth(10**6, Shape.DOUBTFUL)], {"trains": True}, 12),
-        ([growth(10**6)], {"trains": True, "warmups": 10}, 16),
-        ([growth(10**6, Shape.DOUBTFUL)], {"trains": True}, 60),
-        ([growth(40), growth(10**6, Shape.DOUBTFUL)], {"trains": True}, 60),
-        ([growth(10**6, place=Place.NATIVE)], {"trains": True}, 60),
-        ([growth(40), Growth(Place.NATIVE, UNSETTLED, [])], {"trains": True}, 12),
-        ([Growth(Place.NATIVE, UNSETTLED, [])], {"trains": True}, 60),
-        ([growth(10**6)], {"trains": True, "fixed": 30}, 32),
-        ([growth(10**6)], {"trains": True, "is_loop": True}, 60),
+        ([growth(10**6, wait=3)], {}, 60),
+        ([Growth(Place.NATIVE, UNSETTLED, [])], {}, 60),
     ],
 )
 def test_what_earns_more_runs(growths, options, expected):

@@ -1,0 +1,174 @@
+"""Keeps two states of the user's training: the one that the first run started from, and the one that it left."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from leakmagic.features.rewind.capture import Capture
+from leakmagic.features.rewind.copies import CopyFile
+from leakmagic.features.rewind.entries import NO_COPY, Entry, Stake, TensorEntry, Visit
+from leakmagic.features.rewind.optimizers import OptimizerEntry, parameters_of
+from leakmagic.features.rewind.search import Search
+from leakmagic.features.rewind.slots import Owner, Slot
+from leakmagic.features.rewind.state import TrainingState
+from leakmagic.libraries.generators import default_generators
+from leakmagic.libraries.torch.contents import Contents
+from leakmagic.libraries.torch.scripts import Scripts
+from leakmagic.libraries.torch.trainers import Trainers
+from leakmagic.steps.target import Target
+
+UNREADABLE, MADE_LATE = "of a kind that cannot be copied", "first made or found after the first run"
+
+
+class Rewinder:
+    """Call its methods between runs, on our own thread, inside `contents.quiet`."""
+
+    def __init__(self, target: Target, torch: Any, file: CopyFile) -> None:
+        self._target, self._torch, self._file = target, torch, file
+        self.contents = Contents(torch)
+        self._trainers = Trainers(torch, self.contents)
+        self._start, self._result = TrainingState(), TrainingState()
+        self._late = TrainingState()
+        """The part of the result that the start lacks. It is the nearest that there is to a start for those entries."""
+        self.stake = Stake.NONE
+        """The most that a run has been seen to change."""
+        self.uncopied: list[Entry] = []
+        """What a run has changed in the model, and no copy can put back."""
+        self.left: dict[Slot, str] = {}
+        """The parts of the model that were not put back, each with the reason."""
+
+    def save_start(self) -> None:
+        self._start = self._capture(self._visit(), TrainingState())
+
+    def save_result(self, stepped: Sequence[object]) -> None:
+        """Call after the first run. `stepped` are the optimizers that it used, which the search may have missed."""
+        visit = self._visit(is_thorough=True)
+        changed = {entry.slot for entry in self._note_changes(self._start, visit)}
+        if self.uncopied:
+            return
+        self._result = self._capture(visit, self._start, changed, stepped)
+        if changed:
+            needed = [entry for entry in self._result.entries if entry.slot in changed]
+            self.uncopied = [entry for entry in needed if not entry.is_whole]
+        self._adopt_late_entries()
+
+    def has_model_changed(self) -> bool:
+        return any(entry.stake is Stake.MODEL for entry in self._start.changes(self._visit(is_thorough=True)))
+
+    def look_for_changes(self) -> None:
+        """Call after each later run, which may be the first to train, or to change what has no copy."""
+        visit = self._visit()
+        if self.stake < Stake.MODEL or not self._start.is_whole:
+            self._note_changes(self._start, visit)
+        self.left |= {entry.slot: MADE_LATE for entry in self._note_changes(self._late, visit)}
+
+    def rewind(self, is_exact: bool) -> None:
+        """Put the start back. With `is_exact`, so that the next run repeats the first, random numbers and all."""
+        visit = replace(self._visit(), is_exact=is_exact)
+        self._put_back(self._start, visit)
+        self._put_back(self._late, visit)
+        if is_exact:
+            self._start.put_back_randomness(self._generators(self._search()))
+
+    def differs_from_result(self) -> bool:
+        """Return whether the latest run has left another model than the first did, besides the parts in `left`."""
+        changes = self._result.changes(self._visit(is_thorough=True))
+        return any(entry.stake is Stake.MODEL and entry.slot not in self.left for entry in changes)
+
+    def put_back_result(self) -> None:
+        """Leave what the first run left. It may be called again, if an interrupt ends it."""
+        if not self.stake:
+            return
+        if self.stake is Stake.MODEL:
+            search = self._search()
+            self._result.put_back_randomness(self._generators(search))
+            self._find_successors(search)
+            del search  # it would make every tensor look shared
+        self._put_back(self._result, replace(self._visit(is_thorough=True), is_exact=True))
+
+    def _visit(self, is_thorough: bool = False) -> Visit:
+        self.contents.synchronize()
+        return Visit(self.contents, self._trainers, is_thorough)
+
+    def _search(self, also: Sequence[object] = ()) -> Search:
+        return Search(self._target, self.contents, self._trainers, also)
+
+    def _generators(self, search: Search) -> list[object]:
+        return [*default_generators(self._torch), *search.generators]
+
+    def _read(self, visit: Visit, earlier: TrainingState, search: Search) -> Capture:
+        target = self._target
+
+        def arguments() -> dict[str, object]:
+            return {root.name: root.value for root in target.roots() if root.scope is None}
+
+        capture = Capture(visit, Scripts(self._torch), arguments, earlier)
+        capture.read(search)
+        return capture
+
+    def _capture(
+        self, visit: Visit, earlier: TrainingState, changed: Collection[Slot] | None = None, also: Sequence[object] = ()
+    ) -> TrainingState:
+        search = self._search(also)
+        capture = self._read(visit, earlier, search)
+        capture.state.note_randomness(self._generators(search))
+        del search
+        self.contents.synchronize()
+        capture.save(self._file, changed)
+        for entry in capture.state.entries:
+            if type(entry) is TensorEntry:
+                entry.was_shared = entry.slot.is_shared()
+        return capture.state
+
+    def _note_changes(self, state: TrainingState, visit: Visit) -> list[Entry]:
+        """Return the parts of the model that differ from the state."""
+        changes = state.changes(visit)
+        self.stake = max([self.stake, *(entry.stake for entry in changes)])
+        in_model = [entry for entry in changes if entry.stake is Stake.MODEL]
+        self.uncopied += (entry for entry in in_model if not entry.is_whole and entry not in self.uncopied)
+        return in_model
+
+    def _adopt_late_entries(self) -> None:
+        """Find a start for what the first run has made. An optimizer that it made for old weights starts afresh."""
+        slots = {entry.slot for entry in self._start.entries}
+        spans = {key for entry in self._start.entries for values in entry.values for key in values.identity[1]}
+        weights = {values.identity[0] for entry in self._start.entries for values in entry.values}
+        late = []
+        for entry in self._result.entries:
+            is_known = entry.slot in slots or any(set(values.identity[1]) & spans for values in entry.values)
+            if is_known or entry.stake is not Stake.MODEL or entry.is_loose:
+                continue
+            optimized = parameters_of(entry.slot.owner.find()) if type(entry) is OptimizerEntry else []
+            if self.stake is Stake.MODEL and any(id(tensor) in weights for _, tensor in optimized):
+                self._start.entries.append(OptimizerEntry(entry.slot, []))
+            else:
+                late.append(entry)
+        self._late = TrainingState(late)
+
+    def _put_back(self, state: TrainingState, visit: Visit) -> None:
+        for entry, why in state.put_back(visit):
+            if entry.stake is Stake.MODEL:
+                self.left.setdefault(entry.slot, reason_for(entry) if why == NO_COPY else why)
+
+    def _find_successors(self, search: Search) -> None:
+        """Let the objects that the last run has made stand for those that the first one made, which are gone.
+
+        A new head must match the backbone that it was trained with.
+        """
+        gone = [owner for owner in self._result.owners if owner.find() is None and owner not in self._start.owners]
+        if gone:
+            known = replace(self._result, entries=[], owners=[*self._start.owners, *self._result.owners])
+            new = [
+                owner for owner in self._read(self._visit(), known, search).state.owners if owner not in known.owners
+            ]
+            if _names(new) == _names(gone):
+                for owner, successor in zip(gone, new, strict=True):
+                    owner.find = successor.find
+
+
+def _names(owners: Sequence[Owner]) -> list[str]:
+    return [owner.name for owner in owners]
+
+
+def reason_for(uncopied: Entry) -> str:
+    return NO_COPY if all(values.is_readable for values in uncopied.values) else UNREADABLE

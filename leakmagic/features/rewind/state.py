@@ -1,0 +1,57 @@
+"""The weights, buffers, gradients, optimizer state, schedules and random state of one moment."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from leakmagic.features.rewind.entries import REFUSED, Entry, Visit
+from leakmagic.features.rewind.slots import Owner
+from leakmagic.libraries import generators
+from leakmagic.libraries.torch.tensors import REFUSALS
+from leakmagic.runtime.faults import is_from_a_signal
+
+
+@dataclass
+class TrainingState:
+    """Plain values, copies and weak references, so it keeps none of the user's objects alive."""
+
+    entries: list[Entry] = field(default_factory=list)
+    owners: list[Owner] = field(default_factory=list)
+    """The objects that the entries are in, in the order in which they were found."""
+    randomness: dict[tuple[int, int], Any] = field(default_factory=dict)
+    """Each generator's state, by its address and its class's. Most generators take no weak reference."""
+
+    @property
+    def is_whole(self) -> bool:
+        return all(entry.is_whole for entry in self.entries)
+
+    def changes(self, visit: Visit) -> list[Entry]:
+        return [entry for entry in self.entries if entry.differs(visit)]
+
+    def put_back(self, visit: Visit) -> list[tuple[Entry, str]]:
+        """Return the entries that could not be put back, each with the reason."""
+        visit = replace(visit, known={values.identity for entry in self.entries for values in entry.values})
+        left = [(entry, why) for entry in self.entries if (why := _put_back(entry, visit))]
+        visit.contents.synchronize()
+        return left
+
+    def note_randomness(self, found: Iterable[object]) -> None:
+        for generator in found:
+            if access := generators.access(type(generator)):
+                self.randomness[id(generator), id(type(generator))] = access.get(generator)
+
+    def put_back_randomness(self, found: Sequence[object]) -> None:
+        for generator in found:
+            saved = self.randomness.get((id(generator), id(type(generator))))
+            if saved is not None and (access := generators.access(type(generator))):
+                access.set(generator, saved)
+
+
+def _put_back(entry: Entry, visit: Visit) -> str:
+    """One entry's failure, as when a device is out of memory, must not keep the others from being put back."""
+    try:
+        return entry.put_back(visit)
+    except REFUSALS as error:
+        if is_from_a_signal(error):
+            raise
+        return REFUSED
