@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from leakmagic.runtime.interpreter import referents
 # A larger block would come from mmap, and freeing it would raise malloc's threshold for the user's blocks too.
 _HOST_CHUNK, _DEVICE_CHUNK = 96 << 10, 4 << 20
 _SAMPLES = 256
+_ANY_BYTES = ctypes.c_ubyte * (sys.maxsize // 2)
+"""One class for all sizes. A class for each would be garbage, which the check would report as the cell's."""
 _LAZY_CLASSES = ("UninitializedParameter", "UninitializedBuffer")
 
 
@@ -62,9 +65,9 @@ class Span:
         if storage is None or storage.nbytes() < end:
             return None
         if storage.device.type == "cpu":  # an operator would start OpenMP's threads
-            block = (ctypes.c_ubyte * self.size).from_address(storage.data_ptr() + self._start)
+            block = _ANY_BYTES.from_address(storage.data_ptr() + self._start)
             block.storage = storage  # type: ignore[attr-defined]
-            return memoryview(block).cast("B")
+            return memoryview(block).cast("B")[: self.size]
         return self._torch.empty(0, dtype=self._torch.uint8, device=storage.device).set_(storage)[self._start : end]
 
     def sample(self) -> bytes | None:

@@ -77,7 +77,10 @@ def test_given_number_of_runs_trains_on(check, shell):
 
 
 OPTIMIZERS = [
-    *(f"{name}(model.parameters())" for name in ["Adadelta", "Adagrad", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "Rprop"]),
+    *(
+        f"{name}(model.parameters())"
+        for name in ["Adadelta", "Adagrad", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "Rprop"]
+    ),
     "Adam(model.parameters(), amsgrad=True)",
     "RMSprop(model.parameters(), momentum=0.9, centered=True)",
     "SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)",
@@ -194,7 +197,11 @@ WAYS_TO_TRAIN = {
         "model[3] = nn.Linear(5, 2); nn.init.ones_(model[3].weight); nn.init.ones_(model[3].bias)\n"
         "epoch(optim.Adam(model.parameters()))",
     ),
-    "scripted": ("model = torch.jit.script(model)\n" + ADAM + "for _ in range(5): epoch(opt)", "epoch(opt)"),
+    "scripted": ("model = torch.jit.script(model)\n" + ADAM, "with torch.jit.optimized_execution(False): epoch(opt)"),
+    "many sizes": (
+        "model = nn.Sequential(*(nn.Linear(n, n + 1) for n in range(6, 40)), nn.Linear(40, 2))\n" + ADAM,
+        "epoch(opt)",
+    ),
     "sparse gradients": (
         "model = nn.Embedding(5000, 2, sparse=True); x = torch.arange(16) * 7\n"
         "opt = optim.SparseAdam(list(model.parameters()))",
