@@ -71,6 +71,7 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-dev
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/rewind.py
 
 pictures: $(VENV)/.has-dev
 	$(BIN)/python scripts/pictures.py

@@ -278,3 +278,42 @@ def test_failed_allocation_gives_its_size_and_the_locals(torch, device, capsys):
     printed = capsys.readouterr().err
     assert "more was asked for" in printed
     assert "step() → local 'table'" in printed
+
+
+def test_model_ends_trained_once(torch, model, get_loss):
+    def train(run):
+        model.load_state_dict(start)
+        torch.manual_seed(1)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step():
+            optimizer.zero_grad()
+            get_loss().backward()
+            optimizer.step()
+
+        run(step)
+        return [weight.detach().cpu().clone() for weight in model.parameters()]
+
+    start = {name: tensor.cpu().clone() for name, tensor in model.state_dict().items()}
+
+    checked, plain = train(lambda step: sound(leakmagic.check(step))), train(lambda step: step())
+
+    assert all(map(partial(torch.allclose, atol=1e-5), checked, plain))
+
+
+def test_copy_of_the_model_is_not_on_the_device(torch, cuda, model, get_loss):
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        get_loss().backward()
+        optimizer.step()
+
+    def peak_of(runs):
+        torch.cuda.reset_peak_memory_stats()
+        report = check(step, runs)
+        return report.verdict, "was reset" in str(report), torch.cuda.max_memory_allocated()
+
+    rewound, trained_on = peak_of(None), peak_of(5)
+
+    assert rewound == ("clean", True, trained_on[2])

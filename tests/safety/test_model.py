@@ -78,6 +78,30 @@ def test_interrupt_in_the_middle_of_putting_back_leaves_no_mixture(monkeypatch, 
     assert job.state() == expected
 
 
+def test_optimizer_that_an_interrupted_run_has_made_gets_the_first_runs_state(shell):
+    shell.run_cell("import torch; weight, runs = torch.zeros(2, requires_grad=True), 0")
+
+    shell.run_cell(
+        "%%leakcheck\noptimizer = torch.optim.SGD([weight], lr=1, momentum=0.5)\n"
+        "if (runs := runs + 1) == 4: raise KeyboardInterrupt\n"
+        "weight.sum().backward(); optimizer.step()"
+    )
+
+    assert shell.ev("runs, weight.tolist(), optimizer.state[weight]['momentum_buffer'].tolist()") == (
+        4,
+        [-1, -1],
+        [1, 1],
+    )
+
+
+def test_models_that_the_cell_collects_are_left_as_they_are(check, shell):
+    setup = "import copy, torch; model, kept = torch.nn.Linear(1, 1), []; torch.nn.init.zeros_(model.bias)"
+
+    report = check(setup, "model = copy.deepcopy(model); model.bias.data.fill_(1); kept.append(model)", "")
+
+    assert (report.verdict, shell.ev("{model.bias.item() for model in kept}")) == ("leak", {1})
+
+
 def test_memory_guard_leaves_the_model_trained_once(monkeypatch):
     expected, job, runs = after_one_step(), make_job(), []
     shortage = headroom.Shortage("cpu", 2, 1)

@@ -50,7 +50,9 @@ def test_page_is_complete(page, words):
 
 
 def test_reasons_for_inconclusive_are_those_that_a_report_gives():
-    engine = " ".join(path.read_text("utf-8") for path in (ROOT / "leakmagic" / "engine").rglob("*.py"))
+    engine = " ".join(
+        path.read_text("utf-8") for part in ("engine", "features") for path in (ROOT / "leakmagic" / part).rglob("*.py")
+    )
     reasons = re.findall(r"^\| ([^|]+) \|", PAGES["docs/inconclusive.md"], re.MULTILINE)[1:]
 
     assert len(reasons) > 10

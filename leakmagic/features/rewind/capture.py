@@ -17,6 +17,7 @@ from leakmagic.features.rewind.entries import (
     Visit,
     is_plain,
 )
+from leakmagic.features.rewind.lineage import Lineage
 from leakmagic.features.rewind.optimizers import OptimizerEntry, parameters_of, states_of
 from leakmagic.features.rewind.search import Search
 from leakmagic.features.rewind.slots import ABSENT, Owner, Slot, Special, entries_of
@@ -74,6 +75,11 @@ class Capture:
         for obj, duty in on_duty:
             if duty in (Duty.OPTIMIZER, Duty.PROGRESS) or (duty is Duty.STEPPER and self._trainers.is_schedule(obj)):
                 self._read_progress(obj)
+        modules = {id(obj) for obj, duty in on_duty if duty is Duty.MODULE}
+        for holder, route, value, is_assigned_first in search.variables:
+            if id(value) in modules and holder is not None and not is_assigned_first:
+                modules.remove(id(value))
+                self.state.lineages.append(Lineage(Slot(self._owner(holder), route), value, self._owner))
         placed = len(self.state.entries)
         self._read_loose_tensors(search)
         for entry in self.state.entries[placed:]:

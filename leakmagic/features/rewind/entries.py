@@ -22,6 +22,7 @@ HAS_GRAPH = "part of an autograd graph"
 MAY_GROW = "left alone, so as not to hide a leak"
 NO_COPY = "not copied"
 IS_SHARED = "replaced by a tensor that is used elsewhere"
+UNREADABLE = "of a kind that cannot be copied"
 REFUSED = "refused by torch"
 
 
@@ -215,6 +216,8 @@ class TensorEntry(Entry):
             if values.form:
                 self._bind(contents, values.rebuilt(contents))
             return ""
+        if contents.spans(tensor) is None:  # such as one that has moved to the meta device
+            return UNREADABLE
         if not values.fit(visit, tensor):
             return GREW
         return self._refill(visit, tensor, is_shared) if values.differ_from(visit, tensor) else ""
@@ -283,7 +286,7 @@ class GradientEntry(Entry):
             contents.assign(tensor, "grad", None)
             if values:
                 contents.assign(tensor, "grad", values.rebuilt(contents, contents.form(tensor)))
-            elif form and not visit.is_exact:
+            elif form and contents.is_trained(tensor) and not visit.is_exact:
                 contents.fill(zeros := contents.empty(form), 0)
                 contents.assign(tensor, "grad", zeros)
         return ""

@@ -64,7 +64,11 @@ class OptimizerEntry(Entry):
     def put_back(self, visit: Visit) -> str:
         if not self.is_whole:
             return NO_COPY if self.differs(visit) else ""
-        pairs, optimizer = self._pairs(), self.slot.owner.find()
+        optimizer, table = self.slot.owner.find(), self.slot.get()
+        for (_, tensor), memory in zip(parameters_of(optimizer), self._memories, strict=False):
+            if memory and is_a(table, dict) and visit.trainers.is_torchs(tensor):  # so its `__hash__` is not the user's
+                dict.setdefault(table, tensor, {})
+        pairs = self._pairs()
         is_torchs = visit.trainers.is_torchs(optimizer)
         # All the parameters are judged together, since one of them may make a growing tensor look like a moment.
         obstacles = (_obstacle(visit, tensor, state, memory, is_torchs) for _, tensor, state, memory in pairs)

@@ -6,7 +6,7 @@ from typing import Any
 
 from leakmagic.features.rewind.capture import Capture
 from leakmagic.features.rewind.copies import CopyFile
-from leakmagic.features.rewind.entries import NO_COPY, Entry, Stake, TensorEntry, Visit
+from leakmagic.features.rewind.entries import NO_COPY, UNREADABLE, Entry, Stake, TensorEntry, Visit
 from leakmagic.features.rewind.optimizers import OptimizerEntry, parameters_of
 from leakmagic.features.rewind.search import Search
 from leakmagic.features.rewind.slots import Owner, Slot
@@ -17,7 +17,7 @@ from leakmagic.libraries.torch.scripts import Scripts
 from leakmagic.libraries.torch.trainers import Trainers
 from leakmagic.steps.target import Target
 
-UNREADABLE, MADE_LATE = "of a kind that cannot be copied", "first made or found after the first run"
+MADE_LATE = "first made or found after the first run"
 
 
 class Rewinder:
@@ -68,33 +68,36 @@ class Rewinder:
         self._put_back(self._start, visit)
         self._put_back(self._late, visit)
         if is_exact:
-            self._start.put_back_randomness(self._generators(self._search()))
+            self._put_back_randomness(self._start)
 
     def differs_from_result(self) -> bool:
-        """Return whether the latest run has left another model than the first did, besides the parts in `left`."""
-        changes = self._result.changes(self._visit(is_thorough=True))
-        return any(entry.stake is Stake.MODEL and entry.slot not in self.left for entry in changes)
+        """Return whether the latest run has left other weights than the first did, besides the parts in `left`."""
+        visit = self._visit(is_thorough=True)
+        weights = (entry for entry in self._result.entries if type(entry) is TensorEntry and entry.stake is Stake.MODEL)
+        return any(entry.differs(visit) for entry in weights if entry.slot not in self.left)
 
     def put_back_result(self) -> None:
         """Leave what the first run left. It may be called again, if an interrupt ends it."""
         if not self.stake:
             return
+        visit = replace(self._visit(is_thorough=True), is_exact=True)
         if self.stake is Stake.MODEL:
-            search = self._search()
-            self._result.put_back_randomness(self._generators(search))
-            self._find_successors(search)
-            del search  # it would make every tensor look shared
-        self._put_back(self._result, replace(self._visit(is_thorough=True), is_exact=True))
+            self._put_back_randomness(self._result)
+            self._find_successors()
+        self._put_back(self._result, visit)
 
     def _visit(self, is_thorough: bool = False) -> Visit:
         self.contents.synchronize()
+        for lineage in self._start.lineages:
+            lineage.follow()
         return Visit(self.contents, self._trainers, is_thorough)
 
     def _search(self, also: Sequence[object] = ()) -> Search:
         return Search(self._target, self.contents, self._trainers, also)
 
-    def _generators(self, search: Search) -> list[object]:
-        return [*default_generators(self._torch), *search.generators]
+    def _put_back_randomness(self, state: TrainingState) -> None:
+        found = default_generators(self._torch)
+        state.put_back_randomness(found if state.has_randomness_only_of(found) else found + self._search().generators)
 
     def _read(self, visit: Visit, earlier: TrainingState, search: Search) -> Capture:
         target = self._target
@@ -111,7 +114,7 @@ class Rewinder:
     ) -> TrainingState:
         search = self._search(also)
         capture = self._read(visit, earlier, search)
-        capture.state.note_randomness(self._generators(search))
+        capture.state.note_randomness(default_generators(self._torch) + search.generators)
         del search
         self.contents.synchronize()
         capture.save(self._file, changed)
@@ -150,18 +153,17 @@ class Rewinder:
             if entry.stake is Stake.MODEL:
                 self.left.setdefault(entry.slot, reason_for(entry) if why == NO_COPY else why)
 
-    def _find_successors(self, search: Search) -> None:
+    def _find_successors(self) -> None:
         """Let the objects that the last run has made stand for those that the first one made, which are gone.
 
         A new head must match the backbone that it was trained with.
         """
-        gone = [owner for owner in self._result.owners if owner.find() is None and owner not in self._start.owners]
-        if gone:
-            known = replace(self._result, entries=[], owners=[*self._start.owners, *self._result.owners])
-            new = [
-                owner for owner in self._read(self._visit(), known, search).state.owners if owner not in known.owners
-            ]
-            if _names(new) == _names(gone):
+        old = set(self._start.owners)
+        if gone := [owner for owner in self._result.owners if owner.find() is None and owner not in old]:
+            known = [*old, *self._result.owners]
+            found = self._read(self._visit(), TrainingState(owners=known), self._search()).state.owners
+            old.update(known)
+            if _names(new := [owner for owner in found if owner not in old]) == _names(gone):
                 for owner, successor in zip(gone, new, strict=True):
                     owner.find = successor.find
 

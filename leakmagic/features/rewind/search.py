@@ -109,20 +109,24 @@ class Search:
     def _advance(self, reached: list[Any]) -> list[Any]:
         """Sort these objects, and return those that they lead to. A dataset may bring millions, most of them atoms."""
         classes = np.fromiter(map(id, map(type, reached)), np.uint64, len(reached))
-        addresses, examples, numbers = np.unique(classes, return_index=True, return_inverse=True)
-        for address, example in zip(addresses.tolist(), examples.tolist(), strict=True):
-            if address not in self._sorts:
-                self._sorts[address] = self._sort(type(reached[example]))
-        is_wanted = np.array([self._sorts[address] is not _Sort.SKIPPED for address in addresses.tolist()])
-        entered, named, seen, sorts = [], [], self._seen, self._sorts
-        for obj in compress(reached, is_wanted[numbers].tolist()):
-            if id(obj) in seen:
-                continue
-            seen.add(id(obj))
-            sort = sorts[id(type(obj))]
-            if sort is _Sort.ENTERED:
-                entered.append(obj)
-            elif sort is _Sort.TENSOR:
+        addresses = np.unique(classes)
+        numbers = addresses.searchsorted(classes)
+        examples = np.zeros(len(addresses), np.int64)
+        examples[numbers] = np.arange(len(reached))
+        sorts = [self._sort_of(type(reached[example])) for example in examples.tolist()]
+
+        def unseen(is_wanted: list[bool]) -> list[Any]:
+            found = list(compress(reached, np.array(is_wanted)[numbers].tobytes()))
+            by_address = dict(zip(map(id, found), found, strict=True))
+            for address in self._seen.intersection(by_address):
+                del by_address[address]
+            self._seen.update(by_address)
+            return list(by_address.values())
+
+        entered, named = unseen([sort is _Sort.ENTERED for sort in sorts]), []
+        for obj in unseen([sort not in (_Sort.ENTERED, _Sort.SKIPPED) for sort in sorts]):
+            sort = self._sorts[id(type(obj))]
+            if sort is _Sort.TENSOR:
                 self.tensors.append(obj)
             elif sort is _Sort.GENERATOR:
                 self.generators.append(obj)
@@ -135,6 +139,11 @@ class Search:
                 entered.append(obj)
         self.levels.append(entered)
         return named + referents(*entered)
+
+    def _sort_of(self, cls: type) -> _Sort | Duty:
+        if id(cls) not in self._sorts:
+            self._sorts[id(cls)] = self._sort(cls)
+        return self._sorts[id(cls)]
 
     def _sort(self, cls: type) -> _Sort | Duty:
         if type.__subclasscheck__(self._contents.base, cls):

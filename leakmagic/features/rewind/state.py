@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from leakmagic.features.rewind.entries import REFUSED, Entry, Visit
+from leakmagic.features.rewind.lineage import Lineage
 from leakmagic.features.rewind.slots import Owner
 from leakmagic.libraries import generators
 from leakmagic.libraries.torch.tensors import REFUSALS
@@ -18,6 +19,7 @@ class TrainingState:
     entries: list[Entry] = field(default_factory=list)
     owners: list[Owner] = field(default_factory=list)
     """The objects that the entries are in, in the order in which they were found."""
+    lineages: list[Lineage] = field(default_factory=list)
     randomness: dict[tuple[int, int], Any] = field(default_factory=dict)
     """Each generator's state, by its address and its class's. Most generators take no weak reference."""
 
@@ -39,6 +41,9 @@ class TrainingState:
         for generator in found:
             if access := generators.access(type(generator)):
                 self.randomness[id(generator), id(type(generator))] = access.get(generator)
+
+    def has_randomness_only_of(self, found: Sequence[object]) -> bool:
+        return {address for address, _ in self.randomness} <= set(map(id, found))
 
     def put_back_randomness(self, found: Sequence[object]) -> None:
         for generator in found:

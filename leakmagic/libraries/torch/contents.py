@@ -16,6 +16,7 @@ from leakmagic.runtime.interpreter import referents
 # A larger block would come from mmap, and freeing it would raise malloc's threshold for the user's blocks too.
 _HOST_CHUNK, _DEVICE_CHUNK = 96 << 10, 4 << 20
 _SAMPLES = 256
+_ADDRESSABLE = ("cpu",)
 _ANY_BYTES = ctypes.c_ubyte * (sys.maxsize // 2)
 """One class for all sizes. A class for each would be garbage, which the check would report as the cell's."""
 _LAZY_CLASSES = ("UninitializedParameter", "UninitializedBuffer")
@@ -64,7 +65,7 @@ class Span:
         storage, end = self._storage(), self._start + self.size
         if storage is None or storage.nbytes() < end:
             return None
-        if storage.device.type == "cpu":  # an operator would start OpenMP's threads
+        if storage.device.type in _ADDRESSABLE:  # an operator would start OpenMP's threads
             block = _ANY_BYTES.from_address(storage.data_ptr() + self._start)
             block.storage = storage  # type: ignore[attr-defined]
             return memoryview(block).cast("B")[: self.size]

@@ -1,4 +1,4 @@
-"""Which objects carry training from one step to the next: torch's own, Lightning's, and those written by hand."""
+"""Which objects carry training from one step to the next: torch's own, a framework's, and those written by hand."""
 
 import enum
 import re
@@ -10,9 +10,11 @@ from leakmagic.runtime.classes import attributes, class_module, class_name, memb
 
 TRAINING_WORDS = frozenset(("backward", "grad", "step", "fit", "train", "optim"))
 """Code that has none of these names, and reaches no optimizer, is unlikely to train."""
-_LIGHTNING = ("lightning.", "pytorch_lightning.")
-# What decides whether another `fit` trains. Its loops' other numbers describe loaders that it keeps.
-_LIGHTNINGS_PROGRESS = {
+_SCHEDULES = frozenset(("GradScaler", "LRScheduler", "_LRScheduler", "ReduceLROnPlateau"))
+_FRAMEWORKS = ("lightning.", "pytorch_lightning.", "accelerate.")
+# By class, the attributes that decide how they train next time; None for all. Others describe loaders that they keep.
+_FRAMEWORKS_PROGRESS = {
+    "Accelerator": ("step",),
     "_BaseProgress": None,
     "_TrainingEpochLoop": ("_batches_that_stepped",),
     "Trainer": ("should_stop",),
@@ -44,7 +46,7 @@ class Trainers:
             return Duty.MODULE
         if type.__subclasscheck__(self._optimizer, cls):
             return Duty.OPTIMIZER
-        if "GradScaler" in names or _lightning_base(cls) or any(map(_AVERAGER.search, names)):
+        if names & _SCHEDULES or _framework_base(cls) or any(map(_AVERAGER.search, names)):
             return Duty.PROGRESS
         return Duty.STEPPER if any("step" in members(base) for base in mro(cls)) else None
 
@@ -59,12 +61,12 @@ class Trainers:
 
     def progress(self, keeper: object) -> dict[Any, Any]:
         """Return the attributes of a scheduler, a scaler or the like that may say how far training has come."""
-        own, names = attributes(keeper), _LIGHTNINGS_PROGRESS.get(_lightning_base(type(keeper)))
+        own, names = attributes(keeper), _FRAMEWORKS_PROGRESS.get(_framework_base(type(keeper)))
         return dict(own) if names is None else {name: own[name] for name in names if name in own}
 
     def is_torchs(self, obj: object) -> bool:
-        """Return whether the object's class is one of torch's own, whose state is known not to grow."""
-        return class_module(type(obj)).startswith("torch.")
+        """Return whether the object's class is one of torch's own."""
+        return class_module(type(obj)).partition(".")[0] == "torch"
 
     def first_value(self, optimizer: object, group: dict[str, Any], name: object) -> float | None:
         """Return what to fill an entry of a parameter's state with, for the next step to be as its first.
@@ -78,6 +80,6 @@ class Trainers:
         return 1 if name in _STARTING_FROM_ONE else 0
 
 
-def _lightning_base(cls: type) -> str:
-    names = (class_name(base) for base in mro(cls) if class_module(base).startswith(_LIGHTNING))
-    return next((name for name in names if name in _LIGHTNINGS_PROGRESS), "")
+def _framework_base(cls: type) -> str:
+    names = (class_name(base) for base in mro(cls) if class_module(base).startswith(_FRAMEWORKS))
+    return next((name for name in names if name in _FRAMEWORKS_PROGRESS), "")

@@ -4,7 +4,7 @@ import textwrap
 from importlib.util import find_spec
 
 import pytest
-from support import needs_torch, run_script, without_faults
+from support import has_torch, needs_torch, run_script, without_faults
 
 import leakmagic
 
@@ -152,6 +152,7 @@ WAYS_TO_TRAIN = {
     ),
     "optimizer of the user's": (CUSTOM, "epoch(opt)"),
     "optimizer made anew": ("", "opt = optim.Adam(model.parameters()); epoch(opt)"),
+    "first optimizer kept": ("opts = {}", "opt = optim.Adam(model.parameters()); opts.setdefault(0, opt); epoch(opt)"),
     "optimizer made once": ("opts = {}", "epoch(opts.setdefault(0, optim.Adam(model.parameters())))"),
     "gradients left over": (ADAM + "get_loss().backward()", "get_loss().backward(); opt.step()"),
     "gradients never zeroed": (ADAM, "get_loss().backward(); opt.step()"),
@@ -197,6 +198,8 @@ WAYS_TO_TRAIN = {
         "model[3] = nn.Linear(5, 2); nn.init.ones_(model[3].weight); nn.init.ones_(model[3].bias)\n"
         "epoch(optim.Adam(model.parameters()))",
     ),
+    "model replaced by its copy": ("", "epoch(optim.Adam(model.parameters())); model = copy.deepcopy(model)"),
+    "copy trained": ("", "model = copy.deepcopy(model); epoch(optim.Adam(model.parameters()))"),
     "scripted": ("model = torch.jit.script(model)\n" + ADAM, "with torch.jit.optimized_execution(False): epoch(opt)"),
     "many sizes": (
         "model = nn.Sequential(*(nn.Linear(n, n + 1) for n in range(6, 40)), nn.Linear(40, 2))\n" + ADAM,
@@ -212,7 +215,8 @@ WAYS_TO_TRAIN = {
         "for name, tensor in dict(\n"
         "    sparse=torch.eye(3).to_sparse(), meta=torch.empty(3, device='meta'), wide=torch.ones(1).expand(9, 9),\n"
         "    quantized=torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), empty=torch.ones(0), column=x[:, 1],\n"
-        "    opaque=x.to_mkldnn(), inference=torch.inference_mode()(torch.ones)(3),\n"
+        "    opaque=x.to_mkldnn() if torch.backends.mkldnn.is_available() else None,\n"
+        "    inference=torch.inference_mode()(torch.ones)(3),\n"
         "    read_only=torch.frombuffer(b'abcd', dtype=torch.uint8),\n"
         ").items(): model.odd.register_buffer(name, tensor, persistent=False)\n"
         "model.odd.forward = lambda x: x",
@@ -238,6 +242,37 @@ def test_scaler(compare, shell, has_stepped):
     setup += "\ndef tensors(): return [*model.parameters(), scaler._scale, scaler._growth_tracker]"
 
     assert_all_runs_alike(compare(setup, cell, then=cell), shell)
+
+
+def test_bytes_that_are_moved_in_chunks_as_a_gpus_are(compare, shell, monkeypatch):
+    monkeypatch.setattr("leakmagic.libraries.torch.contents._ADDRESSABLE", ())
+    monkeypatch.setattr("leakmagic.libraries.torch.contents._DEVICE_CHUNK", 50)
+
+    assert_all_runs_alike(compare(ADAM, "epoch(opt)", then="epoch(opt)"), shell)
+
+
+@needs_torch("2.6")
+def test_ranks_stay_in_step_and_their_shards_end_trained_once(tmp_path):
+    source = """
+        import leakmagic, torch
+        from torch.distributed.fsdp import fully_shard
+        torch.distributed.init_process_group("gloo", init_method="file://" + __file__ + ".store", rank=0, world_size=1)
+        def outcome(wrap, run):
+            torch.manual_seed(0)
+            model = wrap(torch.nn.Linear(4, 4))
+            optimizer = torch.optim.Adam(model.parameters())
+            def step():
+                optimizer.zero_grad(); model(torch.randn(2, 4)).sum().backward(); optimizer.step()
+            report = run(step)
+            step()
+            return [getattr(weight, "_local_tensor", weight).tolist() for weight in model.parameters()], report
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+            weights, report = outcome(wrap, leakmagic.check)
+            print(weights == outcome(wrap, lambda step: step())[0], report.executions, "failed" in str(report))
+    """
+
+    assert run_script(tmp_path, source, GLOO_SOCKET_IFNAME="lo") == "True 12 False\n" * 2
 
 
 RANDOM = """
@@ -352,7 +387,9 @@ def test_leak_is_as_large_as_when_nothing_is_put_back(check, shell, leak):
     assert report.findings[0].cell_line == trained_on.findings[0].cell_line
     assert report.bytes_per_run == pytest.approx(trained_on.bytes_per_run, rel=0.1)
     assert shell.user_ns["model"][0].weight.tolist() == plain["model"][0].weight.tolist()
-    assert ("could not be put back" in str(report)) == (leak == "cat" or leak.startswith(("opt", "sched"))), report
+    # Before torch 2.1 it cannot be told whether a graph has saved the buffer's memory.
+    is_left = leak.startswith(("cat", "optimizer", "scheduler")) or (leak == "graph" and not has_torch("2.1"))
+    assert ("could not be put back" in str(report)) == is_left, report
 
 
 def test_function_and_marked_test_are_rewound_too(tmp_path):
