@@ -166,6 +166,16 @@ def test_only_what_may_train_is_copied_and_a_wrong_guess_ends_the_check(check, s
     assert ("use %%leakcheck --follow to watch one run, or -n 5" in str(report)) == changes_it
 
 
+def test_large_buffer_is_copied_though_nothing_trains(monkeypatch):
+    job = make_job()
+    monkeypatch.setattr(capture, "_SPARE_BYTES", 8)
+    model, batch = job.model[1], job.model[0].weight.detach()
+
+    report = without_faults(leakmagic.check(lambda: model(batch)))
+
+    assert (report.verdict, model.num_batches_tracked.item()) == ("clean", 1)
+
+
 def test_copy_takes_none_of_the_processs_memory(tmp_path):
     source = """
         import leakmagic, psutil, torch

@@ -8,22 +8,22 @@ from typing import Any
 
 from leakmagic.features.rewind.copies import Copy, CopyFile
 from leakmagic.features.rewind.entries import (
-    Entry,
+    StateEntry,
     GradientEntry,
     PlainEntry,
     Stake,
     TensorEntry,
     Values,
-    Visit,
+    Sweep,
     is_plain,
 )
 from leakmagic.features.rewind.lineage import Lineage
 from leakmagic.features.rewind.optimizers import OptimizerEntry, parameters_of, states_of
 from leakmagic.features.rewind.search import Search
-from leakmagic.features.rewind.slots import ABSENT, Owner, Slot, Special, entries_of
+from leakmagic.features.rewind.slots import ABSENT, SlotOwner, Slot, Special, entries_of
 from leakmagic.features.rewind.state import TrainingState
 from leakmagic.libraries.torch.scripts import Scripts
-from leakmagic.libraries.torch.trainers import TRAINING_WORDS, Duty
+from leakmagic.libraries.torch.trainers import TRAINING_WORD, Duty
 from leakmagic.runtime.classes import attributes, is_a, takes_weak_references
 from leakmagic.runtime.interpreter import referents
 
@@ -32,7 +32,7 @@ _SPARE_BYTES = 256 << 20
 _MOST_TWINS = 8
 """A weight has at most so many moments and averages. More tensors of its shape are data."""
 _DEEPEST, _LONGEST_SCHEDULE = 3, 1000
-_NOWHERE = Owner("", lambda: None)
+_NOWHERE = SlotOwner("", lambda: None)
 
 
 class _Need(enum.Enum):
@@ -40,21 +40,22 @@ class _Need(enum.Enum):
 
     OPTIMIZED = enum.auto()
     TRAINABLE = enum.auto()
+    BUFFER = enum.auto()  # a forward pass alone can change it. One of integers is small, or is quantized weights
     SPARE = enum.auto()
 
 
 class Capture:
     """Builds one state. It holds the user's objects, so drop it before their code runs."""
 
-    def __init__(self, visit: Visit, scripts: Scripts, names: Callable[[], object], earlier: TrainingState) -> None:
+    def __init__(self, sweep: Sweep, scripts: Scripts, names: Callable[[], object], earlier: TrainingState) -> None:
         """`names` gives the frontend's arguments. The owners of `earlier` are used again, and its unchanged copies."""
-        self._visit, self._contents, self._trainers, self._scripts = visit, visit.contents, visit.trainers, scripts
+        self._sweep, self._contents, self._trainers, self._scripts = sweep, sweep.contents, sweep.trainers, scripts
         self._owners = {id(owner.find()): owner for owner in earlier.owners}
-        self._arguments = Owner("", names)
+        self._arguments = SlotOwner("", names)
         copies = (copy for entry in earlier.entries for values in entry.values for copy in values.copies)
-        self._copies = {copy.span.key: copy for copy in copies if not visit.has_changed(copy)}
+        self._copies = {copy.span.key: copy for copy in copies if not sweep.has_changed(copy)}
         self.state = TrainingState()
-        self._needs: dict[Entry, _Need] = {}
+        self._needs: dict[StateEntry, _Need] = {}
         self._placed: set[int] = set()
         """The addresses of the tensors that have an entry."""
         self._listed: set[int] = set()
@@ -66,7 +67,7 @@ class Capture:
         on_duty = [(obj, duty) for obj, duty in search.on_duty if takes_weak_references(type(obj))]
         optimizers = [obj for obj, duty in on_duty if duty is Duty.OPTIMIZER]
         self._optimized = {id(tensor) for optimizer in optimizers for _, tensor in parameters_of(optimizer)}
-        self._may_train = bool(optimizers or search.words & TRAINING_WORDS)
+        self._may_train = bool(optimizers) or any(map(TRAINING_WORD.fullmatch, search.words))
         for obj, duty in on_duty:
             if duty is Duty.MODULE:
                 self._read_module(obj)
@@ -94,11 +95,11 @@ class Capture:
         for entry, need in self._needs.items():
             if changed and entry.slot in changed:
                 need = _Need.OPTIMIZED
-            elif not (self._may_train if changed is None else changed):
+            elif not (need is _Need.BUFFER or self._may_train if changed is None else changed):
                 need = _Need.SPARE
             copies[need] += (copy for values in entry.values for copy in values.copies)
         trained = [
-            copy for need in (_Need.OPTIMIZED, _Need.TRAINABLE) if file.save(copies[need]) for copy in copies[need]
+            copy for need in _Need if need is not _Need.SPARE if file.save(copies[need]) for copy in copies[need]
         ]
         allowance = max(_SPARE_BYTES, 2 * sum(copy.span.size for copy in set(trained)))
         spare = []
@@ -108,17 +109,17 @@ class Capture:
         while not file.save(spare):
             del spare[len(spare) // 2 :]
 
-    def _owner(self, obj: Any) -> Owner:
+    def _owner(self, obj: Any) -> SlotOwner:
         """Return the same owner for an object each time. Only the target's own namespaces are held strongly."""
         owner = self._owners.get(id(obj))
         if owner is None:
-            owner = self._owners[id(obj)] = Owner("", lambda: obj) if type(obj) is dict else Owner.of(obj)
+            owner = self._owners[id(obj)] = SlotOwner("", lambda: obj) if type(obj) is dict else SlotOwner.of(obj)
         if id(obj) not in self._listed:
             self._listed.add(id(obj))
             self.state.owners.append(owner)
         return owner
 
-    def _add(self, entry: Entry, need: _Need = _Need.SPARE) -> None:
+    def _add(self, entry: StateEntry, need: _Need = _Need.SPARE) -> None:
         self.state.entries.append(entry)
         self._needs[entry] = need
 
@@ -138,7 +139,8 @@ class Capture:
             return
         is_trained = contents.is_trained(tensor)
         need = _Need.OPTIMIZED if id(tensor) in self._optimized else _Need.TRAINABLE
-        need = need if is_trained else _Need.SPARE
+        if not is_trained:
+            need = _Need.BUFFER if "_buffers" in slot.route and contents.is_floating(tensor) else _Need.SPARE
         entry = TensorEntry(slot, stake, self._values(tensor), is_trained)
         entry.follows_slot = follows_slot
         self._add(entry, need)
@@ -163,9 +165,9 @@ class Capture:
             self._read_script(module)
 
     def _read_script(self, module: object) -> None:
-        """TorchScript keeps a module's tensors in C++, so each visit asks for them again."""
+        """TorchScript keeps a module's tensors in C++, so each sweep asks for them again."""
         find, scripts = self._owner(module).find, self._scripts
-        owner = Owner(self._owner(module).name, lambda: dict(scripts.parts(find())))
+        owner = SlotOwner(self._owner(module).name, lambda: dict(scripts.parts(find())))
         for name, tensor in scripts.parts(module):
             if self._contents.is_tensor(tensor):
                 self._add_tensor(Slot(owner, (name,)), tensor, Stake.MODEL)

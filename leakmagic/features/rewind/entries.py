@@ -9,7 +9,7 @@ import numpy as np
 
 from leakmagic.features.rewind.copies import Copy
 from leakmagic.features.rewind.slots import ABSENT, Slot
-from leakmagic.libraries.torch.contents import Contents, Form
+from leakmagic.libraries.torch.contents import Contents, DenseForm
 from leakmagic.libraries.torch.tensors import REFUSALS
 from leakmagic.libraries.torch.trainers import Trainers
 from leakmagic.runtime.classes import class_flags, is_a
@@ -35,7 +35,7 @@ class Stake(enum.IntEnum):
 
 
 @dataclass
-class Visit:
+class Sweep:
     """One pass over a state, which compares or writes."""
 
     contents: Contents
@@ -88,9 +88,9 @@ class Values:
     def is_whole(self) -> bool:
         return self.is_readable and all(copy.is_whole for copy in self.copies)
 
-    def is_in(self, visit: Visit, tensor: object) -> bool:
+    def is_in(self, sweep: Sweep, tensor: object) -> bool:
         """Return whether the tensor still has the memory that was copied."""
-        contents = visit.contents
+        contents = sweep.contents
         if not contents.is_tensor(tensor):
             return False
         is_there = tuple(span.key for span in contents.spans(tensor) or ()) == self.identity[1]
@@ -100,29 +100,29 @@ class Values:
             return self.is_readable
         return is_there
 
-    def differ_from(self, visit: Visit, tensor: object) -> bool:
-        if self.is_in(visit, tensor):
-            return any(map(visit.has_changed, self.copies))
-        if not self.is_readable or not self.fit(visit, tensor):
+    def differ_from(self, sweep: Sweep, tensor: object) -> bool:
+        if self.is_in(sweep, tensor):
+            return any(map(sweep.has_changed, self.copies))
+        if not self.is_readable or not self.fit(sweep, tensor):
             return True
-        spans, form = visit.contents.spans(tensor) or [], visit.contents.form(tensor)
+        spans, form = sweep.contents.spans(tensor) or [], sweep.contents.form(tensor)
         is_alike = [span.size for span in spans] == [copy.span.size for copy in self.copies]
         return not (is_alike and form == self.form and all(map(Copy.equals, self.copies, spans)))
 
-    def fit(self, visit: Visit, tensor: object) -> bool:
+    def fit(self, sweep: Sweep, tensor: object) -> bool:
         """Return whether the tensor has the size that was saved."""
-        if not visit.contents.is_tensor(tensor):
+        if not sweep.contents.is_tensor(tensor):
             return False
-        if form := visit.contents.form(tensor):
+        if form := sweep.contents.form(tensor):
             return self.form is not None and form.shape == self.form.shape
-        sizes = [span.size for span in visit.contents.spans(tensor) or ()]
+        sizes = [span.size for span in sweep.contents.spans(tensor) or ()]
         return self.form is None and sizes == [copy.span.size for copy in self.copies]
 
     def write_to(self, contents: Contents, tensor: object) -> None:
         for copy, span in zip(self.copies, contents.spans(tensor) or (), strict=True):
             copy.write_to(span)
 
-    def rebuilt(self, contents: Contents, like: Form | None = None) -> Any:
+    def rebuilt(self, contents: Contents, like: DenseForm | None = None) -> Any:
         """Return a new dense tensor with the values. It takes the dtype and the device of `like`, if that is given."""
         assert self.form
         tensor = contents.empty(self.form._replace(device=(like or self.form).device))
@@ -130,7 +130,7 @@ class Values:
         return contents.converted(tensor, (like or self.form).dtype)
 
 
-class Entry:
+class StateEntry:
     """One part of a state."""
 
     def __init__(self, slot: Slot, stake: Stake) -> None:
@@ -144,15 +144,15 @@ class Entry:
     def is_whole(self) -> bool:
         return all(values.is_whole for values in self.values)
 
-    def differs(self, visit: Visit) -> bool:
+    def differs(self, sweep: Sweep) -> bool:
         raise NotImplementedError
 
-    def put_back(self, visit: Visit) -> str:
+    def put_back(self, sweep: Sweep) -> str:
         """Return why that could not be done, or an empty string."""
         raise NotImplementedError
 
 
-class PlainEntry(Entry):
+class PlainEntry(StateEntry):
     """A number, a flag or None."""
 
     def __init__(self, slot: Slot, stake: Stake, value: object, replaces_tensors: bool = False) -> None:
@@ -162,25 +162,25 @@ class PlainEntry(Entry):
         self.tables: dict[Slot, int] = {}
         """The lengths of the dicts beside it. If one has grown, the number may be the key of a leak, and stays."""
 
-    def differs(self, visit: Visit) -> bool:
+    def differs(self, sweep: Sweep) -> bool:
         value = self.slot.get()
-        return (is_plain(value) or visit.contents.is_tensor(value)) and not is_same(self._value, value)
+        return (is_plain(value) or sweep.contents.is_tensor(value)) and not is_same(self._value, value)
 
-    def put_back(self, visit: Visit) -> str:
-        if not self.differs(visit):
+    def put_back(self, sweep: Sweep) -> str:
+        if not self.differs(sweep):
             return ""
         if any(is_a(table := slot.get(), dict) and dict.__len__(table) > size for slot, size in self.tables.items()):
             return MAY_GROW
-        if visit.contents.is_tensor(value := self.slot.get()):
-            if visit.contents.has_graph(value):
+        if sweep.contents.is_tensor(value := self.slot.get()):
+            if sweep.contents.has_graph(value):
                 return HAS_GRAPH
-            if visit.contents.shape(value) and not self._replaces_tensors:
+            if sweep.contents.shape(value) and not self._replaces_tensors:
                 return GREW
         self.slot.set(self._value)
         return ""
 
 
-class TensorEntry(Entry):
+class TensorEntry(StateEntry):
     """A tensor. Its memory gets its bytes back, and if the slot has other memory by now, so does the slot."""
 
     def __init__(self, slot: Slot, stake: Stake, values: Values, is_trained: bool) -> None:
@@ -194,22 +194,22 @@ class TensorEntry(Entry):
     def _tensor(self) -> Any:
         return self.slot.get() if self.follows_slot else ABSENT
 
-    def differs(self, visit: Visit) -> bool:
+    def differs(self, sweep: Sweep) -> bool:
         [values], tensor = self.values, self._tensor()
-        is_different = tensor is not ABSENT and values.differ_from(visit, tensor)
-        return is_different or any(map(visit.has_changed, values.copies))
+        is_different = tensor is not ABSENT and values.differ_from(sweep, tensor)
+        return is_different or any(map(sweep.has_changed, values.copies))
 
-    def put_back(self, visit: Visit) -> str:
-        contents, [values] = visit.contents, self.values
+    def put_back(self, sweep: Sweep) -> str:
+        contents, [values] = sweep.contents, self.values
         is_shared, tensor = self.slot.is_shared(), self._tensor()
-        is_in_place = values.is_in(visit, tensor)
+        is_in_place = values.is_in(sweep, tensor)
         if contents.is_parameter(tensor) and contents.is_trained(tensor) != self._is_trained:
             with suppress(*REFUSALS):
                 contents.assign(tensor, "requires_grad", self._is_trained)
         for copy in values.copies:
-            visit.restore(copy)
+            sweep.restore(copy)
         if not values.is_whole:
-            return NO_COPY if self.differs(visit) else ""
+            return NO_COPY if self.differs(sweep) else ""
         if is_in_place or not (is_plain(tensor) or contents.is_tensor(tensor)):
             return ""
         if is_plain(tensor):
@@ -218,15 +218,15 @@ class TensorEntry(Entry):
             return ""
         if contents.spans(tensor) is None:  # such as one that has moved to the meta device
             return UNREADABLE
-        if not values.fit(visit, tensor):
+        if not values.fit(sweep, tensor):
             return GREW
-        return self._refill(visit, tensor, is_shared) if values.differ_from(visit, tensor) else ""
+        return self._refill(sweep, tensor, is_shared) if values.differ_from(sweep, tensor) else ""
 
-    def _refill(self, visit: Visit, tensor: object, is_shared: bool) -> str:
+    def _refill(self, sweep: Sweep, tensor: object, is_shared: bool) -> str:
         """Give the slot's new tensor the values, in other memory: its own may be that of a batch or a log."""
-        contents, [values] = visit.contents, self.values
+        contents, [values] = sweep.contents, self.values
         is_same_object = self.was_shared and id(tensor) == values.identity[0]
-        if (id(tensor), tuple(span.key for span in contents.spans(tensor) or ())) in visit.known:
+        if (id(tensor), tuple(span.key for span in contents.spans(tensor) or ())) in sweep.known:
             is_ours = False  # the code has tied two weights, or swapped two buffers
         else:
             is_ours = not is_shared or is_same_object or contents.is_parameter(tensor)
@@ -253,7 +253,7 @@ class TensorEntry(Entry):
         return self.slot.set(tensor)
 
 
-class GradientEntry(Entry):
+class GradientEntry(StateEntry):
     """The gradient of the tensor that holds the slot. One that is sparse or has a graph may be a leak, and stays."""
 
     def __init__(self, slot: Slot, values: Values | None) -> None:
@@ -268,25 +268,25 @@ class GradientEntry(Entry):
         is_kept = gradient is not None and (contents.has_graph(gradient) or not contents.form(gradient))
         return ABSENT if is_kept else gradient
 
-    def differs(self, visit: Visit) -> bool:
-        if (gradient := self._gradient(visit.contents)) is ABSENT:
+    def differs(self, sweep: Sweep) -> bool:
+        if (gradient := self._gradient(sweep.contents)) is ABSENT:
             return False
-        return self.values[0].differ_from(visit, gradient) if self.values else gradient is not None
+        return self.values[0].differ_from(sweep, gradient) if self.values else gradient is not None
 
-    def put_back(self, visit: Visit) -> str:
-        contents, tensor = visit.contents, self.slot.holder()
-        if (gradient := self._gradient(contents)) is ABSENT or not self.differs(visit):
+    def put_back(self, sweep: Sweep) -> str:
+        contents, tensor = sweep.contents, self.slot.holder()
+        if (gradient := self._gradient(contents)) is ABSENT or not self.differs(sweep):
             return ""
         form, values = contents.form(gradient) if gradient is not None else None, next(iter(self.values), None)
-        if values and values.is_in(visit, gradient):
+        if values and values.is_in(sweep, gradient):
             for copy in values.copies:
-                visit.restore(copy)
+                sweep.restore(copy)
         elif not values or (values.is_whole and values.form and values.form.shape == contents.shape(tensor)):
             del gradient  # the user may have kept it, so it is replaced and not overwritten
             contents.assign(tensor, "grad", None)
             if values:
                 contents.assign(tensor, "grad", values.rebuilt(contents, contents.form(tensor)))
-            elif form and contents.is_trained(tensor) and not visit.is_exact:
+            elif form and contents.is_trained(tensor) and not sweep.is_exact:
                 contents.fill(zeros := contents.empty(form), 0)
                 contents.assign(tensor, "grad", zeros)
         return ""

@@ -142,14 +142,14 @@ class RewindFeature(Feature):
             )
 
     def _work(self, work: Callable[[Rewinder], None]) -> None:
-        if not self._rewinder and self.session.executions <= 1 and libraries.loaded("torch"):
-            self._rewinder = Rewinder(self.session.target, sys.modules["torch"], self._file)
-        if self._rewinder and not self._has_failed:
-            try:
+        try:
+            if not self._rewinder and self.session.executions <= 1 and libraries.loaded("torch"):
+                self._rewinder = Rewinder(self.session.target, sys.modules["torch"], self._file)
+            if self._rewinder and not self._has_failed:
                 self._in_own_arena(work)
-            except Exception as error:
-                self.session.faults.note(_DETAIL, error)
-                self._has_failed = True
+        except Exception as error:
+            self.session.faults.note(_DETAIL, error)
+            self._has_failed = True
 
     def _in_own_arena(self, work: Callable[[Rewinder], None]) -> None:
         def quietly() -> None:

@@ -4,14 +4,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from leakmagic.features.rewind.slots import Owner, Route, Slot, entries_of
+from leakmagic.features.rewind.slots import SlotOwner, Route, Slot, entries_of
 from leakmagic.runtime.classes import attributes
 
 
 class Lineage:
     """Once the model is gone, the one that has taken its place in the variable stands for it."""
 
-    def __init__(self, variable: Slot, model: object, owner_of: Callable[[object], Owner]) -> None:
+    def __init__(self, variable: Slot, model: object, owner_of: Callable[[object], SlotOwner]) -> None:
         self._variable = variable
         self._parts = [(route, id(type(part)), owner_of(part)) for route, part in _parts(model)]
 

@@ -7,10 +7,10 @@ from leakmagic.features.rewind.entries import (
     HAS_GRAPH,
     MAY_GROW,
     NO_COPY,
-    Entry,
+    StateEntry,
     Stake,
     Values,
-    Visit,
+    Sweep,
     is_plain,
     is_same,
 )
@@ -39,7 +39,7 @@ def states_of(optimizer: object) -> dict[int, dict[Any, Any]]:
     return {id(parameter): state for parameter, state in items if type(state) is dict}
 
 
-class OptimizerEntry(Entry):
+class OptimizerEntry(StateEntry):
     """The state of all the parameters of one optimizer."""
 
     def __init__(self, slot: Slot, memories: list[Memory]) -> None:
@@ -55,36 +55,36 @@ class OptimizerEntry(Entry):
         rows = ((group, parameter, next(memories, {})) for group, parameter in parameters_of(optimizer))
         return [(group, tensor, states[id(tensor)], memory) for group, tensor, memory in rows if id(tensor) in states]
 
-    def differs(self, visit: Visit) -> bool:
+    def differs(self, sweep: Sweep) -> bool:
         return any(
-            len(memory) != len(state) or any(_differs(visit, memory[name], state.get(name)) for name in memory)
+            len(memory) != len(state) or any(_differs(sweep, memory[name], state.get(name)) for name in memory)
             for _, _, state, memory in self._pairs()
         )
 
-    def put_back(self, visit: Visit) -> str:
+    def put_back(self, sweep: Sweep) -> str:
         if not self.is_whole:
-            return NO_COPY if self.differs(visit) else ""
+            return NO_COPY if self.differs(sweep) else ""
         optimizer, table = self.slot.owner.find(), self.slot.get()
         for (_, tensor), memory in zip(parameters_of(optimizer), self._memories, strict=False):
-            if memory and is_a(table, dict) and visit.trainers.is_torchs(tensor):  # so its `__hash__` is not the user's
+            if memory and is_a(table, dict) and sweep.trainers.is_torchs(tensor):  # so its `__hash__` is not the user's
                 dict.setdefault(table, tensor, {})
         pairs = self._pairs()
-        is_torchs = visit.trainers.is_torchs(optimizer)
+        is_torchs = sweep.trainers.is_torchs(optimizer)
         # All the parameters are judged together, since one of them may make a growing tensor look like a moment.
-        obstacles = (_obstacle(visit, tensor, state, memory, is_torchs) for _, tensor, state, memory in pairs)
+        obstacles = (_obstacle(sweep, tensor, state, memory, is_torchs) for _, tensor, state, memory in pairs)
         obstacle = next(filter(None, obstacles), "")
         for group, tensor, state, memory in pairs:
-            if obstacle and (not is_torchs or _obstacle(visit, tensor, state, memory, is_torchs)):
+            if obstacle and (not is_torchs or _obstacle(sweep, tensor, state, memory, is_torchs)):
                 for values in (item for item in _flat(memory) if type(item) is Values):
                     for copy in values.copies:
-                        visit.restore(copy)
+                        sweep.restore(copy)
                 state.update(
                     (name, item) for name, item in memory.items() if is_plain(item) and is_plain(state.get(name))
                 )
             elif memory:
-                _refill(visit, state, memory)
+                _refill(sweep, state, memory)
             else:
-                _reset(visit, optimizer, group, state)
+                _reset(sweep, optimizer, group, state)
         return obstacle
 
 
@@ -92,16 +92,16 @@ def _flat(table: dict[Any, Any]) -> list[Any]:
     return [item for value in table.values() for item in (value if type(value) is list else [value])]
 
 
-def _differs(visit: Visit, saved: Any, value: Any) -> bool:
+def _differs(sweep: Sweep, saved: Any, value: Any) -> bool:
     if type(saved) is list:
         is_alike = type(value) is list and len(value) == len(saved)
-        return not is_alike or any(_differs(visit, *pair) for pair in zip(saved, value, strict=True))
-    return saved.differ_from(visit, value) if type(saved) is Values else not (saved is ABSENT or is_same(saved, value))
+        return not is_alike or any(_differs(sweep, *pair) for pair in zip(saved, value, strict=True))
+    return saved.differ_from(sweep, value) if type(saved) is Values else not (saved is ABSENT or is_same(saved, value))
 
 
-def _obstacle(visit: Visit, parameter: object, state: dict[Any, Any], memory: Memory, is_torchs: bool) -> str:
+def _obstacle(sweep: Sweep, parameter: object, state: dict[Any, Any], memory: Memory, is_torchs: bool) -> str:
     """Return why putting this state back could hide a leak, or an empty string."""
-    contents = visit.contents
+    contents = sweep.contents
     tensors = [item for item in _flat(state) if contents.is_tensor(item)]
     if any(map(contents.has_graph, tensors)):
         return HAS_GRAPH
@@ -113,7 +113,7 @@ def _obstacle(visit: Visit, parameter: object, state: dict[Any, Any], memory: Me
     for name, value in state.items():
         saved = memory.get(name) if type(name) is str else ABSENT
         if type(saved) is Values:
-            is_bounded = saved.fit(visit, value)
+            is_bounded = saved.fit(sweep, value)
         elif type(saved) is list:
             is_bounded = type(value) is list and len(value) == len(saved)
         elif contents.is_tensor(value):
@@ -125,44 +125,44 @@ def _obstacle(visit: Visit, parameter: object, state: dict[Any, Any], memory: Me
     return ""
 
 
-def _refill(visit: Visit, state: dict[Any, Any], memory: Memory) -> None:
+def _refill(sweep: Sweep, state: dict[Any, Any], memory: Memory) -> None:
     for name in [name for name in state if type(name) is str and name not in memory]:
         del state[name]
     for name, saved in memory.items():
-        if (value := _restored(visit, saved, state.get(name, ABSENT))) is not ABSENT:
+        if (value := _restored(sweep, saved, state.get(name, ABSENT))) is not ABSENT:
             state[name] = value
 
 
-def _restored(visit: Visit, saved: Any, value: Any) -> Any:
+def _restored(sweep: Sweep, saved: Any, value: Any) -> Any:
     """Return `value` with what was saved put back in it, or else something to take its place."""
     if type(saved) is list:
         items = value if type(value) is list else []
-        restored = [_restored(visit, item, items[at] if at < len(items) else ABSENT) for at, item in enumerate(saved)]
+        restored = [_restored(sweep, item, items[at] if at < len(items) else ABSENT) for at, item in enumerate(saved)]
         if any(item is ABSENT for item in restored):
             return value
         items[:] = restored
         return items
     if type(saved) is not Values:
         return value if saved is ABSENT else saved
-    if saved.is_in(visit, value):
+    if saved.is_in(sweep, value):
         for copy in saved.copies:
-            visit.restore(copy)
+            sweep.restore(copy)
         return value
     if saved.form:
-        return saved.rebuilt(visit.contents, visit.contents.form(value) if saved.fit(visit, value) else None)
-    if saved.fit(visit, value):
-        saved.write_to(visit.contents, value)
+        return saved.rebuilt(sweep.contents, sweep.contents.form(value) if saved.fit(sweep, value) else None)
+    if saved.fit(sweep, value):
+        saved.write_to(sweep.contents, value)
     return value
 
 
-def _reset(visit: Visit, optimizer: object, group: dict[str, Any], state: dict[Any, Any]) -> None:
+def _reset(sweep: Sweep, optimizer: object, group: dict[str, Any], state: dict[Any, Any]) -> None:
     """Make the parameter's next step its first: in place if the optimizer is known, and else by emptying its state."""
     for name, value in list(state.items()):
-        first = visit.trainers.first_value(optimizer, group, name)
+        first = sweep.trainers.first_value(optimizer, group, name)
         if first is None:
             state.clear()
             return
-        if visit.contents.is_tensor(value):
-            visit.contents.fill(value, first)
+        if sweep.contents.is_tensor(value):
+            sweep.contents.fill(value, first)
         elif value is not None:
             state[name] = type(value)(first)

@@ -6,10 +6,10 @@ from typing import Any
 
 from leakmagic.features.rewind.capture import Capture
 from leakmagic.features.rewind.copies import CopyFile
-from leakmagic.features.rewind.entries import NO_COPY, UNREADABLE, Entry, Stake, TensorEntry, Visit
+from leakmagic.features.rewind.entries import NO_COPY, UNREADABLE, StateEntry, Stake, TensorEntry, Sweep
 from leakmagic.features.rewind.optimizers import OptimizerEntry, parameters_of
 from leakmagic.features.rewind.search import Search
-from leakmagic.features.rewind.slots import Owner, Slot
+from leakmagic.features.rewind.slots import SlotOwner, Slot
 from leakmagic.features.rewind.state import TrainingState
 from leakmagic.libraries.generators import default_generators
 from leakmagic.libraries.torch.contents import Contents
@@ -32,65 +32,65 @@ class Rewinder:
         """The part of the result that the start lacks. It is the nearest that there is to a start for those entries."""
         self.stake = Stake.NONE
         """The most that a run has been seen to change."""
-        self.uncopied: list[Entry] = []
+        self.uncopied: list[StateEntry] = []
         """What a run has changed in the model, and no copy can put back."""
         self.left: dict[Slot, str] = {}
         """The parts of the model that were not put back, each with the reason."""
 
     def save_start(self) -> None:
-        self._start = self._capture(self._visit(), TrainingState())
+        self._start = self._capture(self._sweep(), TrainingState())
 
     def save_result(self, stepped: Sequence[object]) -> None:
         """Call after the first run. `stepped` are the optimizers that it used, which the search may have missed."""
-        visit = self._visit(is_thorough=True)
-        changed = {entry.slot for entry in self._note_changes(self._start, visit)}
+        sweep = self._sweep(is_thorough=True)
+        changed = {entry.slot for entry in self._note_changes(self._start, sweep)}
         if self.uncopied:
             return
-        self._result = self._capture(visit, self._start, changed, stepped)
+        self._result = self._capture(sweep, self._start, changed, stepped)
         if changed:
             needed = [entry for entry in self._result.entries if entry.slot in changed]
             self.uncopied = [entry for entry in needed if not entry.is_whole]
         self._adopt_late_entries()
 
     def has_model_changed(self) -> bool:
-        return any(entry.stake is Stake.MODEL for entry in self._start.changes(self._visit(is_thorough=True)))
+        return any(entry.stake is Stake.MODEL for entry in self._start.changes(self._sweep(is_thorough=True)))
 
     def look_for_changes(self) -> None:
         """Call after each later run, which may be the first to train, or to change what has no copy."""
-        visit = self._visit()
+        sweep = self._sweep()
         if self.stake < Stake.MODEL or not self._start.is_whole:
-            self._note_changes(self._start, visit)
-        self.left |= {entry.slot: MADE_LATE for entry in self._note_changes(self._late, visit)}
+            self._note_changes(self._start, sweep)
+        self.left |= {entry.slot: MADE_LATE for entry in self._note_changes(self._late, sweep)}
 
     def rewind(self, is_exact: bool) -> None:
         """Put the start back. With `is_exact`, so that the next run repeats the first, random numbers and all."""
-        visit = replace(self._visit(), is_exact=is_exact)
-        self._put_back(self._start, visit)
-        self._put_back(self._late, visit)
+        sweep = replace(self._sweep(), is_exact=is_exact)
+        self._put_back(self._start, sweep)
+        self._put_back(self._late, sweep)
         if is_exact:
             self._put_back_randomness(self._start)
 
     def differs_from_result(self) -> bool:
         """Return whether the latest run has left other weights than the first did, besides the parts in `left`."""
-        visit = self._visit(is_thorough=True)
+        sweep = self._sweep(is_thorough=True)
         weights = (entry for entry in self._result.entries if type(entry) is TensorEntry and entry.stake is Stake.MODEL)
-        return any(entry.differs(visit) for entry in weights if entry.slot not in self.left)
+        return any(entry.differs(sweep) for entry in weights if entry.slot not in self.left)
 
     def put_back_result(self) -> None:
         """Leave what the first run left. It may be called again, if an interrupt ends it."""
         if not self.stake:
             return
-        visit = replace(self._visit(is_thorough=True), is_exact=True)
+        sweep = replace(self._sweep(is_thorough=True), is_exact=True)
         if self.stake is Stake.MODEL:
             self._put_back_randomness(self._result)
             self._find_successors()
-        self._put_back(self._result, visit)
+        self._put_back(self._result, sweep)
 
-    def _visit(self, is_thorough: bool = False) -> Visit:
+    def _sweep(self, is_thorough: bool = False) -> Sweep:
         self.contents.synchronize()
         for lineage in self._start.lineages:
             lineage.follow()
-        return Visit(self.contents, self._trainers, is_thorough)
+        return Sweep(self.contents, self._trainers, is_thorough)
 
     def _search(self, also: Sequence[object] = ()) -> Search:
         return Search(self._target, self.contents, self._trainers, also)
@@ -99,21 +99,21 @@ class Rewinder:
         found = default_generators(self._torch)
         state.put_back_randomness(found if state.has_randomness_only_of(found) else found + self._search().generators)
 
-    def _read(self, visit: Visit, earlier: TrainingState, search: Search) -> Capture:
+    def _read(self, sweep: Sweep, earlier: TrainingState, search: Search) -> Capture:
         target = self._target
 
         def arguments() -> dict[str, object]:
             return {root.name: root.value for root in target.roots() if root.scope is None}
 
-        capture = Capture(visit, Scripts(self._torch), arguments, earlier)
+        capture = Capture(sweep, Scripts(self._torch), arguments, earlier)
         capture.read(search)
         return capture
 
     def _capture(
-        self, visit: Visit, earlier: TrainingState, changed: Collection[Slot] | None = None, also: Sequence[object] = ()
+        self, sweep: Sweep, earlier: TrainingState, changed: Collection[Slot] | None = None, also: Sequence[object] = ()
     ) -> TrainingState:
         search = self._search(also)
-        capture = self._read(visit, earlier, search)
+        capture = self._read(sweep, earlier, search)
         capture.state.note_randomness(default_generators(self._torch) + search.generators)
         del search
         self.contents.synchronize()
@@ -123,9 +123,9 @@ class Rewinder:
                 entry.was_shared = entry.slot.is_shared()
         return capture.state
 
-    def _note_changes(self, state: TrainingState, visit: Visit) -> list[Entry]:
+    def _note_changes(self, state: TrainingState, sweep: Sweep) -> list[StateEntry]:
         """Return the parts of the model that differ from the state."""
-        changes = state.changes(visit)
+        changes = state.changes(sweep)
         self.stake = max([self.stake, *(entry.stake for entry in changes)])
         in_model = [entry for entry in changes if entry.stake is Stake.MODEL]
         self.uncopied += (entry for entry in in_model if not entry.is_whole and entry not in self.uncopied)
@@ -148,8 +148,8 @@ class Rewinder:
                 late.append(entry)
         self._late = TrainingState(late)
 
-    def _put_back(self, state: TrainingState, visit: Visit) -> None:
-        for entry, why in state.put_back(visit):
+    def _put_back(self, state: TrainingState, sweep: Sweep) -> None:
+        for entry, why in state.put_back(sweep):
             if entry.stake is Stake.MODEL:
                 self.left.setdefault(entry.slot, reason_for(entry) if why == NO_COPY else why)
 
@@ -161,16 +161,16 @@ class Rewinder:
         old = set(self._start.owners)
         if gone := [owner for owner in self._result.owners if owner.find() is None and owner not in old]:
             known = [*old, *self._result.owners]
-            found = self._read(self._visit(), TrainingState(owners=known), self._search()).state.owners
+            found = self._read(self._sweep(), TrainingState(owners=known), self._search()).state.owners
             old.update(known)
             if _names(new := [owner for owner in found if owner not in old]) == _names(gone):
                 for owner, successor in zip(gone, new, strict=True):
                     owner.find = successor.find
 
 
-def _names(owners: Sequence[Owner]) -> list[str]:
+def _names(owners: Sequence[SlotOwner]) -> list[str]:
     return [owner.name for owner in owners]
 
 
-def reason_for(uncopied: Entry) -> str:
+def reason_for(uncopied: StateEntry) -> str:
     return NO_COPY if all(values.is_readable for values in uncopied.values) else UNREADABLE

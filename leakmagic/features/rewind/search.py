@@ -37,7 +37,7 @@ class _Sort(enum.Enum):
     CLASS = enum.auto()
 
 
-class Variable(NamedTuple):
+class Binding(NamedTuple):
     """A name that the code uses, and where it is bound."""
 
     holder: object
@@ -57,7 +57,7 @@ class Search:
         self._target, self._contents, self._trainers = target, contents, trainers
         self.words: set[str] = set()
         """The names in the user's code."""
-        self.variables: list[Variable] = []
+        self.variables: list[Binding] = []
         self.tensors: list[Any] = []
         self.generators: list[Any] = []
         self.on_duty: list[tuple[Any, Duty]] = []
@@ -75,7 +75,7 @@ class Search:
         roots = list(target.roots())
         self._seen.update(id(root.value) for root in roots if root.is_barrier)
         if not target.lines:  # a function, whose own names are followed as any other's
-            return self._note(Variable(None, (root.name,), root.value) for root in roots if root.scope is None)
+            return self._note(Binding(None, (root.name,), root.value) for root in roots if root.scope is None)
         source = "\n".join(line for line in target.lines[1:] if not _COMMENT_LINE.match(line))
         words, takes_any = set(_WORD.findall(source)), _ANY_VARIABLE.search(source)
         self.words |= words
@@ -84,15 +84,15 @@ class Search:
             return root.name in words or (bool(takes_any) and root.tier <= Tier.REBOUND)
 
         named = [root for root in roots if root.scope is not None and is_named(root)]
-        found = [Variable(root.scope, (root.name,), root.value, root.tier is Tier.REBOUND) for root in named]
+        found = [Binding(root.scope, (root.name,), root.value, root.tier is Tier.REBOUND) for root in named]
         return self._note(self._with_modules(found, words))
 
-    def _note(self, variables: Iterable[Variable]) -> list[Any]:
+    def _note(self, variables: Iterable[Binding]) -> list[Any]:
         found = list(variables)
         self.variables += found
         return [variable.value for variable in found]
 
-    def _with_modules(self, variables: list[Variable], words: set[str]) -> Iterator[Variable]:
+    def _with_modules(self, variables: list[Binding], words: set[str]) -> Iterator[Binding]:
         """Yield the variables, and the attributes that these words name in the modules among them or imported."""
         yield from variables
         pending = [self._modules[word] for word in sorted(words & self._modules.keys()) if is_users_module(word)]
@@ -104,7 +104,7 @@ class Search:
                 table = attributes(module)
                 for word in sorted(word for word in words if word in table):
                     pending.append(table[word])
-                    yield Variable(module, (word,), table[word])
+                    yield Binding(module, (word,), table[word])
 
     def _advance(self, reached: list[Any]) -> list[Any]:
         """Sort these objects, and return those that they lead to. A dataset may bring millions, most of them atoms."""
@@ -170,13 +170,13 @@ class Search:
         words, rebound = set(_names_in(code)), rebound_names([code])
         self.words |= words
         found = [
-            Variable(function, (Special.CLOSURE, position, Special.CONTENTS), value, name in rebound)
+            Binding(function, (Special.CLOSURE, position, Special.CONTENTS), value, name in rebound)
             for position, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or (), strict=True))
             for value in referents(cell)
         ]
         holder, route = (table, ()) if is_in_namespace else (function, (Special.GLOBALS,))
         names = [name for name in list(table) if type(name) is str] if "globals" in words else sorted(words)
-        found += (Variable(holder, (*route, name), table[name], name in rebound) for name in names if name in table)
+        found += (Binding(holder, (*route, name), table[name], name in rebound) for name in names if name in table)
         return held + self._note(self._with_modules(found, words))
 
 

@@ -27,7 +27,7 @@ Route = tuple[Key, ...]
 ABSENT: Any = Special
 
 
-class Owner:
+class SlotOwner:
     """Where routes start: an object's attributes, a function's variables, or the names of the code under test."""
 
     def __init__(self, name: str, find: Callable[[], object]) -> None:
@@ -35,14 +35,14 @@ class Owner:
         """`find` gives None once the object is gone."""
 
     @classmethod
-    def of(cls, obj: object) -> "Owner":
+    def of(cls, obj: object) -> "SlotOwner":
         return cls(class_name(type(obj)), weakref.ref(obj))
 
 
 class Slot(NamedTuple):
     """A place that holds a value."""
 
-    owner: Owner
+    owner: SlotOwner
     route: Route
 
     def then(self, key: Key) -> "Slot":
@@ -119,7 +119,7 @@ def _references(slot: Slot) -> int:
 
 def _count_for_one_holder() -> int:
     table = {"value": object()}
-    return _references(Slot(Owner("", lambda: table), ("value",)))
+    return _references(Slot(SlotOwner("", lambda: table), ("value",)))
 
 
 _UNSHARED = _count_for_one_holder()

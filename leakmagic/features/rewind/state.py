@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from leakmagic.features.rewind.entries import REFUSED, Entry, Visit
+from leakmagic.features.rewind.entries import REFUSED, StateEntry, Sweep
 from leakmagic.features.rewind.lineage import Lineage
-from leakmagic.features.rewind.slots import Owner
+from leakmagic.features.rewind.slots import SlotOwner
 from leakmagic.libraries import generators
 from leakmagic.libraries.torch.tensors import REFUSALS
 from leakmagic.runtime.faults import is_from_a_signal
@@ -16,8 +16,8 @@ from leakmagic.runtime.faults import is_from_a_signal
 class TrainingState:
     """Plain values, copies and weak references, so it keeps none of the user's objects alive."""
 
-    entries: list[Entry] = field(default_factory=list)
-    owners: list[Owner] = field(default_factory=list)
+    entries: list[StateEntry] = field(default_factory=list)
+    owners: list[SlotOwner] = field(default_factory=list)
     """The objects that the entries are in, in the order in which they were found."""
     lineages: list[Lineage] = field(default_factory=list)
     randomness: dict[tuple[int, int], Any] = field(default_factory=dict)
@@ -27,14 +27,14 @@ class TrainingState:
     def is_whole(self) -> bool:
         return all(entry.is_whole for entry in self.entries)
 
-    def changes(self, visit: Visit) -> list[Entry]:
-        return [entry for entry in self.entries if entry.differs(visit)]
+    def changes(self, sweep: Sweep) -> list[StateEntry]:
+        return [entry for entry in self.entries if entry.differs(sweep)]
 
-    def put_back(self, visit: Visit) -> list[tuple[Entry, str]]:
+    def put_back(self, sweep: Sweep) -> list[tuple[StateEntry, str]]:
         """Return the entries that could not be put back, each with the reason."""
-        visit = replace(visit, known={values.identity for entry in self.entries for values in entry.values})
-        left = [(entry, why) for entry in self.entries if (why := _put_back(entry, visit))]
-        visit.contents.synchronize()
+        sweep = replace(sweep, known={values.identity for entry in self.entries for values in entry.values})
+        left = [(entry, why) for entry in self.entries if (why := _put_back(entry, sweep))]
+        sweep.contents.synchronize()
         return left
 
     def note_randomness(self, found: Iterable[object]) -> None:
@@ -52,10 +52,10 @@ class TrainingState:
                 access.set(generator, saved)
 
 
-def _put_back(entry: Entry, visit: Visit) -> str:
+def _put_back(entry: StateEntry, sweep: Sweep) -> str:
     """One entry's failure, as when a device is out of memory, must not keep the others from being put back."""
     try:
-        return entry.put_back(visit)
+        return entry.put_back(sweep)
     except REFUSALS as error:
         if is_from_a_signal(error):
             raise

@@ -22,7 +22,7 @@ _ANY_BYTES = ctypes.c_ubyte * (sys.maxsize // 2)
 _LAZY_CLASSES = ("UninitializedParameter", "UninitializedBuffer")
 
 
-class Form(NamedTuple):
+class DenseForm(NamedTuple):
     """All that a new dense tensor needs besides its bytes."""
 
     shape: tuple[int, ...]
@@ -141,6 +141,9 @@ class Contents(Tensors):
             return False
         return not self._read(tensor, "is_meta")
 
+    def is_floating(self, tensor: object) -> bool:
+        return bool(self._read(tensor, "is_floating_point"))
+
     def has_graph(self, tensor: object) -> bool:
         return self._has_graph(tensor)
 
@@ -148,13 +151,13 @@ class Contents(Tensors):
         """Return a number that most changes in place raise. Those made through `.data` do not."""
         return self._read(tensor, "_version")  # type: ignore[no-any-return]
 
-    def form(self, tensor: object) -> Form | None:
+    def form(self, tensor: object) -> DenseForm | None:
         """Return None unless the tensor is a plain dense one."""
         read = self._read
         is_special = self.is_python_wrapper(tensor) or read(tensor, "is_nested") or read(tensor, "is_quantized")
         if is_special or read(tensor, "layout") is not self._strided:
             return None
-        return Form(self.shape(tensor), read(tensor, "stride"), read(tensor, "dtype"), read(tensor, "device"))
+        return DenseForm(self.shape(tensor), read(tensor, "stride"), read(tensor, "dtype"), read(tensor, "device"))
 
     def spans(self, tensor: object) -> list[Span] | None:
         """Return where the tensor has its values, or None if those cannot be reached."""
@@ -193,7 +196,7 @@ class Contents(Tensors):
             return False
         return bool(counts[0] == counts[1])
 
-    def empty(self, form: Form) -> Any:
+    def empty(self, form: DenseForm) -> Any:
         return self._torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
 
     def converted(self, tensor: Any, dtype: object) -> Any:

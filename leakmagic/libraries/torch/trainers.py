@@ -8,8 +8,8 @@ from leakmagic.libraries.torch.models import TorchModels
 from leakmagic.libraries.torch.tensors import Tensors
 from leakmagic.runtime.classes import attributes, class_module, class_name, members, mro
 
-TRAINING_WORDS = frozenset(("backward", "grad", "step", "fit", "train", "optim"))
-"""Code that has none of these names, and reaches no optimizer, is unlikely to train."""
+TRAINING_WORD = re.compile(r"backward|grad|step|fit|train|optim|load_state_dict|[a-z]\w*[a-z]_")
+"""Code that has no such name, nor an operation in place, and reaches no optimizer, is unlikely to change weights."""
 _SCHEDULES = frozenset(("GradScaler", "LRScheduler", "_LRScheduler", "ReduceLROnPlateau"))
 _FRAMEWORKS = ("lightning.", "pytorch_lightning.", "accelerate.")
 # By class, the attributes that decide how they train next time; None for all. Others describe loaders that they keep.
