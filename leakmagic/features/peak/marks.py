@@ -7,13 +7,15 @@ import tempfile
 import threading
 import tracemalloc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from leakmagic.counters import malloc
 from leakmagic.counters.sampler import Sampler
 from leakmagic.features.peak.small_objects import SmallObjects, object_count
+from leakmagic.runtime.faults import Tolerating
+from leakmagic.runtime.tracing import keeping_profiler
 
 _SAMPLE_SECONDS, _WATCH_SECONDS = 0.001, 0.25
 _FULL_CAPTURE, _LARGEST_CAPTURE = 16 << 20, 40 << 20
@@ -174,7 +176,7 @@ class MemrayMark:
         return self._is_stopped or self._size() > (_FULL_CAPTURE if self._sees_objects else _LARGEST_CAPTURE)
 
     def _size(self) -> int:
-        with suppress(OSError):  # the run may have emptied the temporary folder
+        with Tolerating(OSError):  # the run may have emptied the temporary folder
             return os.stat(self._capture).st_size
         return 0
 
@@ -185,7 +187,8 @@ class MemrayMark:
 
     def _stop_tracking(self) -> None:
         self._is_stopped = True
-        with _keeping_allocators() if self._sees_objects and tracemalloc.is_tracing() else nullcontext():
+        is_hooked = self._sees_objects and tracemalloc.is_tracing()
+        with keeping_profiler(), _keeping_allocators() if is_hooked else nullcontext():
             self._tracking.close()
 
     def begin(self) -> None:
