@@ -8,19 +8,19 @@ from typing import Any
 
 from leakmagic.features.rewind.copies import Copy, CopyFile
 from leakmagic.features.rewind.entries import (
-    StateEntry,
     GradientEntry,
     PlainEntry,
     Stake,
+    StateEntry,
+    Sweep,
     TensorEntry,
     Values,
-    Sweep,
     is_plain,
 )
 from leakmagic.features.rewind.lineage import Lineage
 from leakmagic.features.rewind.optimizers import OptimizerEntry, parameters_of, states_of
 from leakmagic.features.rewind.search import Search
-from leakmagic.features.rewind.slots import ABSENT, SlotOwner, Slot, Special, entries_of
+from leakmagic.features.rewind.slots import ABSENT, Slot, SlotOwner, Special, entries_of
 from leakmagic.features.rewind.state import TrainingState
 from leakmagic.libraries.torch.scripts import Scripts
 from leakmagic.libraries.torch.trainers import TRAINING_WORD, Duty
@@ -45,7 +45,7 @@ class _Need(enum.Enum):
 
 
 class Capture:
-    """Builds one state. It holds the user's objects, so drop it before their code runs."""
+    """Builds one state. Drop it before the user's code runs."""
 
     def __init__(self, sweep: Sweep, scripts: Scripts, names: Callable[[], object], earlier: TrainingState) -> None:
         """`names` gives the frontend's arguments. The owners of `earlier` are used again, and its unchanged copies."""
@@ -92,16 +92,18 @@ class Capture:
         After a run, `changed` are the slots in which it changed the model. With none, nothing is likely to be needed.
         """
         copies: dict[_Need, list[Copy]] = {need: [] for need in _Need}
+        is_training = self._may_train if changed is None else bool(changed)
         for entry, need in self._needs.items():
             if changed and entry.slot in changed:
                 need = _Need.OPTIMIZED
-            elif not (need is _Need.BUFFER or self._may_train if changed is None else changed):
+            elif not (is_training or (need is _Need.BUFFER and changed is None)):
                 need = _Need.SPARE
             copies[need] += (copy for values in entry.values for copy in values.copies)
-        trained = [
-            copy for need in _Need if need is not _Need.SPARE if file.save(copies[need]) for copy in copies[need]
-        ]
-        allowance = max(_SPARE_BYTES, 2 * sum(copy.span.size for copy in set(trained)))
+        trained: set[Copy] = set()
+        for need in (_Need.OPTIMIZED, _Need.TRAINABLE, _Need.BUFFER):
+            if file.save(copies[need]):
+                trained.update(copies[need])
+        allowance = max(_SPARE_BYTES, 2 * sum(copy.span.size for copy in trained))
         spare = []
         for copy in sorted(dict.fromkeys(copies[_Need.SPARE]), key=lambda copy: copy.span.size):
             if (allowance := allowance - copy.span.size) >= 0:

@@ -4,10 +4,10 @@ import io
 import shutil
 import tempfile
 from collections.abc import Iterable
-from contextlib import suppress
 
 from leakmagic.counters import headroom
 from leakmagic.libraries.torch.contents import Span
+from leakmagic.runtime.faults import Tolerating
 
 _SHARE_OF_ROOM = 0.5
 
@@ -92,7 +92,7 @@ class CopyFile:
         wanted = list(dict.fromkeys(copy for copy in copies if not copy.is_whole))
         if not wanted:
             return True
-        with suppress(OSError):  # the disk is full, or there is no folder to write to
+        with Tolerating(OSError):  # the disk is full, or there is no folder to write to
             if sum(copy.span.size for copy in wanted) <= _SHARE_OF_ROOM * _room():
                 self._file = self._file or tempfile.TemporaryFile(buffering=0, prefix="leakmagic-")  # noqa: SIM115
                 for copy in wanted:

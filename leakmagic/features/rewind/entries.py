@@ -1,7 +1,6 @@
 """The parts of a saved state. Each can tell whether it has changed, and put itself back without hiding a leak."""
 
 import enum
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ from leakmagic.libraries.torch.contents import Contents, DenseForm
 from leakmagic.libraries.torch.tensors import REFUSALS
 from leakmagic.libraries.torch.trainers import Trainers
 from leakmagic.runtime.classes import class_flags, is_a
+from leakmagic.runtime.faults import Tolerating
 
 _IS_ON_HEAP = 1 << 9
 _PLAIN = frozenset(map(id, (bool, int, float, type(None))))
@@ -204,7 +204,7 @@ class TensorEntry(StateEntry):
         is_shared, tensor = self.slot.is_shared(), self._tensor()
         is_in_place = values.is_in(sweep, tensor)
         if contents.is_parameter(tensor) and contents.is_trained(tensor) != self._is_trained:
-            with suppress(*REFUSALS):
+            with Tolerating(*REFUSALS):
                 contents.assign(tensor, "requires_grad", self._is_trained)
         for copy in values.copies:
             sweep.restore(copy)
@@ -243,7 +243,7 @@ class TensorEntry(StateEntry):
             return "" if is_ours else IS_SHARED
         rebuilt = values.rebuilt(contents, contents.form(tensor))
         if is_ours:
-            with suppress(*REFUSALS):  # as for a tensor that was made in inference mode
+            with Tolerating(*REFUSALS):  # as for a tensor that was made in inference mode
                 contents.assign(tensor, "data", rebuilt)
                 return ""
         return "" if not contents.is_parameter(tensor) and self._bind(contents, rebuilt) else IS_SHARED

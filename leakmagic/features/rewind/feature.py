@@ -15,7 +15,7 @@ from leakmagic.features.rewind.rewinder import MADE_LATE, Rewinder, reason_for
 from leakmagic.features.rewind.stepped import SteppedOptimizers
 from leakmagic.report import Report
 from leakmagic.runtime.collector import collector_paused
-from leakmagic.runtime.faults import is_from_a_signal, pinning_nothing
+from leakmagic.runtime.faults import is_the_jobs, pinning_nothing
 from leakmagic.units import plural
 
 _DETAIL = "the model's state, so the runs may have trained the model on"
@@ -103,7 +103,7 @@ class RewindFeature(Feature):
             try:
                 self._in_own_arena(self._finish)
             except BaseException as error:
-                if isinstance(error, Exception) and not is_from_a_signal(error):
+                if isinstance(error, Exception) and not is_the_jobs(error):
                     self.session.faults.note(_DETAIL, error)
                     self._rewinder = None
                 else:
@@ -154,7 +154,7 @@ class RewindFeature(Feature):
     def _in_own_arena(self, work: Callable[[Rewinder], None]) -> None:
         def quietly() -> None:
             assert self._rewinder
-            with collector_paused(), self._rewinder.contents.quiet():
+            with collector_paused(), libraries.loaded("torch")[0].quiet():
                 work(self._rewinder)
 
         in_own_arena(lambda: pinning_nothing(quietly))

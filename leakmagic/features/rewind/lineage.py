@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from leakmagic.features.rewind.slots import SlotOwner, Route, Slot, entries_of
+from leakmagic.features.rewind.slots import Route, Slot, SlotOwner, entries_of
 from leakmagic.runtime.classes import attributes
 
 

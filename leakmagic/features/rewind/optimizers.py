@@ -7,10 +7,10 @@ from leakmagic.features.rewind.entries import (
     HAS_GRAPH,
     MAY_GROW,
     NO_COPY,
-    StateEntry,
     Stake,
-    Values,
+    StateEntry,
     Sweep,
+    Values,
     is_plain,
     is_same,
 )

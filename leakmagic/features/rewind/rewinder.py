@@ -1,32 +1,36 @@
 """Keeps two states of the user's training: the one that the first run started from, and the one that it left."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
+from leakmagic import libraries
 from leakmagic.features.rewind.capture import Capture
 from leakmagic.features.rewind.copies import CopyFile
-from leakmagic.features.rewind.entries import NO_COPY, UNREADABLE, StateEntry, Stake, TensorEntry, Sweep
+from leakmagic.features.rewind.entries import NO_COPY, UNREADABLE, Stake, StateEntry, Sweep, TensorEntry
 from leakmagic.features.rewind.optimizers import OptimizerEntry, parameters_of
 from leakmagic.features.rewind.search import Search
-from leakmagic.features.rewind.slots import SlotOwner, Slot
+from leakmagic.features.rewind.slots import Slot, SlotOwner
 from leakmagic.features.rewind.state import TrainingState
 from leakmagic.libraries.generators import default_generators
 from leakmagic.libraries.torch.contents import Contents
 from leakmagic.libraries.torch.scripts import Scripts
 from leakmagic.libraries.torch.trainers import Trainers
+from leakmagic.runtime.other_threads import others_waiting
 from leakmagic.steps.target import Target
 
+T = TypeVar("T")
 MADE_LATE = "first made or found after the first run"
 
 
 class Rewinder:
-    """Call its methods between runs, on our own thread, inside `contents.quiet`."""
+    """Call its methods between runs, on our own thread, inside the torch adapter's `quiet`."""
 
     def __init__(self, target: Target, torch: Any, file: CopyFile) -> None:
         self._target, self._torch, self._file = target, torch, file
-        self.contents = Contents(torch)
-        self._trainers = Trainers(torch, self.contents)
+        self._contents = Contents(torch)
+        self._trainers = Trainers(torch, self._contents)
         self._start, self._result = TrainingState(), TrainingState()
         self._late = TrainingState()
         """The part of the result that the start lacks. It is the nearest that there is to a start for those entries."""
@@ -87,17 +91,21 @@ class Rewinder:
         self._put_back(self._result, sweep)
 
     def _sweep(self, is_thorough: bool = False) -> Sweep:
-        self.contents.synchronize()
+        self._contents.synchronize()
         for lineage in self._start.lineages:
             lineage.follow()
-        return Sweep(self.contents, self._trainers, is_thorough)
+        return Sweep(self._contents, self._trainers, is_thorough)
 
-    def _search(self, also: Sequence[object] = ()) -> Search:
-        return Search(self._target, self.contents, self._trainers, also)
+    def _search(self, use: Callable[[Search], T], also: Sequence[object] = ()) -> T:
+        """Search, and `use` what was found. That holds the user's objects, so their other threads wait meanwhile."""
+        with others_waiting(libraries.hidden_from_compilers):
+            return use(Search(self._target, self._contents, self._trainers, also))
 
     def _put_back_randomness(self, state: TrainingState) -> None:
         found = default_generators(self._torch)
-        state.put_back_randomness(found if state.has_randomness_only_of(found) else found + self._search().generators)
+        if not state.has_randomness_only_of(found):
+            found += self._search(lambda search: search.generators)
+        state.put_back_randomness(found)
 
     def _read(self, sweep: Sweep, earlier: TrainingState, search: Search) -> Capture:
         target = self._target
@@ -107,16 +115,14 @@ class Rewinder:
 
         capture = Capture(sweep, Scripts(self._torch), arguments, earlier)
         capture.read(search)
+        capture.state.note_randomness(default_generators(self._torch) + search.generators)
         return capture
 
     def _capture(
         self, sweep: Sweep, earlier: TrainingState, changed: Collection[Slot] | None = None, also: Sequence[object] = ()
     ) -> TrainingState:
-        search = self._search(also)
-        capture = self._read(sweep, earlier, search)
-        capture.state.note_randomness(default_generators(self._torch) + search.generators)
-        del search
-        self.contents.synchronize()
+        capture = self._search(partial(self._read, sweep, earlier), also)
+        self._contents.synchronize()
         capture.save(self._file, changed)
         for entry in capture.state.entries:
             if type(entry) is TensorEntry:
@@ -161,7 +167,7 @@ class Rewinder:
         old = set(self._start.owners)
         if gone := [owner for owner in self._result.owners if owner.find() is None and owner not in old]:
             known = [*old, *self._result.owners]
-            found = self._read(self._sweep(), TrainingState(owners=known), self._search()).state.owners
+            found = self._search(partial(self._read, self._sweep(), TrainingState(owners=known))).state.owners
             old.update(known)
             if _names(new := [owner for owner in found if owner not in old]) == _names(gone):
                 for owner, successor in zip(gone, new, strict=True):

@@ -9,7 +9,7 @@ from leakmagic.features.rewind.lineage import Lineage
 from leakmagic.features.rewind.slots import SlotOwner
 from leakmagic.libraries import generators
 from leakmagic.libraries.torch.tensors import REFUSALS
-from leakmagic.runtime.faults import is_from_a_signal
+from leakmagic.runtime.faults import pass_on_if_the_jobs
 
 
 @dataclass
@@ -57,6 +57,5 @@ def _put_back(entry: StateEntry, sweep: Sweep) -> str:
     try:
         return entry.put_back(sweep)
     except REFUSALS as error:
-        if is_from_a_signal(error):
-            raise
+        pass_on_if_the_jobs(error)
         return REFUSED

@@ -4,13 +4,13 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from leakmagic.libraries.torch import devices
 from leakmagic.libraries.torch.storages import Storages
 from leakmagic.libraries.torch.tensors import REFUSALS, Tensors
 from leakmagic.runtime.classes import class_name, is_a, members
+from leakmagic.runtime.faults import Tolerating, pass_on_if_the_jobs
 from leakmagic.runtime.interpreter import referents
 
 # A larger block would come from mmap, and freeing it would raise malloc's threshold for the user's blocks too.
@@ -111,23 +111,11 @@ class Span:
 
 
 class Contents(Tensors):
-    """Finds the bytes of tensors, and gives tensors new ones. Call its methods inside `quiet`."""
+    """Finds the bytes of tensors, and gives tensors new ones. Call its methods inside the adapter's `quiet`."""
 
     def __init__(self, module: Any) -> None:
         super().__init__(module, Storages())
         self._torch = module
-
-    @contextmanager
-    def quiet(self) -> Iterator[None]:
-        """Return a context in which no mode or subclass sees our calls, and those make no graph."""
-        was_enabled = self._core.is_grad_enabled()
-        try:
-            self._core._set_grad_enabled(False)
-            with self.undispatched():
-                yield
-        finally:
-            self._core._set_grad_enabled(was_enabled)
-            self.memory.forget()
 
     def is_tensor(self, obj: object) -> bool:
         return is_a(obj, self.base)
@@ -192,7 +180,8 @@ class Contents(Tensors):
         try:
             ours = self._torch.empty(1, device="cpu")
             counts = [self._core._storage_Use_Count(self.storages(each)[0]._cdata) for each in (tensor, ours)]
-        except (*REFUSALS, IndexError):
+        except (*REFUSALS, IndexError) as error:
+            pass_on_if_the_jobs(error)
             return False
         return bool(counts[0] == counts[1])
 
@@ -218,5 +207,5 @@ class Contents(Tensors):
         """Wait for the devices in use, since the user's streams and ours do not wait for each other."""
         for device in devices.allocated(self._torch, self.memory.devices):
             kind, _, index = device.partition(":")
-            with suppress(*REFUSALS, KeyError):
+            with Tolerating(*REFUSALS, KeyError):
                 vars(self._torch)[kind].synchronize(*([] if kind == "mps" else [int(index)]))
