@@ -15,7 +15,7 @@ from leakmagic.heap.kinds import Family
 from leakmagic.heap.links import Step, Via
 from leakmagic.units import spell_bytes
 
-Release = Literal["hook", "handler", "figure", "widget", "descriptor", "thread", "grad"]
+Release = Literal["hook", "figure", "widget", "descriptor", "grad"]
 """What a statement takes, and a later one can give back."""
 
 
@@ -175,7 +175,6 @@ _WITHOUT_A_NAME = [
         lambda case: case.is_by("resource"),
         "{a_run} leaves a thread running",
         "stop and join the thread or shut down its pool, or start it once outside the cell",
-        release="thread",
     ),
     Rule(
         "hidden-cycle-in-library",
@@ -367,7 +366,6 @@ _WITH_A_NAME = [
         lambda case: case.facts.owns_threads and case.is_by("entries") and case.facts.stored != "Thread",
         "{holder} keeps {a_stored} {each_run}, with a thread that is still running",
         "remove and close each {stored} when you are done with it, so that its thread ends, or make it only once",
-        release="thread",
     ),
     Rule(
         "kept-thread",
@@ -375,7 +373,6 @@ _WITH_A_NAME = [
         lambda case: case.stores("threading.Thread") or "thread" in case.resources,
         "{a_run} leaves a thread running, with all that it uses",
         "stop and join the thread or shut down its pool, or start it once outside the cell",
-        release="thread",
     ),
     Rule(
         "open-figure",
@@ -416,7 +413,6 @@ _WITH_A_NAME = [
         lambda case: case.stores("logging.Handler"),
         "{holder} gains a logging handler {each_run}",
         "add the handler once, or call removeHandler and close when you are done",
-        release="handler",
     ),
     Rule(
         "added-hook",

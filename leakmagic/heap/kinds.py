@@ -56,6 +56,7 @@ class Trait(enum.Enum):
 
     SCALAR = enum.auto()
     NEEDS_GRAD = enum.auto()
+    NEVER_WRITTEN = enum.auto()  # its memory counts the writes in place, and has had none
     SHARED_MEMORY = enum.auto()  # it keeps a file descriptor open
     PACK_HOOK = enum.auto()  # a hook chose what this node saves
     HOOK_TABLE = enum.auto()  # C++ keeps it for an autograd node

@@ -19,7 +19,8 @@ _MOST_EXAMPLES = 200
 """A part's lighter forms are judged on this many of its instances, spread over the runs."""
 _FLOAT_BYTES, _TEXT_BYTES, _STORAGE_BYTES = 32, 112, 176
 """What the lighter forms take: a float, an error's text, and an empty storage."""
-ITEM, TEXT = "{}.item()", "str({})"
+ITEM, TEXT, DETACH = "{}.item()", "str({})", "{}.detach()"
+DETACH_EACH = "tuple(part.detach() for part in {})"
 _PLAIN = (Family.LIST, Family.TUPLE, Family.DICT, Family.OTHER)
 
 
@@ -29,11 +30,6 @@ class Form(NamedTuple):
     template: str
     """The source that makes it, such as `{}.detach()`."""
     replacement: Replacement
-
-    @property
-    def keeps_type(self) -> bool:
-        """Whether the lighter form is still a tensor or an array."""
-        return self.template not in (ITEM, TEXT)
 
 
 class Part(NamedTuple):
@@ -89,7 +85,7 @@ def _forms(names: Names, region: Region, branch: Branch, signature: int) -> Iter
         return
     if all(Trait.SCALAR in found for found in traits):
         yield Form(ITEM, Replacement(signature, _FLOAT_BYTES))
-    detached = "{}.detach()" if any(Trait.NEEDS_GRAD in found for found in traits) else "{}"
+    detached = DETACH if any(Trait.NEEDS_GRAD in found for found in traits) else "{}"
     # Many views may share one storage, and then pin little each.
     data = region.weights[region.are(Family.STORAGE) & np.append(is_alike, False)[region.parents]].sum() / len(alike)
     if 0 < elements * PINNING < data - _STORAGE_BYTES:

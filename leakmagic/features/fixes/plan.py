@@ -1,4 +1,4 @@
-"""Weighs the fixes of one finding, and edits the cell where that is mechanical."""
+"""Weighs the fixes of one finding, and edits the cell where that is known to be safe."""
 
 import ast
 from collections.abc import Sequence
@@ -12,27 +12,20 @@ from leakmagic.blame.source import Site, Spot, deeper_spot, source_line
 from leakmagic.explain.advice import Advice
 from leakmagic.explain.causes import Cause, are_siblings
 from leakmagic.explain.facts import Facts
+from leakmagic.features.fixes.aliases import Aliases
 from leakmagic.features.fixes.fix import Fix, WeighedRemedy
-from leakmagic.features.fixes.flow import Flow
-from leakmagic.features.fixes.parts import ITEM, Form, Part, lighter_parts
+from leakmagic.features.fixes.lighten import StoreEditor
+from leakmagic.features.fixes.parts import DETACH_EACH, ITEM, Form, Part, lighter_parts
+from leakmagic.features.fixes.program import Program
 from leakmagic.features.fixes.releases import Releaser
-from leakmagic.features.fixes.stores import (
-    DETACH_EACH,
-    Store,
-    StoreEditor,
-    quoted,
-    store_among,
-    store_in_line,
-    written_as,
-)
-from leakmagic.features.fixes.syntax import AccessPath, CellSyntax, Edit
+from leakmagic.features.fixes.stores import Store, quoted, store_among, store_in_line, written_as
+from leakmagic.features.fixes.syntax import AccessPath, CellSyntax, Edit, UnprovenError
 from leakmagic.features.fixes.thresholds import FIX_FREES, FIX_LEAVES
 from leakmagic.features.fixes.whatif import Replacement, WhatIf
 from leakmagic.heap.links import Step, Via
 from leakmagic.heap.names import Names
 from leakmagic.heap.paths import spell_step
 from leakmagic.heap.region import Region
-from leakmagic.heap.variables import Variables
 from leakmagic.steps.target import Target
 
 
@@ -41,7 +34,7 @@ class FixPlanner:
 
     def __init__(self, names: Names, target: Target, gains: Any) -> None:
         """Prepare to plan. `gains` are by signature, as `History.gains` gives them."""
-        self.names, self.target, self.gains, self.variables = names, target, gains, Variables(names)
+        self.names, self.target, self.gains = names, target, gains
 
     @cached_property
     def source(self) -> CellSyntax | None:
@@ -51,11 +44,13 @@ class FixPlanner:
         return None
 
     @cached_property
-    def flow(self) -> Flow:
+    def program(self) -> Program:
         assert self.source
-        functions = self.variables.functions(self.target.namespaces[0])
-        outside = [function for function in functions if function.code.co_filename != self.target.filename]
-        return Flow(self.source, outside)
+        return Program(self.source, self.target, self.names.snapshot)
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.names.snapshot, self.target.namespaces[0])
 
     def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> WeighedRemedy:
         """Return the weighed advice for one cause, which grows by `size` bytes per run."""
@@ -88,7 +83,8 @@ class _Planning:
         siblings = [cause for cause in regions if cause is self._cause or are_siblings(self._cause, cause)]
         holders = np.concatenate([regions[cause].members for cause in siblings])
         # What is closed or removed leaves the libraries' tables by itself, and a thread that ends drops its locals.
-        closes = self._advice.rule.kind in ("resource", "notebook") or self._advice.rule.release is not None
+        rule = self._advice.rule
+        closes = rule.kind in ("resource", "notebook") or rule.release is not None or rule.id == "logging-handler"
         holder = self._facts.holder
 
         def is_excused(node: int) -> bool:
@@ -187,8 +183,10 @@ class _Planning:
         planner, store, site = self._planner, self._store, self._site
         if not (planner.source and store and site and self._cause.blamed.is_sole and self._is_in_cell(site.top)):
             return [], []
-        editor = StoreEditor(planner.source, planner.flow, self._holder_path)
-        with suppress(LookupError):
+        siblings = [cause for cause in self._named if cause is self._cause or are_siblings(self._cause, cause)]
+        holders = np.concatenate([cause.region.members for cause in siblings if cause.region])
+        editor = StoreEditor(planner.program, planner.aliases, planner.names, self._holder_path, holders)
+        with suppress(UnprovenError):
             if self._deeper is None or self._is_in_cell(self._deeper):
                 if self._facts.below:
                     found = editor.state(store, parts[0]) if self._facts.is_in_tuple else []
@@ -199,7 +197,7 @@ class _Planning:
             calls, forms = planner.source.on_line(site.top.line), [part.forms[-1] for part in parts]
             is_direct = len(calls) == 1 and site.calls[0] == self._deeper and not self._facts.below
             if is_direct and all(form.replacement.keeps_data for form in forms):
-                edits = editor.arguments(calls[0], store, self._deeper.code, planner.names, planner.variables)
+                edits = editor.arguments(calls[0], store, self._deeper.code, parts if self._facts.has_entry else ())
                 return edits, forms if edits else []
         return [], []
 
@@ -214,8 +212,8 @@ class _Planning:
         classes = names.classes([node for nodes in examples for node in nodes])
         found: list[list[Edit]] = []
         for statement in statements:
-            with suppress(LookupError):
-                releaser = Releaser(planner.source, statement, planner.target.loop_line, names, planner.variables)
+            with suppress(UnprovenError):
+                releaser = Releaser(planner.program, planner.aliases, names, statement, planner.target.loop_line)
                 found += filter(None, [releaser.edits(release, classes, self._facts.first_on_ring)])
         return found[0] if len(found) == 1 else []
 

@@ -9,7 +9,12 @@ AccessPath = tuple[str | None, ...]
 """A variable and the attributes and keys that follow it. None is a key that is not constant."""
 ATOMS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 """Expressions that need no brackets before an attribute or an operator."""
+LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _COMPOUND = (ast.stmt, ast.excepthandler, ast.match_case)
+
+
+class UnprovenError(Exception):
+    """We lack the evidence that an edit is safe, so none is offered. The message says what was in the way."""
 
 
 class Edit(NamedTuple):
@@ -30,7 +35,7 @@ class CellSyntax:
         """Parse the source. Raises SyntaxError."""
         self._python = python.split("\n")
         self._typed, self.tree = typed or self._python, ast.parse(python)
-        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self.parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
         self.statements = [node for node in ast.walk(self.tree) if isinstance(node, ast.stmt)]
 
     @property
@@ -38,15 +43,15 @@ class CellSyntax:
         return "\t" if any(line.startswith("\t") for line in self._typed) else " " * 4
 
     def parent(self, node: ast.AST) -> ast.AST:
-        return self._parents[node]
+        return self.parents[node]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self._parents:
-            yield (node := self._parents[node])
+        while node in self.parents:
+            yield (node := self.parents[node])
 
     def block(self, statement: ast.AST) -> list[ast.stmt]:
         """Return the list of statements in which this one stands."""
-        lists = (value for _, value in ast.iter_fields(self._parents[statement]) if isinstance(value, list))
+        lists = (value for _, value in ast.iter_fields(self.parents[statement]) if isinstance(value, list))
         return next(block for block in lists if statement in block)
 
     def on_line(self, line: int) -> list[ast.stmt]:
@@ -59,10 +64,10 @@ class CellSyntax:
         return [statement for statement in simple if statement.lineno <= line <= (statement.end_lineno or 0)]
 
     def _position(self, line: int, offset: int) -> tuple[int, int]:
-        """Return a position in the typed text. Raises LookupError in a line that IPython has rewritten."""
+        """Return a position in the typed text. Raises UnprovenError in a line that IPython has rewritten."""
         python, typed = self._python[line - 1], self._typed[line - 1]
         if not typed.endswith(python) or typed.removesuffix(python).strip():
-            raise LookupError
+            raise UnprovenError("the edit has no place in the text")
         return line, len(typed) - len(python) + len(python.encode()[:offset].decode())
 
     def span(self, node: ast.expr | ast.stmt) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -82,26 +87,26 @@ class CellSyntax:
         return self.replace(node, filled(template, node, self.text(node)))
 
     def _indent(self, statement: ast.stmt) -> str:
-        """Return the indent of the statement's block. Raises LookupError for a block that is on its header's line."""
+        """Return the indent of the statement's block. Raises UnprovenError for a block that is on its header's line."""
         first = self.block(statement)[0]
         typed = self._typed[first.lineno - 1]
         if self._python[first.lineno - 1].encode()[: first.col_offset].strip():
-            raise LookupError
+            raise UnprovenError("the edit has no place in the text")
         return typed[: len(typed) - len(typed.lstrip())]
 
     def add_after(self, statement: ast.stmt, lines: Iterable[str]) -> Edit:
         """Return an edit that adds lines below the statement's last line, so that its comment stays with it."""
         indent, last = self._indent(statement), statement.end_lineno or 0
         if any(sibling.lineno == last < (sibling.end_lineno or 0) for sibling in self.block(statement)):
-            raise LookupError
+            raise UnprovenError("the edit has no place in the text")
         end = last, len(self._typed[last - 1])
         return Edit(end, end, "".join(f"\n{indent}{line}" for line in lines))
 
     def add_before(self, statement: ast.stmt, lines: Iterable[str]) -> Edit:
-        """Return an edit that adds lines above the statement. Raises LookupError unless that begins its line."""
+        """Return an edit that adds lines above the statement. Raises UnprovenError unless that begins its line."""
         indent, start = self._indent(statement), (statement.lineno, 0)
         if self._python[statement.lineno - 1].encode()[: statement.col_offset].strip():
-            raise LookupError
+            raise UnprovenError("the edit has no place in the text")
         return Edit(start, start, "".join(f"{indent}{line}\n" for line in lines))
 
 
@@ -133,13 +138,18 @@ def access_path(node: ast.AST) -> AccessPath:
     """Return the path that an expression spells, or () if it does not start at a variable."""
     steps: list[str | None] = []
     while isinstance(node, ast.Attribute | ast.Subscript):
-        if isinstance(node, ast.Attribute):
-            steps.append(node.attr)
-        else:
-            is_key = isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str)
-            steps.append(ast.unparse(node.slice) if is_key else None)
+        steps.append(node.attr if isinstance(node, ast.Attribute) else key_of(node.slice))
         node = node.value
     return (node.id, *steps[::-1]) if isinstance(node, ast.Name) else ()
+
+
+def key_of(node: ast.AST) -> str | None:
+    """Return a subscript as a step of an `AccessPath`."""
+    return repr(node.value) if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def is_attribute(step: str | None) -> bool:
+    return step is not None and step.isidentifier()
 
 
 def overlap(first: AccessPath, second: AccessPath) -> bool:
@@ -154,3 +164,10 @@ def callee(call: ast.AST) -> str:
     if isinstance(function, ast.Attribute):
         return function.attr
     return function.id if isinstance(function, ast.Name) else ""
+
+
+def only_computes(call: ast.Call) -> bool:
+    """Return whether the call has no argument that could make it write to a tensor, or run other code."""
+    if any(keyword.arg in ("out", "inplace", "key", "file", None) for keyword in call.keywords):
+        return False
+    return not any(isinstance(argument, ast.Starred) for argument in call.args)

@@ -123,6 +123,7 @@ class Tensors:
             Trait.OPAQUE: hides_data or hides_graph,
             Trait.SCALAR: not self.is_python_wrapper(tensor) and self._read(tensor, "numel") == 1,
             Trait.NEEDS_GRAD: self._read(tensor, "requires_grad"),
+            Trait.NEVER_WRITTEN: not hides_data and self._read(tensor, "_version") == 0,
             Trait.SHARED_MEMORY: any(map(self.memory.is_in_shared_memory, storages)),
         }
         return [trait for trait, applies in found.items() if applies]

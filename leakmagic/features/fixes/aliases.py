@@ -1,0 +1,188 @@
+"""What a snapshot shows of who else can get at a holder, or at the memory of what it keeps."""
+
+import ast
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from leakmagic.features.fixes.program import MISSING, class_member, entry
+from leakmagic.features.fixes.syntax import AccessPath, UnprovenError, is_attribute
+from leakmagic.heap.graph import Integers
+from leakmagic.heap.kinds import Family
+from leakmagic.heap.roots import Tier
+from leakmagic.heap.snapshot import Snapshot
+from leakmagic.runtime.classes import attributes, class_module, class_name, mro
+from leakmagic.runtime.origin import is_users_class
+
+_CONTAINERS = frozenset(map(id, (list, tuple, deque, dict, defaultdict, OrderedDict)))
+_PLAIN_BASES = frozenset(map(id, (object, SimpleNamespace)))
+_NUMBERS = frozenset(map(id, (int, float)))
+_OF_VARIABLES = (Tier.USER, Tier.REBOUND, Tier.SHOWN)
+# No code of the user's reads through these. `Program` rules out code that names `Out`.
+_UNREAD = (Tier.HISTORY, Tier.PLUMBING, Tier.OURS, Tier.GARBAGE, Tier.UNCOLLECTED)
+_DATA = (Family.TENSOR, Family.ARRAY, Family.STORAGE)
+_MOST_HOLDERS = 2000
+
+
+class Sharing(NamedTuple):
+    """The ways to a holder. Each comes with the number of the path's steps that it skips."""
+
+    variables: list[tuple[str, int]]
+    classes: list[tuple[type, int]]
+    """Those of the user's objects on the way, whose methods get them as `self`."""
+
+
+def is_plain_data(obj: object) -> bool:
+    """Return whether it is a tensor or an array. A subclass could do anything."""
+    return (class_module(type(obj)), class_name(type(obj))) in (("torch", "Tensor"), ("numpy", "ndarray"))
+
+
+class Aliases:
+    """Lists the variables that lead to some objects, and raises `UnprovenError` if anything else leads there."""
+
+    def __init__(self, snapshot: Snapshot, namespace: dict[str, Any]) -> None:
+        self._snapshot, self._namespace = snapshot, namespace
+        self._known: dict[AccessPath, Sharing] = {}
+        self._checked = np.zeros(0, np.int64)
+        """The containers of the paths that were asked for."""
+
+    def of_path(self, path: AccessPath, then: str | None) -> Sharing:
+        """Return the ways to the objects along a path from a global variable. `then` is the step that is written to."""
+        if (steps := (*path, then)) not in self._known:
+            sharing, level, above = Sharing([], []), [entry(self._namespace, path[0] or "")], np.zeros(0, np.int64)
+            for depth, step in enumerate(steps[1:]):
+                level = [obj for obj in level if obj is not MISSING and id(type(obj)) not in _NUMBERS]
+                owners = [obj for obj in level if is_attribute(step)]
+                for obj in level:
+                    self._check_class(obj, step, is_last=depth == len(path) - 1)
+                nodes = self._nodes(level)
+                self._check_referrers(nodes, above)
+                sharing.variables.extend((name, depth) for name in self._variables(nodes))
+                sharing.classes.extend({id(type(obj)): (type(obj), depth) for obj in owners}.values())
+                above = self._with_dicts(nodes, owners)
+                self._checked = np.union1d(self._checked, above)
+                if depth < len(path) - 1:
+                    level = [child for obj in level for child in self._children(obj, step)]
+            self._known[steps] = sharing
+        return self._known[steps]
+
+    def of_memory(self, objects: Sequence[object], holders: Integers) -> list[str]:
+        """Return the variables that share the memory of these tensors or arrays, which `holders` keep.
+
+        Autograd nodes may share it too, since they only read.
+        """
+        snapshot, nodes = self._snapshot, self._nodes(objects)
+        while True:
+            memory = np.union1d(nodes, self._memory_under(nodes))
+            sources, _ = self._referrers(memory)
+            sharers = np.union1d(memory, sources[snapshot.are(sources, *_DATA)])
+            if len(sharers) == len(nodes):
+                break
+            nodes = sharers
+        others = sources[~snapshot.are(sources, Family.NODE)]
+        if not np.isin(others, np.concatenate([nodes, holders, self._checked])).all():
+            raise UnprovenError("another object shares the memory")
+        return self._variables(nodes)
+
+    def of_tensor(self, tensor: object) -> list[str]:
+        """Return the variables that have this very tensor. Only autograd nodes may have it besides."""
+        nodes = self._nodes([tensor])
+        if not self._snapshot.are(self._referrers(nodes)[0], Family.NODE).all():
+            raise UnprovenError("another object has the tensor")
+        return self._variables(nodes)
+
+    def check_is_not_watched(self, objects: Iterable[object]) -> None:
+        """Raise if the user's code has a weak reference to any of them."""
+        nodes = self._snapshot.find_all(id(weak) for obj in objects for weak in weakref.getweakrefs(obj))
+        if not self._are_in(nodes[nodes >= 0], _UNREAD).all():
+            raise UnprovenError("a weak reference leads to it")
+
+    def _memory_under(self, nodes: Integers) -> Integers:
+        """Return the bases and the storages of these nodes."""
+        snapshot = self._snapshot
+        if not snapshot.are(nodes, *_DATA).all():
+            raise UnprovenError("the memory is borrowed from a buffer")
+        parts = (snapshot.reader.parts(snapshot.objects[node]) for node in nodes.tolist())
+        bases = self._nodes(part for named in parts for name, part in named if name in ("base", "_base"))
+        # Old releases of torch make a new storage object each time, so only the edges lead to the snapshot's.
+        others = snapshot.find_all(snapshot.targets[np.isin(snapshot.sources, nodes)].tolist())
+        held = np.append(np.flatnonzero(np.isin(snapshot.nodes["parent"], nodes)), others[others >= 0])
+        lenders = [snapshot.borrowed[node] for node in nodes.tolist() if node in snapshot.borrowed]
+        return np.concatenate([bases, held[snapshot.are(held, Family.STORAGE)], np.array(lenders, np.int64)])
+
+    def _check_class(self, obj: Any, step: str | None, is_last: bool) -> None:
+        """Raise unless the object runs no code but that which the user wrote for it."""
+        cls = type(obj)
+        if step and is_attribute(step):
+            is_users = all(id(base) in _PLAIN_BASES or is_users_class(base) for base in mro(cls))
+            is_known = is_users and entry(attributes(obj), step) is not MISSING
+            is_known = is_known and class_member(type(class_member(cls, step)), "__set__") is MISSING
+        elif is_last and is_plain_data(obj):
+            is_known = all(name != "_base" for name, _ in self._snapshot.reader.parts(obj))
+        else:
+            is_known = id(cls) in _CONTAINERS
+        if not is_known:
+            raise UnprovenError(f"the holder is in a {class_name(cls)}")
+
+    def _children(self, obj: Any, step: str | None) -> list[Any]:
+        if step and is_attribute(step):
+            return [entry(attributes(obj), step)]
+        if step and self._snapshot.reader.family(obj) is Family.DICT:
+            return [entry(obj, ast.literal_eval(step))]
+        if self._snapshot.reader.length(obj) > _MOST_HOLDERS:
+            raise UnprovenError("there are too many holders to look at")
+        return self._snapshot.reader.entries(obj)
+
+    def _with_dicts(self, nodes: Integers, owners: Sequence[object]) -> Integers:
+        """Return the nodes, and the `__dict__` of each owner that had one at the snapshot."""
+        tables = self._snapshot.find_all(id(attributes(owner)) for owner in owners)
+        self._check_referrers(tables := np.unique(tables[tables >= 0]), nodes)
+        if self._variables(tables):
+            raise UnprovenError("a variable has the owner's __dict__")
+        return np.union1d(nodes, tables)
+
+    def _check_referrers(self, nodes: Integers, above: Integers) -> None:
+        """Raise unless each node is held at most once, by one of those `above`."""
+        sources, targets = self._referrers(nodes)
+        if not np.isin(sources, above).all() or len(np.unique(targets)) < len(targets):
+            raise UnprovenError("another object leads to the holder")
+        self.check_is_not_watched(map(self._snapshot.objects.__getitem__, nodes.tolist()))
+
+    def _nodes(self, objects: Iterable[object]) -> Integers:
+        nodes = self._snapshot.find_all(map(id, objects))
+        if (nodes < 0).any():
+            raise UnprovenError("the snapshot does not have it")
+        return np.unique(nodes)
+
+    def _referrers(self, nodes: Integers) -> tuple[Integers, Integers]:
+        """Return the edges into the nodes, as `Snapshot.edges_into` does, but only those that code can follow."""
+        if not len(nodes):
+            return nodes, nodes
+        snapshot = self._snapshot
+        sources, targets = snapshot.edges_into(nodes)
+        # The shell keeps copies of its own of a result that a cell has shown.
+        is_shown = np.isin(targets, targets[self._are_in(sources, [Tier.HISTORY])])
+        is_unread = self._are_in(sources, _UNREAD) | (is_shown & self._are_in(sources, [Tier.SHELL]))
+        return sources[~is_unread], targets[~is_unread]
+
+    def _are_in(self, nodes: Integers, tiers: Iterable[Tier]) -> Any:
+        found = np.zeros(len(nodes), bool)
+        for span in filter(None, map(self._snapshot.spans.get, tiers)):
+            found |= (nodes >= span.start) & (nodes < span.stop)
+        return found
+
+    def _variables(self, nodes: Integers) -> list[str]:
+        """Return the global variables that have one of the nodes. Raises if a running function or C code has one."""
+        addresses = set(self._snapshot.addresses[nodes].tolist())
+        roots = [
+            root
+            for root in (*self._snapshot.roots.values(), *self._snapshot.aliases)
+            if id(root.value) in addresses and root.tier not in _UNREAD
+        ]
+        if any(root.tier not in _OF_VARIABLES or root.code for root in roots):
+            raise UnprovenError("a running function has it")
+        return list(dict.fromkeys(root.name for root in roots))
