@@ -126,8 +126,8 @@ def _source_html(lines: Iterable[tuple[str, str]], in_cell: CellLine | None, sou
 
 def _diff_html(finding: Finding, report: Report | None) -> Iterator[str]:
     if report and (changed := diff.changed_lines(finding, report)):
-        styles = {"-": "lm-removed", "+": "lm-added"}
-        yield _listing((f"{sign} ", code, styles[sign]) for sign, code in changed)
+        styles = {diff.REMOVED: "lm-removed", diff.ADDED: "lm-added", diff.GAP: "lm-faint"}
+        yield _listing((line.margin, line.code, styles.get(line.sign, "")) for line in changed)
         yield _faint(diff.HOW_TO_APPLY)
 
 

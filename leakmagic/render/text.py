@@ -57,7 +57,7 @@ def _details(finding: Finding, report: Report) -> Iterator[str]:
     yield f"fix: {finding.advice}"
     is_first = finding is next((other for other in report.findings if other.fixed_cell), None)  # they share the cell
     if is_first and (changed := diff.changed_lines(finding, report)):
-        yield from (f"  {line.sign} {line.code.expandtabs(4)}" for line in changed)
+        yield from (f"{line.margin}{line.code.expandtabs(4)}".rstrip() for line in changed)
         yield f"  {diff.HOW_TO_APPLY}"
 
 

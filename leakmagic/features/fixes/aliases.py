@@ -95,7 +95,16 @@ class Aliases:
             raise UnprovenError("another object has the tensor")
         return self._variables(nodes)
 
-    def check_is_not_watched(self, objects: Iterable[object]) -> None:
+    def check_can_go_unnoticed(self, nodes: Integers) -> None:
+        """Raise if to free these nodes would run a finalizer, or empty a weak reference of the user's."""
+        snapshot = self._snapshot
+        kinds = np.unique(snapshot.nodes["kind"][nodes]).tolist()
+        if any(snapshot.reader.types[kind].has_finalizer for kind in kinds):
+            raise UnprovenError("some of it has a finalizer")
+        latest = nodes[snapshot.are(nodes, Family.OTHER, Family.TENSOR, Family.ARRAY)][-_MOST_HOLDERS:]
+        self._check_is_not_watched(map(snapshot.objects.__getitem__, latest.tolist()))
+
+    def _check_is_not_watched(self, objects: Iterable[object]) -> None:
         """Raise if the user's code has a weak reference to any of them."""
         nodes = self._snapshot.find_all(id(weak) for obj in objects for weak in weakref.getweakrefs(obj))
         if not self._are_in(nodes[nodes >= 0], _UNREAD).all():
@@ -150,7 +159,7 @@ class Aliases:
         sources, targets = self._referrers(nodes)
         if not np.isin(sources, above).all() or len(np.unique(targets)) < len(targets):
             raise UnprovenError("another object leads to the holder")
-        self.check_is_not_watched(map(self._snapshot.objects.__getitem__, nodes.tolist()))
+        self._check_is_not_watched(map(self._snapshot.objects.__getitem__, nodes.tolist()))
 
     def _nodes(self, objects: Iterable[object]) -> Integers:
         nodes = self._snapshot.find_all(map(id, objects))

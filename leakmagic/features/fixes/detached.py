@@ -53,14 +53,14 @@ class DetachedFlow(Flow):
             is_scalar = is_reduced or (held.is_scalar and name in _KEEPING_SHAPE)
             self.follow(call, held._replace(is_scalar=is_scalar, private=0))
 
-    def _pass(self, call: ast.Call, held: Held) -> None:
+    def _pass(self, call: ast.Call, node: ast.AST, held: Held) -> None:
         names = self._program.library_names(call)
         # Only a scalar prints the same apart from its `grad_fn`. A longer tensor is laid out around that.
         if self._program.calls(call, operations.TO_NUMBERS) or (operations.PRINT in names and held.is_scalar):
             return
         is_known = self._program.calls(call, operations.COMPUTING_FUNCTIONS | operations.VIEWING_FUNCTIONS)
         # These would raise for a tensor that has a graph, and not for one without.
-        is_known = is_known and not any(name.startswith("numpy") for name in names)
+        is_known = is_known and not operations.is_numpys(names)
         if not (only_computes(call) and (is_known or self._program.is_plain_layer(call.func))):
             raise self._unknown(call)
         is_scalar = held.is_scalar and any(name.startswith("builtins.") for name in names)

@@ -51,7 +51,7 @@ class Flow:
         """Check what is done with the value itself, which `node` gives."""
         raise self._unknown(node)
 
-    def _pass(self, call: ast.Call, held: Held) -> None:
+    def _pass(self, call: ast.Call, node: ast.AST, held: Held) -> None:
         """Check a call of something other than the user's functions, which gets the value or a container of it."""
         raise self._unknown(call)
 
@@ -74,9 +74,7 @@ class Flow:
             case ast.NamedExpr(target):
                 self._assign(target, held)
                 self.follow(parent, held)
-            case ast.List() | ast.Tuple():
-                self.follow(parent, held.inside(None))
-            case ast.ListComp() | ast.GeneratorExp():
+            case ast.List() | ast.Tuple() | ast.ListComp() | ast.GeneratorExp():
                 self.follow(parent, held.inside(None))
             case ast.Dict(keys, values) if node in values and (key := keys[values.index(node)]):
                 self.follow(parent, held.inside(key_of(key)))
@@ -211,11 +209,10 @@ class Flow:
         elif keyword and "builtins.dict" in names:
             self.follow(call, held.inside(repr(keyword)))
         elif isinstance(call.func, ast.Attribute) and is_statement and not names and callee(call) in (*ADDS, *_MERGES):
-            if callee(call) in ADDS and node is call.args[-1]:
+            if callee(call) in ADDS and node in call.args[-1:]:
                 self.store_into(call.func.value, held.inside(None))
-            elif callee(call) in _MERGES and (keyword or len(held.steps) > 0):
-                merged = held.inside(repr(keyword)) if keyword else held
-                self.store_into(call.func.value, merged)
+            elif callee(call) in _MERGES and (keyword or held.steps):
+                self.store_into(call.func.value, held.inside(repr(keyword)) if keyword else held)
             else:
                 raise self._unknown(call)
         elif any(map(is_attribute, held.steps)):
@@ -225,7 +222,7 @@ class Flow:
         elif held.steps and self._program.calls(call, operations.ITERATING):
             self.follow(call, held._replace(private=0))
         else:
-            self._pass(call, held)
+            self._pass(call, node, held)
 
     def _enter(self, call: ast.Call, node: ast.AST, function: FunctionType, held: Held, is_method: bool) -> None:
         """Follow an argument into the user's function."""

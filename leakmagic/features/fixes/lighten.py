@@ -13,7 +13,7 @@ from leakmagic.features.fixes.detached import DetachedFlow
 from leakmagic.features.fixes.flow import Flow, Held, by_parameter
 from leakmagic.features.fixes.original import OriginalFlow
 from leakmagic.features.fixes.parts import DETACH, DETACH_EACH, ITEM, TEXT, Form, Part
-from leakmagic.features.fixes.program import Program, Variable, users_function
+from leakmagic.features.fixes.program import Program, Variable, class_member, users_function
 from leakmagic.features.fixes.stores import Store, as_store, written_as
 from leakmagic.features.fixes.syntax import AccessPath, Edit, UnprovenError, access_path, overlap
 from leakmagic.features.fixes.uniform import check_is_always_tensor
@@ -137,10 +137,9 @@ class StoreEditor:
             self._check_detached(value, Store(statement, value, value, is_entry=True), stored)
             return
         Flow(self._program, self._aliases).follow(value, Held())
-        self._aliases.check_is_not_watched(stored)
         if template != TEXT:
             self._check_copied(value, statement, stored, is_number=template == ITEM)
-        elif not (self._is_caught_error(value) and all(is_a(error, BaseException) for error in stored)):
+        elif not (self._is_caught_error(value) and all(map(_has_plain_text, stored))):
             raise UnprovenError("it may be something else than an error")
 
     def _check_detached(self, value: ast.expr, store: Store, examples: Sequence[object]) -> None:
@@ -151,7 +150,6 @@ class StoreEditor:
         DetachedFlow(self._program, self._aliases).follow(value, Held(is_scalar=is_scalar))
         if isinstance(store.statement, ast.AugAssign) and not store.is_entry:  # only its values are taken
             return
-        self._aliases.check_is_not_watched(examples)
         original = OriginalFlow(self._program, self._aliases, store.statement, is_copied=False)
         is_new = original.trace_back(value)
         if not (is_new or self._have(examples, Trait.NEVER_WRITTEN) or original.is_last_work()):
@@ -207,6 +205,11 @@ class StoreEditor:
             children = np.flatnonzero(np.isin(snapshot.nodes["parent"], found[-1]))
             found.append(children[snapshot.are(children, *CONTAINERS)])
         return np.concatenate(found)
+
+
+def _has_plain_text(error: object) -> bool:
+    """Return whether it is an exception whose `str` runs no code of the user's."""
+    return is_a(error, BaseException) and not users_function(class_member(type(error), "__str__"))
 
 
 def _is_same(first: AccessPath, second: AccessPath) -> bool:

@@ -5,6 +5,11 @@ def _qualified(modules: str, names: frozenset[str]) -> frozenset[str]:
     return frozenset(f"{module}.{name}" for module in modules.split() for name in names)
 
 
+def is_numpys(names: frozenset[str]) -> bool:
+    """Return whether these are the names of a function of numpy's."""
+    return any(name.startswith("numpy.") for name in names)
+
+
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 

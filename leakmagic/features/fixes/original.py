@@ -2,20 +2,17 @@
 
 import ast
 import sys
-from collections.abc import Iterator
 from types import FunctionType, MethodType
 
 from leakmagic.features.fixes import operations
 from leakmagic.features.fixes.aliases import Aliases
 from leakmagic.features.fixes.flow import Flow, Held
-from leakmagic.features.fixes.program import MISSING, Definition, Program, Variable
-from leakmagic.features.fixes.syntax import LOOPS, callee, only_computes
+from leakmagic.features.fixes.program import MISSING, Definition, Program, Variable, users_function
+from leakmagic.features.fixes.syntax import LOOPS, UnprovenError, callee, only_computes
 from leakmagic.runtime.classes import class_module
 
-_ONLY_READING = operations.DESCRIPTIONS | operations.TO_PYTHON | operations.COMPUTING | operations.OF_THE_GRAPH
-_READING_FUNCTIONS = (
-    operations.TO_NUMBERS | operations.COMPUTING_FUNCTIONS | operations.DIFFERENTIATING | {operations.PRINT}
-)
+_READING = operations.DESCRIPTIONS | operations.TO_PYTHON | operations.COMPUTING
+_READING_FUNCTIONS = operations.TO_NUMBERS | operations.COMPUTING_FUNCTIONS | {operations.PRINT}
 
 
 class OriginalFlow(Flow):
@@ -43,6 +40,8 @@ class OriginalFlow(Flow):
                 return {self.trace_back(self._program.assigned(node)) for node in plain} == {True}
             case ast.BinOp():
                 return True
+            case ast.Attribute(_, "grad") if self._is_copied:
+                raise UnprovenError("any later backward pass adds to a gradient in place")
             case ast.Call(function) if self._program.library_names(value) or not isinstance(function, ast.Attribute):
                 return self._program.calls(value, operations.COMPUTING_FUNCTIONS) and only_computes(value)
             case ast.Call(ast.Attribute(_, name)) if name in operations.COMPUTING:
@@ -68,9 +67,11 @@ class OriginalFlow(Flow):
 
     def _may_write(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Call):
-            is_method = isinstance(node.func, ast.Attribute) and self._program.value(node.func) is MISSING
-            is_reading = self._program.calls(node, _READING_FUNCTIONS) or (is_method and callee(node) in _ONLY_READING)
-            return not (is_reading and only_computes(node))
+            program = self._program
+            is_method = isinstance(node.func, ast.Attribute) and program.value(node.func) is MISSING
+            is_reading = program.calls(node, _READING_FUNCTIONS) or (is_method and callee(node) in _READING)
+            has_one_argument = len(node.args) < 2 or operations.PRINT in program.library_names(node)
+            return not (is_reading and has_one_argument and only_computes(node))
         is_set = isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)
         return is_set or isinstance(node, ast.AugAssign | ast.With | ast.For)
 
@@ -108,14 +109,19 @@ class OriginalFlow(Flow):
             self.follow(result, held)
         elif name in (*operations.VIEWING, "data", "numpy"):
             self._follow_view(result, held)
-        elif name not in _ONLY_READING and (self._is_copied or name.endswith("_")):
+        elif name not in _READING | operations.OF_THE_GRAPH and (self._is_copied or name.endswith("_")):
             raise self._unknown(attribute)
 
-    def _pass(self, call: ast.Call, held: Held) -> None:
-        if only_computes(call) and self._program.calls(call, _READING_FUNCTIONS):
+    def _pass(self, call: ast.Call, node: ast.AST, held: Held) -> None:
+        program = self._program
+        # numpy takes the array to write to as a later argument.
+        is_read = only_computes(call) and (
+            node in call.args[:1] or not operations.is_numpys(program.library_names(call))
+        )
+        if is_read and program.calls(call, _READING_FUNCTIONS | operations.DIFFERENTIATING):
             return
-        is_viewing = self._program.calls(call, operations.VIEWING_FUNCTIONS) or self._program.is_plain_layer(call.func)
-        if only_computes(call) and is_viewing:
+        is_viewing = program.calls(call, operations.VIEWING_FUNCTIONS) or program.is_plain_layer(call.func)
+        if is_read and (is_viewing or _is_scaling(program.value(call.func))):
             self._follow_view(call, Held(receiver=held.receiver))
         elif self._is_copied or callee(call).endswith("_") or not self._is_for_tensors(call):
             raise self._unknown(call)
@@ -134,20 +140,20 @@ class OriginalFlow(Flow):
             raise self._unknown(target)
 
     def _is_before_store(self, name: ast.Name) -> bool:
-        program, write = self._program, self._program.statement(name)
+        program = self._program
+        ways = [[statement, *program.ancestors(statement)] for statement in (program.statement(name), self._store)]
         for binding in program.bindings(program.variable(name)):
-            value = program.assigned(binding)
-            if isinstance(value, ast.Call | ast.BinOp) and callee(value) not in operations.VIEWING:
-                for made, written, stored in self._positions(program.statement(binding), write, self._store):
-                    if made < written < stored:
-                        return True
+            value, made = program.assigned(binding), program.statement(binding)
+            is_new = isinstance(value, ast.Call | ast.BinOp) and callee(value) not in operations.VIEWING
+            if is_new and made in program.cell.statements:
+                block = program.cell.block(made)
+                places = [at for way in ways for at, statement in enumerate(block) if statement in way]
+                if len(places) == 2 and block.index(made) < places[0] < places[1]:
+                    return True
         return False
 
-    def _positions(self, first: ast.stmt, *others: ast.stmt) -> Iterator[list[int]]:
-        """Yield where the statements lie in the block that has the first, if all of them lie in it."""
-        if first in self._program.cell.statements:
-            block = self._program.cell.block(first)
-            ways = [[statement, *self._program.ancestors(statement)] for statement in (first, *others)]
-            found = [at for way in ways for at, statement in enumerate(block) if statement in way]
-            if len(found) == len(ways):
-                yield found
+
+def _is_scaling(function: object) -> bool:
+    """Return whether it is a `GradScaler`'s `scale`, which multiplies a loss or returns it."""
+    own = function.__func__ if type(function) is MethodType else None
+    return type(own) is FunctionType and own.__qualname__ == "GradScaler.scale" and not users_function(own)

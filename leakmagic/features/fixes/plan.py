@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from leakmagic.blame.source import Site, Spot, deeper_spot, source_line
+from leakmagic.detect.census import COUNT
 from leakmagic.explain.advice import Advice
 from leakmagic.explain.causes import Cause, are_siblings
 from leakmagic.explain.facts import Facts
@@ -187,6 +188,9 @@ class _Planning:
         holders = np.concatenate([cause.region.members for cause in siblings if cause.region])
         editor = StoreEditor(planner.program, planner.aliases, planner.names, self._holder_path, holders)
         with suppress(UnprovenError):
+            for region in filter(None, (cause.region for cause in siblings)):
+                has_grown = planner.gains[region.rows["signature"], COUNT] > 0
+                planner.aliases.check_can_go_unnoticed(region.nodes[has_grown])
             if self._deeper is None or self._is_in_cell(self._deeper):
                 if self._facts.below:
                     found = editor.state(store, parts[0]) if self._facts.is_in_tuple else []

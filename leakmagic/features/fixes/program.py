@@ -4,6 +4,7 @@ import ast
 import builtins
 import dis
 import linecache
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ _NAMED_MODULES = (
 _REFLECTIVE_NAMES = frozenset({"globals", "eval", "exec", "Out", "_oh"})
 _REFLECTIVE_ATTRIBUTES = frozenset({"__globals__", "f_globals", "f_locals", "user_ns", "user_global_ns", "run_cell"})
 _MAGICS = ("run_line_magic", "run_cell_magic", "system", "getoutput")
+_WORD = re.compile(r"\w+")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -135,8 +137,10 @@ class Program:
         """Return each node that reads, binds or deletes the variable, in any code of the user's."""
         if variable not in self._occurrences:
             name, scope = variable
-            trees: list[ast.AST] = [scope] if scope else [self.cell.tree, *self._functions_that_use(name)]
-            self._check_is_named_openly(variable, trees)
+            trees: list[ast.AST] = [scope or self.cell.tree]
+            for function in [] if scope else self._functions_with(name):
+                trees += self.definitions(function)
+            self._check_is_named_openly(variable)
             nodes = dict.fromkeys(node for tree in trees for node in ast.walk(tree) if _name_in(node) == name)
             outside = {tree for tree in trees if tree is not self.cell.tree}  # their own `def` is not run again
             self._occurrences[variable] = [
@@ -192,22 +196,22 @@ class Program:
             if function.__globals__ is self.namespace or not is_library(code.co_filename)
         ]
 
-    def _functions_that_use(self, name: str) -> Iterator[Definition]:
-        for function, names in self._functions:
-            if name in names and function.__globals__ is self.namespace and _has_global(function.__code__, name):
-                yield from self.definitions(function)
+    def _functions_with(self, name: str, action: str = "") -> list[FunctionType]:
+        """Return those functions that have this global of the cell's. `action` is as for `_has_global`."""
+        near = (function for function, names in self._functions if name in names)
+        return [own for own in near if own.__globals__ is self.namespace and _has_global(own.__code__, name, action)]
 
-    def _check_is_named_openly(self, variable: Variable, trees: list[ast.AST]) -> None:
+    def _check_is_named_openly(self, variable: Variable) -> None:
         """Raise if some code could get at the variable without naming it, as `eval` and the magics can."""
         if variable.scope is None and self._is_reflective:
             raise UnprovenError("the code reads its variables by reflection")
-        for call in ast.walk(trees[0]):
+        for call in ast.walk(variable.scope or self.cell.tree):
             if isinstance(call, ast.Call) and callee(call) in ("locals", "vars", "eval", "exec"):
                 if isinstance(call.func, ast.Name) and bool(call.args) == (callee(call) in ("eval", "exec")):
                     raise UnprovenError(f"the code calls {callee(call)}")
             elif isinstance(call, ast.Call) and callee(call) in _MAGICS:
                 texts = [ast.unparse(argument) for argument in call.args]
-                if texts[:1] == ["'run'"] or any(variable.name in text for text in texts[-2:]):
+                if texts[:1] == ["'run'"] or variable.name in _WORD.findall(" ".join(texts).replace("\\n", " ")):
                     raise UnprovenError(f"a magic may use {variable.name}")
 
     @cached_property
@@ -237,7 +241,7 @@ class Program:
         """Return what a dotted name stands for in every run, or `MISSING`. No code of the user's is run."""
         match node:
             case ast.Name(name) if self._scope(node, name) is None:
-                is_constant = self._namespace_of(node) is not self.namespace or self.is_constant(Variable(name))
+                is_constant = self._namespace_of(node) is not self.namespace or self.is_constant(name)
                 return self.present_value(node) if is_constant else MISSING
             case ast.Attribute(owner, name) if type(module := self.value(owner)) is ModuleType:
                 return entry(attributes(module), name)
@@ -255,9 +259,12 @@ class Program:
         found = entry(self._namespace_of(node), node.id)
         return vars(builtins).get(node.id, MISSING) if found is MISSING else found
 
-    def is_constant(self, variable: Variable) -> bool:
-        """Return whether the variable is bound before the cell, or by one plain statement of the cell's."""
-        match self.bindings(variable):
+    def is_constant(self, name: str) -> bool:
+        """Return whether the global is bound before the cell, or by one plain statement of the cell's."""
+        if self._functions_with(name, "STORE"):
+            return False
+        bindings = (node for node in ast.walk(self.cell.tree) if _name_in(node) == name and _binds(node))
+        match [node for node in bindings if self._scope(node, name) is None]:
             case [] | [ast.alias() | ast.FunctionDef()]:
                 return True
             case [ast.Name() as target]:
@@ -300,12 +307,13 @@ def _finds_namespace(words: set[str]) -> bool:
     return "__main__" in words or {"sys", "modules"} <= words or not _REFLECTIVE_ATTRIBUTES.isdisjoint(words)
 
 
-def _has_global(code: CodeType, name: str) -> bool:
+def _has_global(code: CodeType, name: str, action: str = "") -> bool:
+    """Return whether the code uses this global in any way, or with an `action` such as "STORE"."""
     return any(
         instruction.argval == name
         for nested in nested_codes(code)
         for instruction in dis.get_instructions(nested)
-        if instruction.opname.endswith(("_GLOBAL", "_NAME"))
+        if instruction.opname.startswith(action) and instruction.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS"))
     )
 
 

@@ -153,7 +153,7 @@ class Releaser:
         variables = list(dict.items(self._program.namespace))
         wanted = sys.modules.get(module, MISSING)
         names = (name for name, value in variables if value is wanted and type(name) is str)
-        return next((name for name in names if self._program.is_constant(Variable(name))), None)
+        return next((name for name in names if self._program.is_constant(name)), None)
 
     # The edit for each kind of release
 

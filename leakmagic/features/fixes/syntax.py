@@ -167,7 +167,7 @@ def callee(call: ast.AST) -> str:
 
 
 def only_computes(call: ast.Call) -> bool:
-    """Return whether the call has no argument that could make it write to a tensor, or run other code."""
-    if any(keyword.arg in ("out", "inplace", "key", "file", None) for keyword in call.keywords):
+    """Return whether the call has no argument that could make it write to a tensor, share it, or run other code."""
+    if any(keyword.arg in ("out", "inplace", "copy", "key", None) for keyword in call.keywords):
         return False
     return not any(isinstance(argument, ast.Starred) for argument in call.args)

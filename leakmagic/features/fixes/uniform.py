@@ -2,6 +2,7 @@
 
 import ast
 
+from leakmagic.features.fixes import operations
 from leakmagic.features.fixes.program import Definition, Program, Variable, users_function
 from leakmagic.features.fixes.syntax import UnprovenError
 
@@ -18,6 +19,9 @@ def check_is_always_tensor(program: Program, value: ast.AST, store: ast.stmt, se
             seen.add(variable)
             for binding in program.bindings(variable):
                 _check_binding(program, binding, store, seen)
+        case ast.Call() if any(name.startswith("builtins.") for name in program.library_names(value)):
+            if not program.calls(value, operations.TO_NUMBERS):
+                raise UnprovenError("it may be a plain number, as the `sum` of nothing is")
         case ast.Call(function) if called := users_function(program.value(function)):
             for definition in program.definitions(called):
                 _check_result(program, definition, seen)
