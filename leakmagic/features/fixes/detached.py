@@ -3,7 +3,7 @@
 import ast
 
 from leakmagic.features.fixes import operations
-from leakmagic.features.fixes.flow import Flow, Held
+from leakmagic.features.fixes.flow import Flow, Position
 from leakmagic.features.fixes.syntax import only_computes
 
 _BY_VALUE = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -16,7 +16,7 @@ class DetachedFlow(Flow):
     A detached tensor has the same memory as the original, so those are the same. No gradient can come of them.
     """
 
-    def _use(self, node: ast.AST, held: Held) -> None:
+    def _use(self, node: ast.AST, held: Position) -> None:
         parent = self._program.parent(node)
         match parent:
             case ast.Attribute(_, name, ast.Load()):
@@ -38,7 +38,7 @@ class DetachedFlow(Flow):
             case _:
                 raise self._unknown(node)
 
-    def _attribute(self, attribute: ast.Attribute, name: str, held: Held) -> None:
+    def _attribute(self, attribute: ast.Attribute, name: str, held: Position) -> None:
         call = self._program.parent(attribute)
         if name in operations.DESCRIPTIONS:
             return
@@ -53,7 +53,7 @@ class DetachedFlow(Flow):
             is_scalar = is_reduced or (held.is_scalar and name in _KEEPING_SHAPE)
             self.follow(call, held._replace(is_scalar=is_scalar, private=0))
 
-    def _pass(self, call: ast.Call, node: ast.AST, held: Held) -> None:
+    def _pass(self, call: ast.Call, node: ast.AST, held: Position) -> None:
         names = self._program.library_names(call)
         # Only a scalar prints the same apart from its `grad_fn`. A longer tensor is laid out around that.
         if self._program.calls(call, operations.TO_NUMBERS) or (operations.PRINT in names and held.is_scalar):
@@ -64,8 +64,8 @@ class DetachedFlow(Flow):
         if not (only_computes(call) and (is_known or self._program.is_plain_layer(call.func))):
             raise self._unknown(call)
         is_scalar = held.is_scalar and any(name.startswith("builtins.") for name in names)
-        self.follow(call, Held(is_scalar=is_scalar, receiver=held.receiver))
+        self.follow(call, Position(is_scalar=is_scalar, receiver=held.receiver))
 
-    def _update(self, target: ast.AST, held: Held) -> None:
+    def _update(self, target: ast.AST, held: Position) -> None:
         """Allow it if nothing else has the tensor, since the update changes the graph for all that have it."""
         self.store_into(target, held)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from leakmagic.features.fixes import operations
 from leakmagic.features.fixes.aliases import Aliases
-from leakmagic.features.fixes.program import Definition, Program, Variable, parameters, users_function
+from leakmagic.features.fixes.program import Definition, Program, ScopedName, parameters, users_function
 from leakmagic.features.fixes.syntax import AccessPath, UnprovenError, access_path, callee, is_attribute, key_of
 from leakmagic.runtime.classes import is_a, members, mro
 from leakmagic.runtime.origin import is_library, is_users_class
@@ -18,7 +18,7 @@ _MERGES = ("extend", "update")
 _DEEPEST = 8
 
 
-class Held(NamedTuple):
+class Position(NamedTuple):
     """Where the value that is followed lies in the value of an expression."""
 
     steps: AccessPath = ()
@@ -29,10 +29,10 @@ class Held(NamedTuple):
     receiver: AccessPath = ()
     """What `self` stands for, in a method."""
 
-    def inside(self, *steps: str | None) -> "Held":
+    def inside(self, *steps: str | None) -> "Position":
         return self._replace(steps=(*steps, *self.steps), private=0)
 
-    def entered(self, count: int = 1) -> "Held":
+    def entered(self, count: int = 1) -> "Position":
         return self._replace(steps=self.steps[count:], private=max(0, self.private - count))
 
 
@@ -45,24 +45,24 @@ class Flow:
 
     def __init__(self, program: Program, aliases: Aliases) -> None:
         self._program, self._aliases = program, aliases
-        self._seen: set[tuple[Variable, Held]] = set()
+        self._seen: set[tuple[ScopedName, Position]] = set()
 
-    def _use(self, node: ast.AST, held: Held) -> None:
+    def _use(self, node: ast.AST, held: Position) -> None:
         """Check what is done with the value itself, which `node` gives."""
         raise self._unknown(node)
 
-    def _pass(self, call: ast.Call, node: ast.AST, held: Held) -> None:
+    def _pass(self, call: ast.Call, node: ast.AST, held: Position) -> None:
         """Check a call of something other than the user's functions, which gets the value or a container of it."""
         raise self._unknown(call)
 
-    def _update(self, target: ast.AST, held: Held) -> None:
+    def _update(self, target: ast.AST, held: Position) -> None:
         """Check a statement such as `value += 1`."""
         raise self._unknown(target)
 
     def _unknown(self, node: ast.AST) -> UnprovenError:
         return UnprovenError(f"it is used in {ast.unparse(self._program.statement(node))}")
 
-    def follow(self, node: ast.AST, held: Held) -> None:
+    def follow(self, node: ast.AST, held: Position) -> None:
         """Follow the value of an expression."""
         parent = self._program.parent(node)
         match parent:
@@ -91,7 +91,7 @@ class Flow:
             case _:
                 self._use(node, held)
 
-    def follow_variable(self, variable: Variable, held: Held) -> None:
+    def follow_variable(self, variable: ScopedName, held: Position) -> None:
         """Follow every use of a variable."""
         if len(held.steps) > _DEEPEST:
             raise UnprovenError("it is nested too deeply")
@@ -102,7 +102,7 @@ class Flow:
                 if isinstance(node, ast.Name):
                     self._access(node, held)
 
-    def _access(self, node: ast.Name | ast.Attribute | ast.Subscript, held: Held) -> None:
+    def _access(self, node: ast.Name | ast.Attribute | ast.Subscript, held: Position) -> None:
         """Check a read or a write of a place that leads to the value."""
         if isinstance(node.ctx, ast.Load):
             self.follow(node, held)
@@ -116,7 +116,7 @@ class Flow:
 
     # Where it is put
 
-    def _assign(self, target: ast.AST, held: Held) -> None:
+    def _assign(self, target: ast.AST, held: Position) -> None:
         match target:
             case ast.Name():
                 self.follow_variable(self._program.variable(target), held._replace(private=0))
@@ -130,7 +130,7 @@ class Flow:
             case _:
                 raise self._unknown(target)
 
-    def store_into(self, holder: ast.AST, held: Held) -> None:
+    def store_into(self, holder: ast.AST, held: Position) -> None:
         """Follow every way to an object that is written to. `held` says where the value then lies in that object."""
         path, root = access_path(holder), holder
         while isinstance(root, ast.Attribute | ast.Subscript):
@@ -139,20 +139,20 @@ class Flow:
             raise self._unknown(holder)
         variable = self._program.variable(root)
         if held.receiver and isinstance(variable.scope, Definition) and parameters(variable.scope)[:1] == [root.id]:
-            path, variable = (*held.receiver, *path[1:]), Variable(held.receiver[0] or "")
+            path, variable = (*held.receiver, *path[1:]), ScopedName(held.receiver[0] or "")
         if not all(isinstance(binding, ast.Name) for binding in self._program.bindings(variable)):
             raise UnprovenError(f"{variable.name} may be any object")
-        held = Held((*path[1:], *held.steps), held.is_scalar, len(path))
+        held = Position((*path[1:], *held.steps), held.is_scalar, len(path))
         self.follow_variable(variable, held)
         if variable.scope:  # its bindings have shown that the function makes it
             return
         sharing = self._aliases.of_path(path, next(iter(held.entered(len(path) - 1).steps), None))
         for name, depth in sharing.variables:
-            self.follow_variable(Variable(name), held.entered(depth))
+            self.follow_variable(ScopedName(name), held.entered(depth))
         for cls, depth in sharing.classes:
             for method in self._methods(cls):
                 own = held.entered(depth)._replace(receiver=path[: depth + 1])
-                self.follow_variable(Variable(parameters(method)[0], method), own)
+                self.follow_variable(ScopedName(parameters(method)[0], method), own)
 
     def _methods(self, cls: type) -> Iterator[Definition]:
         """Yield all the code that gets an instance of the user's class as its first argument."""
@@ -201,7 +201,7 @@ class Flow:
 
     # Calls
 
-    def _argument(self, call: ast.Call, node: ast.AST, held: Held) -> None:
+    def _argument(self, call: ast.Call, node: ast.AST, held: Position) -> None:
         function, keyword = self._program.value(call.func), getattr(self._program.parent(node), "arg", "")
         is_statement, names = isinstance(self._program.parent(call), ast.Expr), self._program.library_names(call)
         if own := users_function(function):
@@ -224,7 +224,7 @@ class Flow:
         else:
             self._pass(call, node, held)
 
-    def _enter(self, call: ast.Call, node: ast.AST, function: FunctionType, held: Held, is_method: bool) -> None:
+    def _enter(self, call: ast.Call, node: ast.AST, function: FunctionType, held: Position, is_method: bool) -> None:
         """Follow an argument into the user's function."""
         definition, *others = self._program.definitions(function)
         passed = by_parameter(call, definition, is_method)
@@ -232,11 +232,11 @@ class Flow:
         if others or name is None:
             raise self._unknown(call)
         receiver = access_path(call.func)[:-1] if is_method and isinstance(call.func, ast.Attribute) else ()
-        self.follow_variable(Variable(name, definition), held._replace(receiver=receiver))
+        self.follow_variable(ScopedName(name, definition), held._replace(receiver=receiver))
 
     # Containers, and the user's objects
 
-    def _container(self, node: ast.AST, held: Held) -> None:
+    def _container(self, node: ast.AST, held: Position) -> None:
         """Check what is done with something that has the value inside."""
         parent, step = self._program.parent(node), held.steps[0]
         if is_attribute(step):
@@ -269,7 +269,7 @@ class Flow:
             case _:
                 raise self._unknown(node)
 
-    def _container_method(self, call: ast.Call, method: str, held: Held) -> None:
+    def _container_method(self, call: ast.Call, method: str, held: Position) -> None:
         if method in ADDS:
             self._check_is_new(call.args[-1:], held.private - 1)
         elif method in _MERGES:

@@ -10,10 +10,10 @@ import numpy as np
 
 from leakmagic.features.fixes.aliases import Aliases, is_plain_data
 from leakmagic.features.fixes.detached import DetachedFlow
-from leakmagic.features.fixes.flow import Flow, Held, by_parameter
+from leakmagic.features.fixes.flow import Flow, Position, by_parameter
 from leakmagic.features.fixes.original import OriginalFlow
 from leakmagic.features.fixes.parts import DETACH, DETACH_EACH, ITEM, TEXT, Form, Part
-from leakmagic.features.fixes.program import Program, Variable, class_member, users_function
+from leakmagic.features.fixes.program import Program, ScopedName, class_member, users_function
 from leakmagic.features.fixes.stores import Store, as_store, written_as
 from leakmagic.features.fixes.syntax import AccessPath, Edit, UnprovenError, access_path, overlap
 from leakmagic.features.fixes.uniform import check_is_always_tensor
@@ -84,7 +84,7 @@ class StoreEditor:
                 if not isinstance(value, ast.Call | ast.BinOp) or not all(map(is_plain_data, self._kept())):
                     break
                 check_is_always_tensor(self._program, value, store.statement, self._own_variables(store))
-                DetachedFlow(self._program, self._aliases).follow_variable(self._program.variable(target), Held())
+                DetachedFlow(self._program, self._aliases).follow_variable(self._program.variable(target), Position())
                 return self._source.add_after(store.statement, [f"{target.id} = {template.format(target.id)}"])
         raise UnprovenError("the line does not assign a new tensor to the holder's name")
 
@@ -107,7 +107,7 @@ class StoreEditor:
             or (isinstance(node, ast.Attribute) and not overlap(access_path(node), access_path(store.holder)))
             for node in ast.walk(store.value)
         )
-        bindings = [self._program.bindings(Variable(name, definition)) for name in used]
+        bindings = [self._program.bindings(ScopedName(name, definition)) for name in used]
         if is_computed or not all(len(found) == 1 and isinstance(found[0], ast.arg) for found in bindings):
             return []
         values = [passed[name] for name in used & passed.keys() if not isinstance(passed[name], ast.Constant)]
@@ -136,7 +136,7 @@ class StoreEditor:
         if template == DETACH:
             self._check_detached(value, Store(statement, value, value, is_entry=True), stored)
             return
-        Flow(self._program, self._aliases).follow(value, Held())
+        Flow(self._program, self._aliases).follow(value, Position())
         if template != TEXT:
             self._check_copied(value, statement, stored, is_number=template == ITEM)
         elif not (self._is_caught_error(value) and all(map(_has_plain_text, stored))):
@@ -147,7 +147,7 @@ class StoreEditor:
         self._check_are_plain(examples)
         check_is_always_tensor(self._program, value, store.statement, self._own_variables(store))
         is_scalar = self._have(examples, Trait.SCALAR)
-        DetachedFlow(self._program, self._aliases).follow(value, Held(is_scalar=is_scalar))
+        DetachedFlow(self._program, self._aliases).follow(value, Position(is_scalar=is_scalar))
         if isinstance(store.statement, ast.AugAssign) and not store.is_entry:  # only its values are taken
             return
         original = OriginalFlow(self._program, self._aliases, store.statement, is_copied=False)
@@ -164,12 +164,12 @@ class StoreEditor:
         original = OriginalFlow(self._program, self._aliases, store, is_copied=True)
         is_new = original.trace_back(value)
         for name in self._aliases.of_memory(stored, self._containers()):
-            original.follow_variable(Variable(name), Held())
+            original.follow_variable(ScopedName(name), Position())
         # Whatever made the tensor may have kept a way to it for a while, which no snapshot would show.
         if not (is_new or self._have(stored, Trait.NEVER_WRITTEN) or original.is_last_work()):
             raise UnprovenError("the memory may be written to after the store")
 
-    def _own_variables(self, store: Store) -> set[Variable]:
+    def _own_variables(self, store: Store) -> set[ScopedName]:
         """Return the variables that the store assigns. They may be numbers or None at first."""
         targets = () if store.is_entry else getattr(store.holder, "elts", [store.holder])
         return {self._program.variable(target) for target in targets if isinstance(target, ast.Name)}

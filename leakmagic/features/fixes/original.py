@@ -6,8 +6,8 @@ from types import FunctionType, MethodType
 
 from leakmagic.features.fixes import operations
 from leakmagic.features.fixes.aliases import Aliases
-from leakmagic.features.fixes.flow import Flow, Held
-from leakmagic.features.fixes.program import MISSING, Definition, Program, Variable, users_function
+from leakmagic.features.fixes.flow import Flow, Position
+from leakmagic.features.fixes.program import MISSING, Definition, Program, ScopedName, users_function
 from leakmagic.features.fixes.syntax import LOOPS, UnprovenError, callee, only_computes
 from leakmagic.runtime.classes import class_module
 
@@ -24,7 +24,7 @@ class OriginalFlow(Flow):
     def __init__(self, program: Program, aliases: Aliases, store: ast.stmt, *, is_copied: bool) -> None:
         super().__init__(program, aliases)
         self._store, self._is_copied = store, is_copied
-        self._traced: set[Variable] = set()
+        self._traced: set[ScopedName] = set()
 
     def trace_back(self, value: ast.AST | None) -> bool:
         """Follow each variable that the value comes through. Return whether it is known to start as new memory."""
@@ -34,7 +34,7 @@ class OriginalFlow(Flow):
                 if variable in self._traced:
                     return True
                 self._traced.add(variable)
-                self.follow_variable(variable, Held())
+                self.follow_variable(variable, Position())
                 bindings = self._program.bindings(variable)
                 plain = [node for node in bindings if not isinstance(self._program.parent(node), ast.AugAssign)]
                 return {self.trace_back(self._program.assigned(node)) for node in plain} == {True}
@@ -75,7 +75,7 @@ class OriginalFlow(Flow):
         is_set = isinstance(node, ast.Subscript | ast.Attribute) and isinstance(node.ctx, ast.Store)
         return is_set or isinstance(node, ast.AugAssign | ast.With | ast.For)
 
-    def _use(self, node: ast.AST, held: Held) -> None:
+    def _use(self, node: ast.AST, held: Position) -> None:
         parent = self._program.parent(node)
         match parent:
             case ast.Attribute(_, name, ast.Load()):
@@ -95,11 +95,11 @@ class OriginalFlow(Flow):
             case _:
                 raise self._unknown(node)
 
-    def _follow_view(self, view: ast.AST, held: Held) -> None:
+    def _follow_view(self, view: ast.AST, held: Position) -> None:
         if self._is_copied:
             self.follow(view, held)
 
-    def _attribute(self, attribute: ast.Attribute, name: str, held: Held) -> None:
+    def _attribute(self, attribute: ast.Attribute, name: str, held: Position) -> None:
         call = self._program.parent(attribute)
         result = call if isinstance(call, ast.Call) and call.func is attribute else attribute
         if isinstance(result, ast.Call) and not only_computes(result):
@@ -112,7 +112,7 @@ class OriginalFlow(Flow):
         elif name not in _READING | operations.OF_THE_GRAPH and (self._is_copied or name.endswith("_")):
             raise self._unknown(attribute)
 
-    def _pass(self, call: ast.Call, node: ast.AST, held: Held) -> None:
+    def _pass(self, call: ast.Call, node: ast.AST, held: Position) -> None:
         program = self._program
         # numpy takes the array to write to as a later argument.
         is_read = only_computes(call) and (
@@ -122,7 +122,7 @@ class OriginalFlow(Flow):
             return
         is_viewing = program.calls(call, operations.VIEWING_FUNCTIONS) or program.is_plain_layer(call.func)
         if is_read and (is_viewing or _is_scaling(program.value(call.func))):
-            self._follow_view(call, Held(receiver=held.receiver))
+            self._follow_view(call, Position(receiver=held.receiver))
         elif self._is_copied or callee(call).endswith("_") or not self._is_for_tensors(call):
             raise self._unknown(call)
 
@@ -134,7 +134,7 @@ class OriginalFlow(Flow):
         is_pythons = type(module) is str and module.partition(".")[0] in sys.stdlib_module_names
         return not is_pythons or (function is MISSING and isinstance(call.func, ast.Attribute))
 
-    def _update(self, target: ast.AST, held: Held) -> None:
+    def _update(self, target: ast.AST, held: Position) -> None:
         """Allow a write only between the statement that makes the variable anew and the store."""
         if self._is_copied and not (isinstance(target, ast.Name) and self._is_before_store(target)):
             raise self._unknown(target)

@@ -37,7 +37,7 @@ _WORD = re.compile(r"\w+")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-class Variable(NamedTuple):
+class ScopedName(NamedTuple):
     """A name, with the function or comprehension that it is local to."""
 
     name: str
@@ -74,7 +74,7 @@ class Program:
         self._parents = dict(cell.parents)
         self._globals: dict[ast.AST, dict[str, Any]] = {cell.tree: self.namespace}
         self._bound: dict[ast.AST, dict[str, list[ast.AST]]] = {}
-        self._occurrences: dict[Variable, list[ast.AST]] = {}
+        self._occurrences: dict[ScopedName, list[ast.AST]] = {}
 
     # Syntax
 
@@ -127,13 +127,13 @@ class Program:
 
     # Variables
 
-    def variable(self, name: ast.Name) -> Variable:
+    def variable(self, name: ast.Name) -> ScopedName:
         scope = self._scope(name, name.id)
         if scope is None and self._namespace_of(name) is not self.namespace:
             raise UnprovenError(f"{name.id} belongs to another module")
-        return Variable(name.id, scope)
+        return ScopedName(name.id, scope)
 
-    def occurrences(self, variable: Variable) -> list[ast.AST]:
+    def occurrences(self, variable: ScopedName) -> list[ast.AST]:
         """Return each node that reads, binds or deletes the variable, in any code of the user's."""
         if variable not in self._occurrences:
             name, scope = variable
@@ -148,7 +148,7 @@ class Program:
             ]
         return self._occurrences[variable]
 
-    def bindings(self, variable: Variable) -> list[ast.AST]:
+    def bindings(self, variable: ScopedName) -> list[ast.AST]:
         return [node for node in self.occurrences(variable) if _binds(node)]
 
     def _scope(self, node: ast.AST, name: str) -> ast.AST | None:
@@ -201,7 +201,7 @@ class Program:
         near = (function for function, names in self._functions if name in names)
         return [own for own in near if own.__globals__ is self.namespace and _has_global(own.__code__, name, action)]
 
-    def _check_is_named_openly(self, variable: Variable) -> None:
+    def _check_is_named_openly(self, variable: ScopedName) -> None:
         """Raise if some code could get at the variable without naming it, as `eval` and the magics can."""
         if variable.scope is None and self._is_reflective:
             raise UnprovenError("the code reads its variables by reflection")

@@ -11,7 +11,7 @@ from leakmagic.explain.advice import Release
 from leakmagic.features.fixes import operations
 from leakmagic.features.fixes.aliases import Aliases
 from leakmagic.features.fixes.hooks import only_overwrites
-from leakmagic.features.fixes.program import MISSING, Definition, Program, Variable, entry, users_function
+from leakmagic.features.fixes.program import MISSING, Definition, Program, ScopedName, entry, users_function
 from leakmagic.features.fixes.syntax import LOOPS, Edit, UnprovenError, access_path, callee, own_nodes
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.names import Names
@@ -105,13 +105,13 @@ class Releaser:
         return next(filter(self._is_free, candidates))
 
     def _is_free(self, name: str) -> bool:
-        return self._value(name) is MISSING and not self._program.occurrences(Variable(name))
+        return self._value(name) is MISSING and not self._program.occurrences(ScopedName(name))
 
     # The evidence
 
     def _reads(self, name: str, statement: ast.stmt, outer: ast.stmt) -> list[ast.AST]:
         """Return the reads of a variable. Raises unless all lie between `statement`, which binds it, and the edit."""
-        program, variable = self._program, Variable(name)
+        program, variable = self._program, ScopedName(name)
         if [program.statement(binding) for binding in program.bindings(variable)] != [statement]:
             raise UnprovenError(f"{name} is assigned elsewhere too")
         later = {node for node in _nodes([outer, *self._after(outer)]) if _starts_after(node, statement)}
@@ -190,7 +190,7 @@ class Releaser:
             case ast.Call(ast.Attribute(inner, method), [], []) if method in operations.LISTING_LAYERS:
                 return self._is_always_the_same(inner)
             case ast.Name(name):
-                bindings = self._program.bindings(Variable(name))
+                bindings = self._program.bindings(ScopedName(name))
                 loop = self._program.statement(bindings[0]) if len(bindings) == 1 else None
                 if isinstance(loop, ast.For) and loop in self._source.ancestors(node):
                     return loop.lineno != self._loop_line and self._is_always_the_same(loop.iter)

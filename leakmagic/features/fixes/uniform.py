@@ -3,11 +3,11 @@
 import ast
 
 from leakmagic.features.fixes import operations
-from leakmagic.features.fixes.program import Definition, Program, Variable, users_function
+from leakmagic.features.fixes.program import Definition, Program, ScopedName, users_function
 from leakmagic.features.fixes.syntax import UnprovenError
 
 
-def check_is_always_tensor(program: Program, value: ast.AST, store: ast.stmt, seen: set[Variable]) -> None:
+def check_is_always_tensor(program: Program, value: ast.AST, store: ast.stmt, seen: set[ScopedName]) -> None:
     """Raise if some branch could give another kind of value than the runs did, such as None for a batch to skip."""
     match value:
         case ast.IfExp() | ast.BoolOp():
@@ -27,7 +27,7 @@ def check_is_always_tensor(program: Program, value: ast.AST, store: ast.stmt, se
                 _check_result(program, definition, seen)
 
 
-def _check_binding(program: Program, binding: ast.AST, store: ast.stmt, seen: set[Variable]) -> None:
+def _check_binding(program: Program, binding: ast.AST, store: ast.stmt, seen: set[ScopedName]) -> None:
     parent, value = program.parent(binding), program.assigned(binding)
     if isinstance(binding, ast.arg) or isinstance(parent, ast.AugAssign):
         return
@@ -41,7 +41,7 @@ def _check_binding(program: Program, binding: ast.AST, store: ast.stmt, seen: se
         check_is_always_tensor(program, value, store, seen)
 
 
-def _check_result(program: Program, definition: Definition, seen: set[Variable]) -> None:
+def _check_result(program: Program, definition: Definition, seen: set[ScopedName]) -> None:
     returns = [node for node in ast.walk(definition) if isinstance(node, ast.Return)]
     if isinstance(definition, ast.Lambda):
         check_is_always_tensor(program, definition.body, program.statement(definition), seen)

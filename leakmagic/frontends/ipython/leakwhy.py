@@ -1,5 +1,6 @@
 """`%leakwhy`: takes a snapshot from the kernel's names, and asks it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,17 @@ def largest_holders(shell: InteractiveShell) -> Inventory:
     return pinning_nothing(
         lambda: _ask(shell, lambda names, statements, _: largest.inventory(names, statements, resident), None)
     )
+
+
+def forget_if_asked(shell: InteractiveShell, line: str) -> bool:
+    """Carry out `--forget ADDRESS`, and return whether the line was that."""
+    flag, *rest = line.split() or [""]
+    if flag != "--forget":
+        return False
+    if len(rest) != 1 or not re.fullmatch(r"0x[0-9a-f]+", rest[0]):
+        raise UsageError("--forget takes one address: run the statement as %leakwhy printed it")
+    namespace.forget(shell, int(rest[0], 16))
+    return True
 
 
 def why_alive(shell: InteractiveShell, expression: str) -> Inventory:

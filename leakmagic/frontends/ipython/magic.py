@@ -15,7 +15,7 @@ from leakmagic.frontends.ipython.delivery import deliver, export_problem
 from leakmagic.frontends.ipython.errors import plain_interrupts, show_from_cell
 from leakmagic.frontends.ipython.followed import FollowedCell
 from leakmagic.frontends.ipython.leakfix import edited_cell
-from leakmagic.frontends.ipython.leakwhy import largest_holders, why_alive
+from leakmagic.frontends.ipython.leakwhy import forget_if_asked, largest_holders, why_alive
 from leakmagic.frontends.ipython.options import PARSER, Options, parse_export, parse_options, split_words
 from leakmagic.frontends.ipython.repeated import RepeatedCell
 from leakmagic.frontends.ipython.showing import Screen
@@ -87,7 +87,11 @@ class LeakMagics(Magics):
         Show every independent path that keeps the value of EXPR, or the memory under it, alive. Without EXPR, show
         what holds the kernel's memory now. Run the rows' statements in order to let go: it frees nothing itself.
         %leakexport then saves the diagram.
+
+        One such statement is `%leakwhy --forget ADDRESS`. It drops a value that only _, __ or ___ has.
         """
+        if forget_if_asked(self.shell, line):
+            return
         with plain_interrupts(self.shell):
             expression = line.strip()
             self._last = inventory = why_alive(self.shell, expression) if expression else largest_holders(self.shell)

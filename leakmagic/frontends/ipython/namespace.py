@@ -16,6 +16,9 @@ from leakmagic.heap.roots import RESULT_NAME, Root, Tier
 from leakmagic.runtime.classes import attributes, is_a, members
 
 _DUNDER = re.compile(r"__\w+__")
+_LATEST = ("_", "__", "___")
+"""Each result that a cell shows changes what these stand for, so no statement may use them."""
+_ENDS_IN_LATEST = re.compile(r"\b_{1,3}\W*$")
 _LAST_ERROR = ("last_type", "last_value", "last_traceback", "last_exc")
 # Where IPython keeps the error that it showed, and the debugger that has looked at it.
 _SHOWN_ERROR = (("InteractiveTB", "tb"), ("InteractiveTB", "pdb"), ("SyntaxTB", "last_syntax_error"))
@@ -45,6 +48,17 @@ def read(shell: InteractiveShell) -> Namespace:
     return Namespace([Root("get_ipython()", Tier.SHELL, shell, is_barrier=True), *roots], tables + results, statements)
 
 
+def forget(shell: InteractiveShell, address: int) -> None:
+    """Take the object at this address out of whichever of `_`, `__` and `___` has it by now."""
+    for table in [*shell.all_ns_refs, shell.user_ns_hidden]:
+        for name in _LATEST:
+            if name in table and id(table[name]) == address:
+                del table[name]
+    for name in _LATEST:
+        if id(getattr(shell.displayhook, name)) == address:
+            setattr(shell.displayhook, name, None)
+
+
 def _with_dicts(objects: list[Any]) -> list[Any]:
     return [*objects, *map(attributes, objects)]
 
@@ -60,26 +74,31 @@ def _variables(shell: InteractiveShell) -> Iterator[tuple[str, Any, Statement]]:
         if type(name) is str and not is_a(value, ModuleType) and not _DUNDER.fullmatch(name)
     ]
     own = {name: value for name, value in variables if name not in hidden or hidden[name] is not value}
-    # `%xdel` drops every name for a value, and IPython's copies. `_` comes last, since the next result takes it.
-    spellable = sorted(
-        filter(lambda variable: _is_plain(variable[0]), variables), key=lambda variable: not variable[0].strip("_")
-    )
-    handles = {id(value): name for name, value in sorted(spellable, key=lambda variable: variable[0] not in own)[::-1]}
+    # `%xdel` drops every name for a value, and IPython's copies.
+    lasting = [(name, value) for name, value in variables if _is_plain(name) and name not in _LATEST]
+    handles = {id(value): name for name, value in sorted(lasting, key=lambda variable: variable[0] not in own)[::-1]}
+    latest = {id(value): name for name, value in variables if name in _LATEST}
 
     def everywhere(address: int) -> Statement:
         if address in handles:
             return Statement(f"%xdel {handles[address]}")
-        return Statement(f"_held = {copies[address][0][0]}\n%xdel _held")
+        sources = [source for source, _ in copies.get(address, ()) if not _ENDS_IN_LATEST.search(source)]
+        sources += (
+            f"globals()[{name!r}]" for name, value in own.items() if id(value) == address and not _is_plain(name)
+        )
+        source = next(iter(sources), None)
+        return Statement(f"_held = {source}\n%xdel _held" if source else f"%leakwhy --forget {address:#x}")
 
     for name, value in own.items():
         source = name if _is_plain(name) else f"globals()[{name!r}]"
-        yield source, value, everywhere(id(value)) if id(value) in copies else Statement(source, is_deletion=True)
+        is_shared = id(value) in copies or id(value) in latest
+        yield source, value, everywhere(id(value)) if is_shared else Statement(source, is_deletion=True)
     users = set(map(id, own.values()))
     for address, ((source, value), *_) in copies.items():
         if source.startswith("_oh["):
             yield source.replace("_oh", "Out", 1), value, everywhere(address)
         elif address not in users:
-            yield handles.get(address, source), value, everywhere(address)
+            yield handles.get(address) or latest.get(address, source), value, everywhere(address)
 
 
 def _copies(shell: InteractiveShell) -> Iterator[tuple[str, Any]]:
@@ -88,7 +107,7 @@ def _copies(shell: InteractiveShell) -> Iterator[tuple[str, Any]]:
     for name, value in list(shell.user_ns_hidden.items()):
         if RESULT_NAME.fullmatch(name):
             yield f"get_ipython().user_ns_hidden[{name!r}]", value
-    yield from ((f"get_ipython().displayhook.{name}", getattr(shell.displayhook, name)) for name in ("_", "__", "___"))
+    yield from ((f"get_ipython().displayhook.{name}", getattr(shell.displayhook, name)) for name in _LATEST)
     for at, table in enumerate(shell.all_ns_refs):
         for name, value in [] if table is shell.user_ns or table is shell.user_ns_hidden else list(table.items()):
             if type(name) is str and not _DUNDER.fullmatch(name) and not is_a(value, ModuleType):

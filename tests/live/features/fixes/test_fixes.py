@@ -29,6 +29,16 @@ class Meter:
         self.total += value * n
 meter = Meter()
 """
+WORKER = """
+class Worker:
+    def __init__(self):
+        self.done, self.data = threading.Event(), bytes(50_000)
+        self.thread = threading.Thread(target=self.run, daemon=True)
+        self.thread.start()
+    def run(self): self.done.wait(20)
+    def send(self): pass
+    def stop(self): self.done.set(); self.thread.join()
+"""
 LOSS = "out = model(x)\nloss = out.pow(2).mean()\n"
 with_torch = needs_torch(SHOWS_SAVED)
 mechanism = pytest.mark.mechanism
@@ -63,31 +73,6 @@ EDITS = [
     edit("try:\n\tfail()\nexcept ValueError as error:\n-\tkept.append(error)\n+\tkept.append(str(error))"),
     edit("fd, path = tempfile.mkstemp()\nos.remove(path)\n+os.close(fd)\n\n# done", marks=mechanism),
     edit(
-        """
-        -log.addHandler(logging.FileHandler(os.devnull))
-        +handler = logging.FileHandler(os.devnull)
-        +log.addHandler(handler)
-        log.warning("starting")
-        +log.removeHandler(handler)
-        +handler.close()
-        """,
-        options="-n 10",
-    ),
-    edit(
-        "worker = Worker()\nworker.send()\n+worker.stop()",
-        """
-class Worker:
-    def __init__(self):
-        self.done, self.data = threading.Event(), bytes(50_000)
-        self.thread = threading.Thread(target=self.run, daemon=True)
-        self.thread.start()
-    def run(self): self.done.wait(20)
-    def send(self): pass
-    def stop(self): self.done.set(); self.thread.join()
-""",
-        "-n 10",
-    ),
-    edit(
         LOSS + "-kept.append(loss)  # for the plot\n+kept.append(loss.item())  # for the plot\nprint(len(kept))",
         TORCH,
         marks=(with_torch, mechanism),
@@ -102,8 +87,8 @@ class Worker:
         LOSS + "-kept.append(loss)\n-others.append(out)\n+kept.append(loss.item())\n+others.append(out.detach())"
     ),
     torch_edit("-kept.append(model[0](x)[0])\n+kept.append(model[0](x)[0].detach().clone())"),
-    torch_edit(LOSS + "loss.backward()\n-total += loss * 2\n+total = (total + (loss * 2)).item()"),
-    torch_edit(LOSS + "-total = 0.9 * total + 0.1 * loss\n+total = (0.9 * total + 0.1 * loss).item()"),
+    torch_edit(LOSS + "loss.backward()\ntotal += loss * 2\n+total = total.detach()"),
+    torch_edit(LOSS + "-total = 0.9 * total + 0.1 * loss\n+total = (0.9 * total + 0.1 * loss).detach()"),
     torch_edit(
         "for k, p in model.named_parameters():\n-    ema[k] = ema[k] + p / 9\n+    ema[k] = (ema[k] + p / 9).detach()",
         "ema = dict(model.state_dict())",
@@ -133,7 +118,19 @@ class Worker:
         """
     ),
     torch_edit(
-        "total = 0\nfor step in range(500):\n-    total += model(x).sum()\n+    total += model(x).sum().item()",
+        "leaf = torch.randn(4096, 3, requires_grad=True)\n(leaf.tanh() ** 2).sum().backward(create_graph=True)\n"
+        "+leaf.grad = leaf.grad.detach()"
+    ),
+    torch_edit(
+        LOSS + "scaler.scale(loss).backward()\n-kept.append(loss)\n+kept.append(loss.item())",
+        "scaler = torch.cuda.amp.GradScaler(enabled=False)",
+    ),
+    edit(
+        "slider = ipywidgets.IntSlider(value=3)\nslider.close()\n+slider.layout.close()\n+slider.style.close()",
+        "import ipywidgets",
+    ),
+    torch_edit(
+        "total = 0\nfor step in range(500):\n-    total += model(x).sum()\n+    total += model(x).sum().detach()",
         options="--loop",
     ),
     torch_edit(
@@ -173,6 +170,9 @@ def torch_refusal(cell, setup=""):
         refusal("kept.append(np.ones(50_000)[:8])\nothers.append(bytes(90_000))"),
         refusal("try: fail()\nexcept ValueError as error: kept.append(error)\nwhy = kept[-1].args"),
         refusal("log.addHandler(logging.StreamHandler())"),
+        # Each handler writes the line once more, so the cell's output depends on the leak.
+        refusal("log.addHandler(logging.FileHandler(os.devnull))\nlog.warning('starting')"),
+        refusal("worker = Worker()\nworker.send()", WORKER),
         refusal("fd, path = tempfile.mkstemp()\nos.remove(path)\nkept.append(fd)"),
         refusal(LOSS + "kept.append(loss)\nsum(kept).backward(retain_graph=True)", TORCH, (with_torch, mechanism)),
         torch_refusal(LOSS + "total += loss\nmean = total / 2\nmean.backward(retain_graph=True)"),
@@ -320,7 +320,7 @@ def test_leakfix_puts_the_cell_below_as_it_was_typed_and_runs_nothing(shell, cap
     expected = typed.replace("\r", "").replace("[:8]", "[:8].copy()").rstrip("\n")
     assert shell.rl_next_input == f"%%leakcheck -n 5\n{expected}"
     assert len(shell.user_ns["kept"]) == runs
-    assert re.search(r"\n +- .*row\[:8\]\).*\n +\+ .*row\[:8\]\.copy\(\)\).*\n +%leakfix", shown)
+    assert re.search(r"\n +\d - .*row\[:8\]\).*\n +\+ .*row\[:8\]\.copy\(\)\).*\n +%leakfix", shown)
 
 
 @pytest.mark.parametrize(

@@ -288,6 +288,48 @@ def test_results_are_freed_wherever_ipython_keeps_them(kernel):
         assert kernel.ok("print(alive(), '_held' in globals())").stdout == "0 False\n", (then, rows)
 
 
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["blob()"],
+        ["blob()", "Out.clear(); del globals()[max(filter(re.compile(r'_\\d+').fullmatch, globals()))]"],
+        ["blob()", "%reset -f out"],
+        ["_ = blob()"],
+        ["__ = blob()"],
+        ["_ = named = blob()"],
+        ["_ = globals()['odd name'] = blob()"],
+        ["_ = blob()", "_"],
+    ],
+    ids="; ".join,
+)
+def test_statements_spare_a_result_that_is_shown_before_they_run(shell, run, cells):
+    for cell in ("import re; bystander = [0]", *cells):
+        assert run(cell)
+    statements = "\n".join(row.release for row in largest_holders(shell).holdings)
+
+    run("bystander")
+
+    assert not re.search(r"\b_{1,3}\b", statements)
+    assert run(statements)
+    assert (shell.user_ns["alive"](), shell.user_ns["bystander"]) == (0, [0])
+
+
+def test_forgetting_spares_the_value_that_has_taken_the_name(shell, run):
+    run("_ = blob()")
+    (statement,) = [row.release for row in largest_holders(shell).holdings if row.release]
+    run("_ = 'mine'")
+
+    assert run(statement)
+    assert shell.user_ns["_"] == "mine"
+
+
+@pytest.mark.parametrize("words", ["", "_", "0x1 0x2"])
+def test_forgetting_needs_one_address(run, capsys, words):
+    assert not run(f"%leakwhy --forget {words}")
+    assert "--forget takes one address" in capsys.readouterr().err
+
+
 TRAINED = """
 model = torch.nn.Sequential(torch.nn.Linear(500, 500), torch.nn.BatchNorm1d(500), torch.nn.Linear(500, 10))
 model[0].register_forward_hook(lambda module, inputs, output, kept=model: None)
