@@ -2,24 +2,21 @@
 
 import ast
 import weakref
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from leakmagic.features.fixes.outset import Outset, Whereabouts
+from leakmagic.features.fixes.plain import is_plain_container, is_plain_data, is_plain_owner
 from leakmagic.features.fixes.program import MISSING, class_member, entry
 from leakmagic.features.fixes.syntax import AccessPath, UnprovenError, is_attribute
 from leakmagic.heap.graph import Integers
 from leakmagic.heap.kinds import Family
 from leakmagic.heap.roots import Tier
 from leakmagic.heap.snapshot import Snapshot
-from leakmagic.runtime.classes import attributes, class_module, class_name, mro
-from leakmagic.runtime.origin import is_users_class
+from leakmagic.runtime.classes import attributes, class_name
 
-_CONTAINERS = frozenset(map(id, (list, tuple, deque, dict, defaultdict, OrderedDict)))
-_PLAIN_BASES = frozenset(map(id, (object, SimpleNamespace)))
 _NUMBERS = frozenset(map(id, (int, float)))
 _OF_VARIABLES = (Tier.USER, Tier.REBOUND, Tier.SHOWN)
 # No code of the user's reads through these. `Program` rules out code that names `Out`.
@@ -36,16 +33,11 @@ class Sharing(NamedTuple):
     """Those of the user's objects on the way, whose methods get them as `self`."""
 
 
-def is_plain_data(obj: object) -> bool:
-    """Return whether it is a tensor or an array. A subclass could do anything."""
-    return (class_module(type(obj)), class_name(type(obj))) in (("torch", "Tensor"), ("numpy", "ndarray"))
-
-
 class Aliases:
     """Lists the variables that lead to some objects, and raises `UnprovenError` if anything else leads there."""
 
-    def __init__(self, snapshot: Snapshot, namespace: dict[str, Any]) -> None:
-        self._snapshot, self._namespace = snapshot, namespace
+    def __init__(self, snapshot: Snapshot, namespace: dict[str, Any], outset: Outset) -> None:
+        self._snapshot, self._namespace, self._outset = snapshot, namespace, outset
         self._known: dict[AccessPath, Sharing] = {}
         self._checked = np.zeros(0, np.int64)
         """The containers of the paths that were asked for."""
@@ -53,22 +45,36 @@ class Aliases:
     def of_path(self, path: AccessPath, then: str | None) -> Sharing:
         """Return the ways to the objects along a path from a global variable. `then` is the step that is written to."""
         if (steps := (*path, then)) not in self._known:
-            sharing, level, above = Sharing([], []), [entry(self._namespace, path[0] or "")], np.zeros(0, np.int64)
-            for depth, step in enumerate(steps[1:]):
-                level = [obj for obj in level if obj is not MISSING and id(type(obj)) not in _NUMBERS]
-                owners = [obj for obj in level if is_attribute(step)]
-                for obj in level:
-                    self._check_class(obj, step, is_last=depth == len(path) - 1)
-                nodes = self._nodes(level)
-                self._check_referrers(nodes, above)
-                sharing.variables.extend((name, depth) for name in self._variables(nodes))
-                sharing.classes.extend({id(type(obj)): (type(obj), depth) for obj in owners}.values())
-                above = self._with_dicts(nodes, owners)
-                self._checked = np.union1d(self._checked, above)
-                if depth < len(path) - 1:
-                    level = [child for obj in level for child in self._children(obj, step)]
-            self._known[steps] = sharing
+            self._known[steps] = self._along(steps)
         return self._known[steps]
+
+    def _along(self, steps: AccessPath) -> Sharing:
+        sharing, name, above = Sharing([], []), steps[0] or "", np.zeros(0, np.int64)
+        level: list[Any] = [entry(self._namespace, name)]
+        places: list[Whereabouts] = [name]
+        for depth, step in enumerate(steps[1:]):
+            is_last = depth == len(steps) - 2
+            level = [obj for obj in level if obj is not MISSING and id(type(obj)) not in _NUMBERS]
+            for obj in level:
+                self._check_class(obj, step, is_last)
+            nodes, owners = self._nodes(level), level if is_attribute(step) else []
+            self._check_referrers(nodes, above)
+            sharing.variables.extend((name, depth) for name in (*self._variables(nodes), *self._earlier(places)))
+            sharing.classes.extend({id(type(obj)): (type(obj), depth) for obj in owners}.values())
+            above = self._with_dicts(nodes, owners)
+            self._checked = np.union1d(self._checked, above)
+            if not is_last:
+                pairs = [(obj, child) for obj in level for child in self._children(obj, step)]
+                places = [(id(owner), id(child)) for obj, child in pairs for owner in (obj, attributes(obj))]
+                level = [child for _, child in pairs]
+        return sharing
+
+    def _earlier(self, places: Iterable[Whereabouts]) -> list[str]:
+        """Return the variables that had the objects at these places before the first run."""
+        found = [self._outset[place] for place in places if place in self._outset]
+        if any(ways.has_others for ways in found):
+            raise UnprovenError("another object led to the holder before the first run")
+        return [name for ways in found for name in ways.variables]
 
     def of_memory(self, objects: Sequence[object], holders: Integers) -> list[str]:
         """Return the variables that share the memory of these tensors or arrays, which `holders` keep.
@@ -78,7 +84,7 @@ class Aliases:
         snapshot, nodes = self._snapshot, self._nodes(objects)
         while True:
             memory = np.union1d(nodes, self._memory_under(nodes))
-            sources, _ = self._referrers(memory)
+            sources = self._referrers(memory)
             sharers = np.union1d(memory, sources[snapshot.are(sources, *_DATA)])
             if len(sharers) == len(nodes):
                 break
@@ -91,7 +97,7 @@ class Aliases:
     def of_tensor(self, tensor: object) -> list[str]:
         """Return the variables that have this very tensor. Only autograd nodes may have it besides."""
         nodes = self._nodes([tensor])
-        if not self._snapshot.are(self._referrers(nodes)[0], Family.NODE).all():
+        if not self._snapshot.are(self._referrers(nodes), Family.NODE).all():
             raise UnprovenError("another object has the tensor")
         return self._variables(nodes)
 
@@ -101,7 +107,12 @@ class Aliases:
         kinds = np.unique(snapshot.nodes["kind"][nodes]).tolist()
         if any(snapshot.reader.types[kind].has_finalizer for kind in kinds):
             raise UnprovenError("some of it has a finalizer")
-        latest = nodes[snapshot.are(nodes, Family.OTHER, Family.TENSOR, Family.ARRAY)][-_MOST_HOLDERS:]
+        # A graph keeps the tensors that it saves alive, though the walk reads it without coming to them.
+        weak = np.flatnonzero(snapshot.are(slice(None), Family.WEAKREF))
+        for node in weak[self._are_in(weak, _OF_VARIABLES)].tolist():
+            if is_plain_data(weakref.ref.__call__(snapshot.objects[node])):
+                raise UnprovenError("a weak reference leads to a tensor")
+        latest = nodes[snapshot.are(nodes, Family.OTHER, *_DATA)][-_MOST_HOLDERS:]
         self._check_is_not_watched(map(snapshot.objects.__getitem__, latest.tolist()))
 
     def _check_is_not_watched(self, objects: Iterable[object]) -> None:
@@ -127,21 +138,22 @@ class Aliases:
         """Raise unless the object runs no code but that which the user wrote for it."""
         cls = type(obj)
         if step and is_attribute(step):
-            is_users = all(id(base) in _PLAIN_BASES or is_users_class(base) for base in mro(cls))
-            is_known = is_users and entry(attributes(obj), step) is not MISSING
+            is_known = is_plain_owner(obj) and entry(attributes(obj), step) is not MISSING
             is_known = is_known and class_member(type(class_member(cls, step)), "__set__") is MISSING
         elif is_last and is_plain_data(obj):
             is_known = all(name != "_base" for name, _ in self._snapshot.reader.parts(obj))
         else:
-            is_known = id(cls) in _CONTAINERS
+            is_known = is_plain_container(obj)
         if not is_known:
             raise UnprovenError(f"the holder is in a {class_name(cls)}")
 
     def _children(self, obj: Any, step: str | None) -> list[Any]:
-        if step and is_attribute(step):
-            return [entry(attributes(obj), step)]
-        if step and self._snapshot.reader.family(obj) is Family.DICT:
-            return [entry(obj, ast.literal_eval(step))]
+        if step and (is_attribute(step) or self._snapshot.reader.family(obj) is Family.DICT):
+            table, key = (attributes(obj), step) if is_attribute(step) else (obj, ast.literal_eval(step))
+            child = entry(table, key)
+            if id(type(child)) not in _NUMBERS and list(map(id, dict.values(table))).count(id(child)) > 1:
+                raise UnprovenError("its owner has the holder under a second name")
+            return [child]
         if self._snapshot.reader.length(obj) > _MOST_HOLDERS:
             raise UnprovenError("there are too many holders to look at")
         return self._snapshot.reader.entries(obj)
@@ -155,9 +167,8 @@ class Aliases:
         return np.union1d(nodes, tables)
 
     def _check_referrers(self, nodes: Integers, above: Integers) -> None:
-        """Raise unless each node is held at most once, by one of those `above`."""
-        sources, targets = self._referrers(nodes)
-        if not np.isin(sources, above).all() or len(np.unique(targets)) < len(targets):
+        """Raise if an object that is not among those `above` holds one of the nodes."""
+        if not np.isin(self._referrers(nodes), above).all():
             raise UnprovenError("another object leads to the holder")
         self._check_is_not_watched(map(self._snapshot.objects.__getitem__, nodes.tolist()))
 
@@ -167,16 +178,16 @@ class Aliases:
             raise UnprovenError("the snapshot does not have it")
         return np.unique(nodes)
 
-    def _referrers(self, nodes: Integers) -> tuple[Integers, Integers]:
-        """Return the edges into the nodes, as `Snapshot.edges_into` does, but only those that code can follow."""
+    def _referrers(self, nodes: Integers) -> Integers:
+        """Return the objects that hold the nodes, and that the user's code can get at."""
         if not len(nodes):
-            return nodes, nodes
+            return nodes
         snapshot = self._snapshot
         sources, targets = snapshot.edges_into(nodes)
         # The shell keeps copies of its own of a result that a cell has shown.
         is_shown = np.isin(targets, targets[self._are_in(sources, [Tier.HISTORY])])
         is_unread = self._are_in(sources, _UNREAD) | (is_shown & self._are_in(sources, [Tier.SHELL]))
-        return sources[~is_unread], targets[~is_unread]
+        return np.unique(sources[~is_unread])
 
     def _are_in(self, nodes: Integers, tiers: Iterable[Tier]) -> Any:
         found = np.zeros(len(nodes), bool)

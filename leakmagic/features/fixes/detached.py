@@ -23,6 +23,8 @@ class DetachedFlow(Flow):
                 self._attribute(parent, name, held)
             case ast.Subscript(tensor, _, ast.Load()) if tensor is node:
                 self.follow(parent, held._replace(private=0))
+            case ast.BinOp(op=ast.Mod()):  # it may make text, which names the graph
+                raise self._unknown(node)
             case ast.BinOp() | ast.UnaryOp() | ast.BoolOp():
                 self.follow(parent, held._replace(private=0))
             case ast.AugAssign(target):
@@ -33,6 +35,10 @@ class DetachedFlow(Flow):
                     raise self._unknown(node)
             case ast.If() | ast.While() | ast.IfExp() | ast.Assert(msg=None):
                 pass
+            case ast.FormattedValue(_, -1, None) if held.is_scalar:  # its text may name the graph
+                text = self._program.parent(parent)
+                if operations.PRINT not in self._program.library_names(self._program.parent(text)):
+                    raise self._unknown(node)
             case ast.FormattedValue(conversion=-1) | ast.Expr() if held.is_scalar:
                 pass
             case _:

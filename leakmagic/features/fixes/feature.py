@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from leakmagic.engine.feature import Feature
+from leakmagic.engine.session import Session
 from leakmagic.explain.explanation import Explanation
 from leakmagic.features.fixes.fix import WeighedRemedy
+from leakmagic.features.fixes.outset import ways_at_outset
 from leakmagic.features.fixes.plan import FixPlanner
 from leakmagic.features.fixes.syntax import edited
 from leakmagic.features.fixes.thresholds import FIX_LEAVES
@@ -17,8 +19,12 @@ from leakmagic.report import Finding, Report
 class FixesFeature(Feature):
     """Says what each fix frees, and sets `fixed_cell` on the findings that an edit of the cell mends."""
 
+    def start(self, session: Session) -> None:
+        super().start(session)
+        self._outset = ways_at_outset(session.target.namespaces[0] if session.target.python else {})
+
     def remedy_planner(self, names: Names, gains: Any) -> FixPlanner:
-        return FixPlanner(names, self.session.target, gains)
+        return FixPlanner(names, self.session.target, gains, self._outset)
 
     def amend_findings(self, report: Report, explanations: Sequence[Explanation]) -> Report:
         if report.verdict not in ("leak", "cycle"):

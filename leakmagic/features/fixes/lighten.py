@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from leakmagic.features.fixes.aliases import Aliases, is_plain_data
+from leakmagic.features.fixes.aliases import Aliases
 from leakmagic.features.fixes.detached import DetachedFlow
 from leakmagic.features.fixes.flow import Flow, Position, by_parameter
 from leakmagic.features.fixes.original import OriginalFlow
-from leakmagic.features.fixes.parts import DETACH, DETACH_EACH, ITEM, TEXT, Form, Part
+from leakmagic.features.fixes.parts import DEEPEST_PART, DETACH, DETACH_EACH, ITEM, TEXT, Form, Part
+from leakmagic.features.fixes.plain import is_plain_data
 from leakmagic.features.fixes.program import Program, ScopedName, class_member, users_function
 from leakmagic.features.fixes.stores import Store, as_store, written_as
 from leakmagic.features.fixes.syntax import AccessPath, Edit, UnprovenError, access_path, overlap
@@ -80,6 +81,8 @@ class StoreEditor:
         """Return an edit that rebinds the holder after a call whose result the store assigns to it."""
         for target in getattr(store.holder, "elts", [store.holder]):
             if isinstance(target, ast.Name) and (target.id,) == self._path and not store.is_entry:
+                if len(self._source.on_line(store.statement.lineno)) > 1:  # the others would run before the new line
+                    break
                 value = self._program.assigned(target) or store.value
                 if not isinstance(value, ast.Call | ast.BinOp) or not all(map(is_plain_data, self._kept())):
                     break
@@ -201,7 +204,7 @@ class StoreEditor:
     def _containers(self) -> Integers:
         """Return the holders, and the tuples, lists and dicts that their entries consist of."""
         snapshot, found = self._snapshot, [self._holders]
-        while len(found[-1]):
+        for _ in range(DEEPEST_PART):
             children = np.flatnonzero(np.isin(snapshot.nodes["parent"], found[-1]))
             found.append(children[snapshot.are(children, *CONTAINERS)])
         return np.concatenate(found)

@@ -52,7 +52,9 @@ COMPUTING_FUNCTIONS = (
     | _qualified("torch.nn.functional", _words("nll_loss binary_cross_entropy binary_cross_entropy_with_logits"))
     | _qualified("builtins", _words("sum abs round"))
 )
-VIEWING_FUNCTIONS = _qualified("torch numpy", VIEWING) | _qualified("builtins", _words("min max"))
+VIEWING_FUNCTIONS = _qualified("torch numpy", VIEWING | _words("from_numpy as_tensor asarray")) | _qualified(
+    "builtins", _words("min max")
+)
 DIFFERENTIATING = _qualified("torch.autograd", _words("grad backward"))
 NEW_CONTAINERS = _qualified("builtins", _words("list dict")) | _qualified(
     "collections", _words("deque defaultdict OrderedDict")

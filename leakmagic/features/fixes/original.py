@@ -7,8 +7,8 @@ from types import FunctionType, MethodType
 from leakmagic.features.fixes import operations
 from leakmagic.features.fixes.aliases import Aliases
 from leakmagic.features.fixes.flow import Flow, Position
-from leakmagic.features.fixes.program import MISSING, Definition, Program, ScopedName, users_function
-from leakmagic.features.fixes.syntax import LOOPS, UnprovenError, callee, only_computes
+from leakmagic.features.fixes.program import MISSING, Definition, Program, ScopedName, users_call, users_function
+from leakmagic.features.fixes.syntax import LOOPS, UnprovenError, access_path, callee, only_computes
 from leakmagic.runtime.classes import class_module
 
 _READING = operations.DESCRIPTIONS | operations.TO_PYTHON | operations.COMPUTING
@@ -42,12 +42,17 @@ class OriginalFlow(Flow):
                 return True
             case ast.Attribute(_, "grad") if self._is_copied:
                 raise UnprovenError("any later backward pass adds to a gradient in place")
+            case ast.Call(_, [base]) if self._program.calls(value, operations.VIEWING_FUNCTIONS):
+                return self.trace_back(base)
             case ast.Call(function) if self._program.library_names(value) or not isinstance(function, ast.Attribute):
                 return self._program.calls(value, operations.COMPUTING_FUNCTIONS) and only_computes(value)
             case ast.Call(ast.Attribute(_, name)) if name in operations.COMPUTING:
                 return only_computes(value)
             case ast.Call(ast.Attribute(base, name)) | ast.Attribute(base, name) if name in operations.VIEWING:
                 return self._is_copied and self.trace_back(base)
+            case ast.Attribute() | ast.Subscript() if (path := access_path(value)) and path[-1]:
+                root = next(node for node in ast.walk(value) if isinstance(node, ast.Name) and node.id == path[0])
+                self.follow_variable(self._program.variable(root), Position(path[1:]))
             case ast.Subscript(base):
                 return self._is_copied and self.trace_back(base)
         return False
@@ -123,6 +128,8 @@ class OriginalFlow(Flow):
         is_viewing = program.calls(call, operations.VIEWING_FUNCTIONS) or program.is_plain_layer(call.func)
         if is_read and (is_viewing or _is_scaling(program.value(call.func))):
             self._follow_view(call, Position(receiver=held.receiver))
+        elif method := users_call(program.value(call.func)):
+            self._enter(call, node, method, held, is_method=True)
         elif self._is_copied or callee(call).endswith("_") or not self._is_for_tensors(call):
             raise self._unknown(call)
 

@@ -13,7 +13,7 @@ from leakmagic.heap.links import Step
 from leakmagic.heap.names import Names
 from leakmagic.heap.region import Region
 
-_DEEPEST, _MOST_PARTS = 3, 16
+DEEPEST_PART, _MOST_PARTS = 3, 16
 """An entry is searched to this depth, for at most so many parts."""
 _MOST_EXAMPLES = 200
 """A part's lighter forms are judged on this many of its instances, spread over the runs."""
@@ -61,7 +61,7 @@ def _parts(names: Names, branch: Branch, steps: tuple[Step, ...]) -> Iterator[tu
     """Yield the tensors, arrays and exceptions in a branch, each with the steps to it."""
     if branch.family in (Family.TENSOR, Family.ARRAY) or _is_error(names, branch):
         yield branch, steps
-    elif branch.family in _PLAIN and len(steps) < _DEEPEST:
+    elif branch.family in _PLAIN and len(steps) < DEEPEST_PART:
         for child in branch.children[:_MOST_PARTS]:
             if child.step:
                 yield from _parts(names, child, (*steps, child.step))

@@ -16,6 +16,7 @@ from leakmagic.explain.facts import Facts
 from leakmagic.features.fixes.aliases import Aliases
 from leakmagic.features.fixes.fix import Fix, WeighedRemedy
 from leakmagic.features.fixes.lighten import StoreEditor
+from leakmagic.features.fixes.outset import Outset
 from leakmagic.features.fixes.parts import DETACH_EACH, ITEM, Form, Part, lighter_parts
 from leakmagic.features.fixes.program import Program
 from leakmagic.features.fixes.releases import Releaser
@@ -33,9 +34,9 @@ from leakmagic.steps.target import Target
 class FixPlanner:
     """Plans the fixes for the findings of one snapshot."""
 
-    def __init__(self, names: Names, target: Target, gains: Any) -> None:
+    def __init__(self, names: Names, target: Target, gains: Any, outset: Outset) -> None:
         """Prepare to plan. `gains` are by signature, as `History.gains` gives them."""
-        self.names, self.target, self.gains = names, target, gains
+        self.names, self.target, self.gains, self._outset = names, target, gains, outset
 
     @cached_property
     def source(self) -> CellSyntax | None:
@@ -51,7 +52,7 @@ class FixPlanner:
 
     @cached_property
     def aliases(self) -> Aliases:
-        return Aliases(self.names.snapshot, self.target.namespaces[0])
+        return Aliases(self.names.snapshot, self.target.namespaces[0], self._outset)
 
     def plan(self, cause: Cause, facts: Facts, advice: Advice, site: Site | None, size: int) -> WeighedRemedy:
         """Return the weighed advice for one cause, which grows by `size` bytes per run."""

@@ -59,6 +59,12 @@ def users_function(obj: object) -> FunctionType | None:
     return function if type(function) is FunctionType and not is_library(function.__code__.co_filename) else None
 
 
+def users_call(obj: object) -> FunctionType | None:
+    """Return the user's code that a call of the object runs: its own, its `__call__`, or a module's `forward`."""
+    found = (obj, class_member(type(obj), "__call__"), class_member(type(obj), "forward"))
+    return next(filter(None, map(users_function, found)), None)
+
+
 def parameters(definition: Definition) -> list[str]:
     """Return the names of the parameters that take an argument by position."""
     return [parameter.arg for parameter in (*definition.args.posonlyargs, *definition.args.args)]
@@ -91,7 +97,7 @@ class Program:
     def assigned(self, target: ast.AST) -> ast.expr | None:
         """Return the expression that is assigned to this target alone, or None if the source does not show one."""
         match self.parent(target):
-            case ast.Assign([_], value) | ast.AnnAssign(value=value):
+            case ast.Assign([_], value) | ast.Assign(_, ast.Constant() as value) | ast.AnnAssign(value=value):
                 return value
             case ast.Tuple(targets) | ast.List(targets) as outer:
                 values = self.assigned(outer)

@@ -166,6 +166,8 @@ class Releaser:
         is_same_hook = not call.keywords and only_overwrites(self._program, call.args[0])
         if not (is_same_hook and self._is_always_the_same(call.func) and self._only_computes(unhooked)):
             return []
+        if any(getattr(node, "attr", "").endswith("_hooks") for node in ast.walk(self._source.tree)):
+            return []
         if self._only_computes(_nodes(self._after(outer))):  # the cell sets the hook up for other cells
             return []
         match self._statement:
@@ -316,8 +318,11 @@ def _mentions(node: ast.AST, names: Sequence[str]) -> bool:
 
 
 def _is_file(descriptor: object) -> bool:
-    """Return whether it is open on a regular file. To close a pipe or a device tells its other end something."""
+    """Return whether it is open on a regular file or on nothing. To close a pipe or a device tells its other end."""
+    if type(descriptor) is not int:
+        return False
     try:
-        return type(descriptor) is int and stat.S_ISREG(os.fstat(descriptor).st_mode)
+        status = os.fstat(descriptor)
+        return stat.S_ISREG(status.st_mode) or os.path.samestat(status, os.stat(os.devnull))
     except OSError:
         return False

@@ -3,15 +3,17 @@
 import ast
 
 from leakmagic.features.fixes import operations
-from leakmagic.features.fixes.program import Definition, Program, ScopedName, users_function
+from leakmagic.features.fixes.program import Definition, Program, ScopedName, users_call
 from leakmagic.features.fixes.syntax import UnprovenError
 
 
 def check_is_always_tensor(program: Program, value: ast.AST, store: ast.stmt, seen: set[ScopedName]) -> None:
     """Raise if some branch could give another kind of value than the runs did, such as None for a batch to skip."""
     match value:
-        case ast.IfExp() | ast.BoolOp():
-            raise UnprovenError("the value depends on a condition")
+        case ast.IfExp() | ast.BoolOp() | ast.List() | ast.Tuple() | ast.Dict():
+            raise UnprovenError("the value is one of several")
+        case ast.Subscript(container, key) if not isinstance(key, ast.Constant):
+            check_is_always_tensor(program, container, store, seen)
         case ast.BinOp(left, _, right):
             check_is_always_tensor(program, left, store, seen)
             check_is_always_tensor(program, right, store, seen)
@@ -22,7 +24,7 @@ def check_is_always_tensor(program: Program, value: ast.AST, store: ast.stmt, se
         case ast.Call() if any(name.startswith("builtins.") for name in program.library_names(value)):
             if not program.calls(value, operations.TO_NUMBERS):
                 raise UnprovenError("it may be a plain number, as the `sum` of nothing is")
-        case ast.Call(function) if called := users_function(program.value(function)):
+        case ast.Call(function) if called := users_call(program.value(function)):
             for definition in program.definitions(called):
                 _check_result(program, definition, seen)
 
@@ -45,7 +47,8 @@ def _check_result(program: Program, definition: Definition, seen: set[ScopedName
     returns = [node for node in ast.walk(definition) if isinstance(node, ast.Return)]
     if isinstance(definition, ast.Lambda):
         check_is_always_tensor(program, definition.body, program.statement(definition), seen)
-    elif len(returns) == 1 and returns[0] is definition.body[-1] and returns[0].value:
-        check_is_always_tensor(program, returns[0].value, returns[0], seen)
+    elif len(returns) == 1 and returns[0] is definition.body[-1] and (result := returns[0].value):
+        for part in result.elts if isinstance(result, ast.Tuple) else [result]:
+            check_is_always_tensor(program, part, returns[0], seen)
     else:
         raise UnprovenError("the value depends on a condition")

@@ -11,19 +11,20 @@ from support import SHOWS_SAVED, needs_torch
 PLAIN = """
 import collections, functools, os, tempfile, weakref
 import numpy as np
-kept, n = [], 0
+kept, seen, n = [], {}, 0
 """
 TORCH = """
 import torch
 from torch import nn
 torch.manual_seed(0)
 model, x = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 1)), torch.randn(128, 64)
-optimizer, total, seen = torch.optim.SGD(model.parameters(), lr=0.01), 0, {}
+total = 0
 """
 PYPLOT = "import matplotlib; matplotlib.use('Agg'); import matplotlib.pyplot as plt; plt.close('all')\n"
 FAIL = "def fail():\n    data = bytes(90_000)\n    raise ValueError('no')\n"
 CATCH = "try: fail()\nexcept ValueError as error: kept.append(error)\n"
 BIG, VIEW = "big = np.zeros((300, 300))\n", "kept.append(big[0, :4])\n"
+MAKE = "def make():\n    made = np.zeros((300, 300))\n!    {}\n    return made\n"
 LOSS = "loss = model(x).mean()\n"
 KEEP = LOSS + "kept.append(loss)\n"
 OWNER = "class Log:\n    def __init__(self):\n        self.views = []\n"
@@ -56,6 +57,15 @@ ANOTHER_WAY_TO_THE_HOLDER = [
     pair("passing variable", "other = kept\n" + BIG + VIEW + "!other[-1][:] = 1\nother = None"),
     pair("stored through a variable", BIG + "!other = kept\n!other.append(big[0, :4])\n!del other\n=" + VIEW),
     pair("dict", BIG + VIEW, "!box = {'a': kept}\n=box = {'a': []}", EVERYWHERE),
+    pair(
+        "used up",
+        BIG + VIEW + "while once: once.pop()[-1][:] = 1",
+        "!once = [kept]\n=once = [[np.ones(1)]]",
+        EVERYWHERE,
+    ),
+    pair("dropped variable", BIG + VIEW + "if once: once[-1][:] = 1\nonce = None", "!once = kept\n=once = []"),
+    pair("second key", BIG + "seen['a'].append(big[0, :4])", "seen['a'] = []\n!seen['b'] = seen['a']", EVERYWHERE),
+    pair("defaultdict", BIG + "seen['a'].append(big[0, :4])\n!print(seen)", "seen = collections.defaultdict(list)"),
     pair("default argument", BIG + VIEW, "!def last(views=kept): pass\n=def last(views=()): pass"),
     pair("bound method", BIG + VIEW, "!last = kept.__getitem__"),
     pair("iterator", BIG + VIEW, "!views = iter(kept)"),
@@ -95,12 +105,12 @@ A_LATER_WRITE = [
     pair(
         "another holder",
         "big = make()\n" + VIEW,
-        "box = {}\ndef make():\n    made = np.zeros((300, 300))\n!    box['last'] = made\n    return made",
+        MAKE.format("seen['last'] = made"),
     ),
     pair(
         "holder for a while",
         "big = make()\n" + VIEW + "!flush()",
-        "queue = []\ndef flush(): queue.pop()[:] = 1\ndef make():\n    made = np.zeros((300, 300))\n!    queue.append(made)\n    return made",
+        MAKE.format("queue.append(made)") + "queue = []\ndef flush(): queue.pop()[:] = 1",
     ),
     torch_pair("layer", "big = torch.randn(300, 300)\n" + VIEW + "act(big)", "!act = nn.ReLU(True)\n=act = nn.ReLU()"),
     torch_pair("through numpy", "big = torch.zeros(300, 300)\n" + VIEW + "!big.numpy()[:] = 1"),
@@ -111,6 +121,11 @@ A_LATER_WRITE = [
         "weight.sum().backward()\n!torch.optim.SGD([weight], lr=1).step()",
     ),
     torch_pair("new data", KEEP + "!loss.data = loss.data * 2\nprint(float(kept[-1].detach()))"),
+    torch_pair(
+        "new data by a model",
+        KEEP + "head(loss)\nprint(kept[-1].shape)",
+        "class Head(nn.Module):\n    def forward(self, value):\n!        value.data = x\n=        return value + 1\nhead = Head()",
+    ),
     torch_pair("new shape", KEEP + "!loss.unsqueeze_(0)\nprint(kept[-1].shape)"),
 ]
 A_USE_OF_THE_GRAPH = [
@@ -151,6 +166,9 @@ ANOTHER_KIND_OF_VALUE = [
     pair("mixed entries", BIG + VIEW, "!kept.append(None)"),
     torch_pair("identity", KEEP + "!print(kept[-1] is loss)\n=print(kept[-1] == loss)"),
     torch_pair("address as key", LOSS + "!seen[id(loss)] = loss\n=seen[len(seen)] = loss"),
+    torch_pair("text", KEEP + "!print(len('%s' % kept[-1]))\n=print(f'{kept[-1]:.2f}')"),
+    torch_pair("saved tensor", "out = model[:2](x)\n!weak = weakref.ref(out)\nkept.append(out.pow(2).mean())\ndel out"),
+    torch_pair("number at first", "n += 1\n!total += [0.5, model(x).mean()][n > 1]\n=total += model(x).mean()"),
     torch_pair("set", LOSS + "!unique.add(loss)\n=kept.append(loss)", "unique = set()"),
     torch_pair("rare number", "n += 1\n" + LOSS + "!if n % 99 == 0: loss = 0.0\nkept.append(loss)"),
     torch_pair("rare None", "kept.append(step())", "def step():\n!    if n: return None\n    return model(x).mean()"),
@@ -169,8 +187,9 @@ A_USE_AFTER_THE_RUN = [
     ),
     torch_pair(
         "hook's key",
-        "!model[0].register_forward_hook(saving(len(seen) // 99))\n=model[0].register_forward_hook(saving('a'))\nmodel(x);",
-        "def saving(key):\n    def hook(layer, given, out, data=bytes(9000)):\n        seen[key] = out.detach()\n    return hook",
+        "!model[0].register_forward_hook(saving(n))\n=model[0].register_forward_hook(saving('a'))\nmodel(x);",
+        "def saving(key):\n    def hook(layer, given, out, data=bytes(9000)):\n"
+        "        seen[key] = out.detach()\n    return hook",
     ),
     torch_pair("gradient", LEAF, "!def last(): return leaf.grad"),
 ]
@@ -197,9 +216,9 @@ def test_only_the_look_alike_gets_an_edit_and_it_computes_the_same(shell, check,
         pytest.importorskip("matplotlib")
     safe_setup, safe = with_only("=", setup), with_only("=", cell)
 
-    tempting = check(with_only("!", setup), with_only("!", cell), "-n 6")
+    tempting = check(with_only("!", setup), with_only("!", cell), "-n 8")
     shell.reset(new_session=False)
-    fixed = check(safe_setup, safe, "-n 6").findings[0].fixed_cell
+    fixed = check(safe_setup, safe, "-n 8").findings[0].fixed_cell
 
     assert tempting.verdict == "leak", tempting
     assert [finding.fixed_cell for finding in tempting.findings] == [None] * len(tempting.findings), tempting

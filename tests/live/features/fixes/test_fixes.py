@@ -119,7 +119,8 @@ EDITS = [
     ),
     torch_edit(
         "leaf = torch.randn(4096, 3, requires_grad=True)\n(leaf.tanh() ** 2).sum().backward(create_graph=True)\n"
-        "+leaf.grad = leaf.grad.detach()"
+        "+leaf.grad = leaf.grad.detach()",
+        options="-n 8",
     ),
     torch_edit(
         LOSS + "scaler.scale(loss).backward()\n-kept.append(loss)\n+kept.append(loss.item())",
