@@ -222,7 +222,7 @@ class Finding:
     _verb: str = field(default="", repr=False)
     """What its line does, such as "reference taken", where the kind does not say."""
     fixed_cell: str | None = field(default=None, repr=False)
-    """The cell's body with the fix applied; None unless that is a mechanical edit."""
+    """The cell's body with the fix applied; None unless that edit is known to be safe."""
     # An older pickle lacks these fields and reads the class's defaults, so none may use a `default_factory`.
     _rule: str = field(default="", repr=False)
     """The id of the rule that gave the summary and the advice, such as "kept-graph"."""

@@ -13,7 +13,7 @@ def edited_cell(report: Report | None) -> str:
         raise UsageError(f"the last check was {report.verdict}, with no finding to fix")
     if not (body := next((finding.fixed_cell for finding in report.findings if finding.fixed_cell), None)):
         raise UsageError(
-            "no mechanical edit of the cell is sure to end this leak, and to leave what the cell computes as it is. "
+            "no edit of the cell is sure to end this leak, and to leave what the cell computes as it is. "
             f"The fix: {report.findings[0].advice}"
         )
     return f"{report._source[0]}\n{body}".removesuffix("\n")

@@ -124,7 +124,8 @@ A_LATER_WRITE = [
     torch_pair(
         "new data by a model",
         KEEP + "head(loss)\nprint(kept[-1].shape)",
-        "class Head(nn.Module):\n    def forward(self, value):\n!        value.data = x\n=        return value + 1\nhead = Head()",
+        "class Head(nn.Module):\n    def forward(self, value):\n"
+        "!        value.data = x\n=        return value + 1\nhead = Head()",
     ),
     torch_pair("new shape", KEEP + "!loss.unsqueeze_(0)\nprint(kept[-1].shape)"),
 ]
