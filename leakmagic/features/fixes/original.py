@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 
 from leakmagic.features.fixes import operations
 from leakmagic.features.fixes.aliases import Aliases
@@ -137,8 +137,9 @@ class OriginalFlow(Flow):
         """Return whether the call goes to a model or a library. Python's own may tell copies apart, as `id` does."""
         function = self._program.value(call.func)
         function = function.__func__ if type(function) is MethodType else function
-        module = function.__module__ if type(function) is FunctionType else class_module(type(function))
-        is_pythons = type(module) is str and module.partition(".")[0] in sys.stdlib_module_names
+        has_module = type(function) is FunctionType or type(function) is BuiltinFunctionType
+        module = function.__module__ if has_module else class_module(type(function))
+        is_pythons = type(module) is not str or module.partition(".")[0] in sys.stdlib_module_names
         return not is_pythons or (function is MISSING and isinstance(call.func, ast.Attribute))
 
     def _update(self, target: ast.AST, held: Position) -> None:
