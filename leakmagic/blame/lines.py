@@ -122,7 +122,6 @@ class Lines:
         """Knows which line made each autograd node."""
         self.remainders = Remainders(target.is_top, faults, clock)
         self._counters = counters
-        self._probes: list[object] = []
         self._run_starts: list[int] = []  # the number of each recent run's first autograd node
         self._may_own_native = False
 
@@ -172,8 +171,8 @@ class Lines:
         names: Names,
         growths: Sequence[Growth],
         counter_probe: Callable[[Growth, Callable[[], int]], CounterProbe] = _counter_probe,
-    ) -> list[object]:
-        """Set probes on the growths, and return them. They hold containers, so call `release` after the traced runs."""
+    ) -> None:
+        """Set probes on the growths. Call `release` after the traced runs."""
         self.blamed = [Blamed(growth) for growth in most_telling(growths)]
         named = [blamed for blamed in self.blamed if blamed.growth.place is Place.NAMED and _runs(blamed.growth)]
         anchors = [blamed.growth.anchors for blamed in named]
@@ -185,8 +184,6 @@ class Lines:
             if source := blamed.growth.source:
                 read = self._counters.reader(source, _runs(blamed.growth) > 1)
                 blamed.probes.append(counter_probe(blamed.growth, read))
-        self._probes[:] = (probe for blamed in self.blamed for probe in blamed.probes)
-        return self._probes
 
     # Tracing whole runs
 
@@ -237,9 +234,8 @@ class Lines:
     # After tracing
 
     def release(self) -> None:
-        """Let go of the user's containers, and stop tracing allocations."""
+        """Drop the probes, and stop tracing allocations."""
         self.remainders.close()
-        self._probes.clear()
         for blamed in self.blamed:
             blamed.probes = []
 

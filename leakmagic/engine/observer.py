@@ -48,8 +48,6 @@ class Observer:
         self.reader = Reader(libraries.loaded, session.faults)
         self.lines = Lines(session.target, session.counters, session.faults, session.clock)
         self.holders, self.gauges = Holders(session), Gauges(self.reader)
-        self.probes: Sequence[object] = ()
-        """Those of the traced runs. They hold the user's containers, which must not pass for ours."""
         self._variables = LoopVariables()
         self._heap = Heap(self.reader, self._variables.ranked)
         self._traced_after: int | None = None
@@ -105,7 +103,7 @@ class Observer:
                 lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
                 lambda snapshot: use(Names(snapshot, target.cell_name)),
                 room=headroom.spare_bytes(is_guarded=not is_followed),
-                barriers=[*target.namespaces, *self.probes],
+                barriers=target.namespaces,
                 garbage=garbage,
                 since=since if is_followed else None,
                 waits=not is_followed,

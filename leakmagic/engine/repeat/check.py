@@ -24,6 +24,7 @@ from leakmagic.engine.repeat.plan import Plan
 from leakmagic.engine.repeat.runner import Runner
 from leakmagic.engine.reporting import build_report
 from leakmagic.engine.session import Session
+from leakmagic.heap.stillness import BusyError
 from leakmagic.report import Report
 from leakmagic.runtime import clock
 from leakmagic.runtime.classes import class_name
@@ -224,6 +225,8 @@ class Checker:
                 yield from measurement.runs()
         except (OverflowError, MemoryError):
             self.notes.cut_short = "memory ran short for a snapshot of this heap; free some memory first"
+        except BusyError as busy:
+            self.notes.cut_short = f"no snapshot could be taken, since {busy}; check again when that has ended"
         except Exception as error:
             self.session.faults.note("the rest of the check", error)
             self.notes.cut_short = _our_failure(error)

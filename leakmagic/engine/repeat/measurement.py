@@ -1,7 +1,7 @@
 """The runs after the warm-up: first the measured ones, and then those that are traced for the lines."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -21,7 +21,9 @@ from leakmagic.engine.repeat.notes import CheckNotes
 from leakmagic.engine.repeat.runner import Runner
 from leakmagic.heap.names import Names
 from leakmagic.heap.roots import Tier
+from leakmagic.heap.stillness import BusyError
 from leakmagic.runtime.collector import Collector
+from leakmagic.runtime.faults import Tolerating
 
 _RUNS_TO_SPARE = 8
 """Once the memory will not last for so many more runs, each run gets a snapshot."""
@@ -63,7 +65,10 @@ class Measurement:
     def explain_so_far(self) -> None:
         """Name the holders of what the last snapshot showed. The run that was cut short is not measured."""
         if self._observer.assessment.rising and not self._explanations.current:
-            with self._session.faults.losing("what holds the growth"), suppress(OverflowError, MemoryError):
+            with (
+                self._session.faults.losing("what holds the growth"),
+                Tolerating(OverflowError, MemoryError, BusyError),
+            ):
                 self._observer.look(self._explain)
 
     def _take_baseline(self) -> None:
@@ -198,7 +203,7 @@ class Measurement:
         self._has_probes = wants_tracing and self._may_trace()
         self._notes.ran_out_of_runs = wants_tracing and not self._has_probes
         if self._has_probes:
-            self._observer.probes = self._lines.prepare(names, growths)
+            self._lines.prepare(names, growths)
         else:
             self._explain(names)
 

@@ -20,6 +20,7 @@ from leakmagic.heap.paths import excerpt
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap
+from leakmagic.heap.stillness import BusyError
 from leakmagic.report import Inventory
 from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import Faults, pinning_nothing
@@ -80,6 +81,8 @@ def _ask(shell: InteractiveShell, question: _Question, wanted: Any) -> Inventory
             return _look(shell, reader, question, wanted, since)
         except OverflowError:
             raise UsageError("looking at this heap would take more memory than is free") from None
+        except BusyError as busy:
+            raise UsageError(f"the kernel is busy: {busy}; try again when that has ended") from None
 
 
 def _look(shell: InteractiveShell, reader: Reader, question: _Question, wanted: Any, since: list[object]) -> Inventory:
