@@ -6,6 +6,7 @@ A failure of ours costs one detail of the report, and never reaches the job. An 
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from inspect import CO_VARARGS
 from itertools import pairwise
 from traceback import walk_tb
 from types import FrameType, FunctionType, MethodType, TracebackType
@@ -76,8 +77,12 @@ def is_the_jobs(error: BaseException) -> bool:
 
 def _is_a_handler(frame: FrameType, caller: FrameType) -> bool:
     """A handler is given the frame that it interrupts, whatever wraps it. If it deletes that, it may be registered."""
-    arguments = local_variables(frame).values()
-    if any(item is caller for value in arguments for item in (value if type(value) is tuple else [value])):
+    code, variables = frame.f_code, local_variables(frame)
+    arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & CO_VARARGS:
+        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        arguments += rest if type(rest) is tuple else ()
+    if any(argument is caller for argument in arguments):
         return True
     return runs_one_of(frame, map(signal.getsignal, signal.valid_signals()))
 
