@@ -1,9 +1,11 @@
 """Reads the system's files between runs."""
 
+from io import FileIO
+
 from leakmagic.report import StrPath
 
 
 def read_text(path: StrPath) -> str:
     """Not through pathlib, which interns each part. Now and then that resizes Python's table, by megabytes."""
-    with open(path, "rb", buffering=0) as file:  # from Python 3.14 a buffer is 128 kB, which would show in a peak
+    with FileIO(path) as file:  # the job may have mocked `open`, whose buffer would also show in a peak
         return file.readall().decode("utf-8", "replace")

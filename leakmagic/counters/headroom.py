@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import Counter, defaultdict
+from os import R_OK, access
 from typing import NamedTuple
 
 import psutil
@@ -120,7 +121,7 @@ def spare_bytes(is_guarded: bool = False) -> int:
 
 def container_free(membership: StrPath, mount: StrPath) -> list[int]:
     """The room under each memory limit that applies: a container's, a batch job's, and their parents'."""
-    if not os.access(membership, os.R_OK):
+    if not access(membership, R_OK):
         return []
     groups = dict(line.split(":", 2)[1:] for line in read_text(membership).splitlines())
     room = []
@@ -141,5 +142,5 @@ def container_free(membership: StrPath, mount: StrPath) -> list[int]:
 
 def _counts(file: str) -> dict[str, int]:
     """Some sandboxes have no such file."""
-    lines = read_text(file).splitlines() if os.access(file, os.R_OK) else []
+    lines = read_text(file).splitlines() if access(file, R_OK) else []
     return {name: int(count) for name, count in map(str.split, lines)}

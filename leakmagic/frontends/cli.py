@@ -5,6 +5,7 @@ import os
 import sys
 from functools import partial
 from importlib import metadata
+from io import BufferedWriter, FileIO
 from typing import NoReturn
 
 from leakmagic.frontends.api import fails
@@ -147,5 +148,5 @@ class _Messages:
     def say(self, text: str) -> None:
         """Write a message in one piece, since ranks share the stream, and on a new line, below any progress bar."""
         if self._encoding:
-            with Tolerating(OSError), open(2, "wb", closefd=False) as stream:
+            with Tolerating(OSError), BufferedWriter(FileIO(2, "wb", closefd=False)) as stream:
                 stream.write(f"\n{self._label}: {text}\n".encode(self._encoding, "backslashreplace"))

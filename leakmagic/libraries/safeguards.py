@@ -1,17 +1,24 @@
 """Keeps a check from setting off the weak spots of libraries, for as long as it runs."""
 
+import io
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial, update_wrapper
+from types import SimpleNamespace
 from typing import Any
 
+import psutil
 from numpy import ndarray
 
 from leakmagic.libraries.imports import ImportWatch
 from leakmagic.runtime.classes import attributes, members
 from leakmagic.runtime.faults import Tolerating
 from leakmagic.runtime.interpreter import replace_member
+
+_OPEN, _OS = io.open, SimpleNamespace(**vars(os))
+_PSUTIL = [attributes(module) for name, module in sys.modules.copy().items() if name.split(".")[0] == psutil.__name__]
 
 
 class _BoundAtLookUp:
@@ -43,6 +50,19 @@ def _arrays_resizable() -> Iterator[None]:
         replace_member(ndarray, "resize", method)
 
 
+@contextmanager
+def _psutil_unmocked() -> Iterator[None]:
+    """Give psutil its own `open` and `os`, or the job's mocks of those would get our readings of /proc."""
+    with ExitStack() as stack:
+        for names in _PSUTIL:
+            stack.callback(names.pop, "open", None)
+            names["open"] = _OPEN
+            if names.get("os") is os:
+                stack.callback(names.update, os=os)
+                names["os"] = _OS
+        yield
+
+
 def _import_what_torch_defers() -> None:
     """torch's profiler keeps a pointer to the freed name of a module that is imported while it records stacks.
 
@@ -54,6 +74,6 @@ def _import_what_torch_defers() -> None:
 
 @contextmanager
 def safeguards() -> Iterator[None]:
-    with _arrays_resizable(), closing(ImportWatch()) as imports:
+    with _arrays_resizable(), _psutil_unmocked(), closing(ImportWatch()) as imports:
         imports.when_imported("torch", _import_what_torch_defers)
         yield

@@ -73,16 +73,16 @@ def _monitor(running: Iterable[CodeType], callback: Any, undo: ExitStack) -> Non
 
 def _wait() -> bool:
     """Wait until the snapshot is over, and return True. A thread that imports has locks, so it goes on for now."""
-    for barrier, deadline in _barriers.copy().items():
+    while pending := [entry for entry in _barriers.copy().items() if monotonic() < entry[1]]:  # another may follow
         if any(module_name(frame).startswith("importlib._bootstrap") for frame in own_stack()):
             return False
-        _pass(barrier, max(0.0, deadline - monotonic()))
+        _pass(*pending[0])
     return True
 
 
 @signals_deferred
-def _pass(barrier: _thread.LockType, seconds: float) -> None:
-    if barrier.acquire(timeout=seconds):
+def _pass(barrier: _thread.LockType, deadline: float) -> None:
+    if barrier.acquire(timeout=max(0.0, deadline - monotonic())):
         barrier.release()
 
 

@@ -1,6 +1,6 @@
 """Each program in `programs/` prints the same under leakmagic as under `python`.
 
-A program's comments may say what it `needs`, the `ways` to run it if not all, and what our report `says`. By default
+A program's comments may say what it `needs`, a pattern for the `ways` to run it, and what our report `says`. By default
 that is a leak, which shows that we did take snapshots.
 """
 
@@ -37,7 +37,7 @@ def runs():
         if comment(program, "needs") == "torch":
             marks.append(needs_torch("2.1"))
         for way in WAYS:
-            if way.startswith(comment(program, "ways")):
+            if re.search(comment(program, "ways"), way):
                 yield pytest.param(program, way, id=f"{program.stem}-{way}", marks=marks)
 
 

@@ -1,9 +1,9 @@
 """Cuts a run into intervals at the ends of lines, for a meter to measure, and pauses for snapshots at chosen ones."""
 
 import gc
-import os
 import threading
 from collections.abc import Callable, Collection
+from os import getpid
 from types import FrameType
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ class IntervalListener(Listener):
         self._meter, self._clock, self._pauses, self._on_pause = meter, clock, pauses, on_pause
         self._counts = counts
         counts.update(dict.fromkeys(counts, 0))
-        self._pid, self._thread = os.getpid(), threading.get_ident()
+        self._pid, self._thread = getpid(), threading.get_ident()
         self._before = self._moment = START  # the ends of the last two lines
         self._returned: set[int] = set()  # the addresses of the code that has returned
         self._is_inside = self._has_ended = False
@@ -143,7 +143,7 @@ class IntervalListener(Listener):
 
     def _cut(self, tracer: Tracer, frame: FrameType, line: int, now: float) -> None:
         """End an interval with this line, and begin the next."""
-        if os.getpid() != self._pid:
+        if getpid() != self._pid:
             tracer.give_up()
             return
         started = self._clock.busy()

@@ -1,13 +1,13 @@
 """How far the host's memory rose inside each interval of a run: by memray, by samples, or by both."""
 
 import ctypes
-import os
 import sys
 import tempfile
 import threading
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from os import getpid, stat
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -153,7 +153,7 @@ class MemrayMark:
         """With `sees_objects` it captures Python's small objects too, which fills a capture far sooner."""
         import memray
 
-        self._memray, self._sees_objects, self._pid = memray, sees_objects, os.getpid()
+        self._memray, self._sees_objects, self._pid = memray, sees_objects, getpid()
         self._intervals, self._is_stopped = 0, False
         self._watchdog = Sampler(_WATCH_SECONDS)
         with ExitStack() as stack:
@@ -177,7 +177,7 @@ class MemrayMark:
 
     def _size(self) -> int:
         with Tolerating(OSError):  # the run may have emptied the temporary folder
-            return os.stat(self._capture).st_size
+            return stat(self._capture).st_size
         return 0
 
     def _cut_short_if_too_large(self) -> None:
@@ -202,7 +202,7 @@ class MemrayMark:
         """Its threads sleep nearly all the time."""
 
     def stop(self) -> None:
-        if os.getpid() == self._pid:  # in a forked child, the capture is still the parent's
+        if getpid() == self._pid:  # in a forked child, the capture is still the parent's
             self._watchdog.stop()
             self._stop_tracking()
 
@@ -217,7 +217,7 @@ class MemrayMark:
         return seen + [None] * (self._intervals - len(seen))
 
     def close(self) -> None:
-        if os.getpid() == self._pid:
+        if getpid() == self._pid:
             self.stop()
             self._open.close()
 

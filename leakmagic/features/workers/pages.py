@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from io import FileIO
 
 import psutil
 
@@ -58,7 +59,7 @@ def _private_bytes(pid: int) -> int:
 def are_copied(pid: int, addresses: Sequence[int]) -> list[bool]:
     """Return for each address whether a forked child has that page to itself. Where Linux does not tell, none is."""
     try:
-        with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pages:
+        with FileIO(f"/proc/{pid}/pagemap") as pages:
             entries = [os.pread(pages.fileno(), _PAGE_ENTRY, at // mmap.PAGESIZE * _PAGE_ENTRY) for at in addresses]
     except OSError as error:
         pass_on_if_the_jobs(error)
