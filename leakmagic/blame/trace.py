@@ -14,6 +14,7 @@ from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.frames import own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_our_code
+from leakmagic.runtime.sharing import SharedHook, can_share
 from leakmagic.runtime.signals import signals_deferred
 from leakmagic.runtime.tracing import TraceFunction, as_hook, is_another_tools, set_trace
 
@@ -24,7 +25,7 @@ A frame's own level is the coarsest at which it is still traced, so a library's 
 """
 _SECONDS_PER_LEVEL = 2.0
 _SECONDS_PER_CALL = 2e-6  # about what it costs to be told of one
-_OTHER_TOOL = "a debugger or a coverage tool was tracing the code"
+_OTHER_TOOL = "a debugger or another tool was tracing the code"
 
 
 class Listener:
@@ -62,7 +63,7 @@ class Tracer:
     It either traces a whole run, as a context manager, or joins a thread in the middle of its work (`is_mid_run`).
     Then it does not wait for a top frame, and leaves by itself once it cannot afford the user's frames.
 
-    A thread has one trace function. If another tool has it, or takes it, the tracer gives up.
+    A thread has one trace function. The tracer shares it with coverage, and gives it up to any other tool.
     """
 
     def __init__(
@@ -95,16 +96,17 @@ class Tracer:
         self._lines: dict[int, int] = {}  # by frame address, the line that is running
         self._joined: dict[int, tuple[Any, bool]] = {}  # by frame address, how it was traced before
         self._callbacks: list[TraceFunction] = []  # by level
-        self._hook: Any = None
+        self._shared: SharedHook | None = None
         self._previous: Any = None
         self._backward: BackwardThreads | None = None
 
     def __enter__(self) -> None:
         self.thread = threading.get_ident()
-        if is_another_tools(sys.gettrace()):
+        if can_share():
+            self._shared = SharedHook(self._on_call, hidden_from_compilers)
+        elif is_another_tools(sys.gettrace()):
             self._yield_to_other_tool()
             return
-        self._hook = as_hook(self._on_call, hidden_from_compilers)
         self._callbacks = list(
             map(hidden_from_compilers, (self._on_library_event, self._on_users_event, self._on_top_event))
         )
@@ -116,15 +118,23 @@ class Tracer:
         for frame in reversed(self._running()):
             if callback := self._callback_for(frame):
                 self._joined[id(frame)] = frame.f_trace, frame.f_trace_lines
-                frame.f_trace, frame.f_trace_lines = callback, True
+                if self._shared:
+                    self._shared.by_frame[id(frame)] = callback
+                else:
+                    frame.f_trace, frame.f_trace_lines = callback, True
         if self._level < TOP_FRAME:
             self._backward = BackwardThreads(hidden_from_compilers(self._on_call))
-        set_trace(self._hook)
+        if self._shared:
+            self._shared.start()
+        else:
+            set_trace(as_hook(self._on_call, hidden_from_compilers))
 
     def __exit__(self, *error: object) -> None:
         if not self.is_on:
             return
-        if is_another_tools(sys.gettrace()):
+        if self._shared:
+            self._shared.stop()
+        elif is_another_tools(sys.gettrace()):
             self._yield_to_other_tool()
         else:
             set_trace(self._previous)
@@ -133,7 +143,7 @@ class Tracer:
         self.is_on, self._level = False, NO_FRAME
         try:
             self._release(own_stack())
-            self._hook, self._previous, self._joined, self._callbacks = None, None, {}, []
+            self._previous, self._joined, self._callbacks = None, {}, []
             if self._backward:
                 self._backward.close()
         finally:
@@ -270,7 +280,9 @@ class Tracer:
     @signals_deferred
     def _on_event(self, frame: FrameType, event: str, argument: object, level: int) -> None:
         if event == "return" or level < self._level:  # a generator's frame outlives it, and so does one in a traceback
-            frame.f_trace, frame.f_trace_lines = self._joined.pop(id(frame), (None, True))
+            before = self._joined.pop(id(frame), (None, True))
+            if not self._shared:
+                frame.f_trace, frame.f_trace_lines = before
         if level >= self._level:
             try:
                 self._on_line(frame, event, argument, level)

@@ -42,10 +42,10 @@ def _depth_offset() -> int | None:
 _DEPTH_OFFSET = _depth_offset()
 
 
-def profile_hook(profiler: object) -> int | None:
-    """Return the C function through which this thread calls its profiler. It lies two words before that object."""
+def hook_in_c(tool: object) -> int | None:
+    """Return the C function through which this thread calls its tracer or its profiler. It lies two words earlier."""
     words = (ctypes.c_void_p * _SEARCHED).from_address(_state())[:]
-    return words[words.index(id(profiler)) - 2] if id(profiler) in words else None
+    return words[words.index(id(tool)) - 2] if id(tool) in words else None
 
 
 def _depth_count() -> ctypes.c_int:

@@ -14,12 +14,12 @@ from typing import Any
 
 from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.origin import is_our_code
-from leakmagic.runtime.thread_state import OldThreadState, profile_hook
+from leakmagic.runtime.thread_state import OldThreadState, hook_in_c
 
 TraceFunction = Callable[[FrameType, str, Any], Any]
 Hide = Callable[[Callable[..., Any]], Callable[..., Any]]
 """Returns a function in a form that compilers leave alone."""
-_EVENTS = ("call", "exception", "line", "return", "c_call", "c_exception", "c_return", "opcode")
+EVENTS = ("call", "exception", "line", "return", "c_call", "c_exception", "c_return", "opcode")
 _POINTER = ctypes.c_void_p
 
 
@@ -27,8 +27,10 @@ def _api(name: str, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(_POINTER, *arguments)((name, ctypes.pythonapi))
 
 
-_set_trace, _set_profile = (_api(f"PyEval_Set{name}", _POINTER, ctypes.py_object) for name in ("Trace", "Profile"))
-_SET_SLICE = ctypes.cast(ctypes.pythonapi.PySequence_SetSlice, _POINTER)
+set_trace_in_c, _set_profile_in_c = (
+    _api(f"PyEval_Set{name}", _POINTER, ctypes.py_object) for name in ("Trace", "Profile")
+)
+SET_SLICE = ctypes.cast(ctypes.pythonapi.PySequence_SetSlice, _POINTER)
 
 
 class _Relay:
@@ -46,7 +48,7 @@ class _Relay:
 
     def _take_event(self, where: slice, argument: object = None) -> None:
         frame = _ctypes.PyObj_FromPtr(where.start)
-        event = _EVENTS[where.stop & 7]
+        event = EVENTS[where.stop & 7]
         if self._takes_all:
             self._function(frame, event, argument)
         elif (function := self._function if event == "call" else frame.f_trace) is not None:
@@ -56,7 +58,7 @@ class _Relay:
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> Any:
         """Take an event from Python's own hook, which a new thread starts with, and take that hook's place."""
-        (_set_profile if sys.getprofile() is self else _set_trace)(_SET_SLICE, self)
+        (_set_profile_in_c if sys.getprofile() is self else set_trace_in_c)(SET_SLICE, self)
         return self._function(frame, event, argument)
 
 
@@ -67,14 +69,14 @@ def as_hook(function: TraceFunction, hide: Hide, is_profile: bool = False) -> Tr
 
 def set_trace(hook: TraceFunction | None) -> None:
     if type(hook) is _Relay:
-        _set_trace(_SET_SLICE, hook)
+        set_trace_in_c(SET_SLICE, hook)
     else:
         sys.settrace(hook)
 
 
 def set_profile(hook: TraceFunction | None) -> None:
     if type(hook) is _Relay:
-        _set_profile(_SET_SLICE, hook)
+        _set_profile_in_c(SET_SLICE, hook)
     else:
         sys.setprofile(hook)
 
@@ -83,12 +85,12 @@ def set_profile(hook: TraceFunction | None) -> None:
 def keeping_profiler() -> Iterator[None]:
     """Put back this thread's profiler after a block that removes it. `sys.setprofile` cannot, if it is written in C."""
     profiler = sys.getprofile()
-    hook = profile_hook(profiler) if is_another_tools(profiler) else None
+    hook = hook_in_c(profiler) if is_another_tools(profiler) else None
     try:
         yield
     finally:
         if hook:
-            _set_profile(hook, profiler)
+            _set_profile_in_c(hook, profiler)
 
 
 def is_another_tools(hook: object) -> bool:
@@ -137,7 +139,7 @@ def hook_idle_slots(function: TraceFunction, hide: Hide) -> None:
     relay = _Relay(function, True, hide)
     for slot, field in (("Trace", OldThreadState.trace_function), ("Profile", OldThreadState.profile_function)):
         states = _without(_without(_thread_states(), OldThreadState.tracing, ctypes.c_int), field, _POINTER)
-        _set_for_threads(slot, states, _SET_SLICE, id(relay))
+        _set_for_threads(slot, states, SET_SLICE, id(relay))
 
 
 def _without(states: Iterator[int], field: Any, kind: Any) -> Iterator[int]:

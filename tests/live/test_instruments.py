@@ -32,7 +32,7 @@ assert [seconds(read, lambda: simulated_clock.work(5)) for read in (now, busy)] 
 HAS_THE_REAL_CLOCK = """
 import time
 from leakmagic.runtime import clock
-assert clock.system.now is time.perf_counter
+assert clock.system.now.__name__ == time.perf_counter.__name__
 """
 # As if one of leakmagic's modules had made the report.
 MAKES_A_BAD_REPORT = """

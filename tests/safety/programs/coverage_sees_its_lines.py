@@ -1,7 +1,7 @@
-"""coverage records the job's lines, and no others."""
+"""coverage records the job's lines, and no others. We find our line all the same."""
 
 # needs: coverage
-# says: a debugger or a coverage tool was tracing
+# says: line \d+: +kept.append
 import coverage
 from repeating import repeat
 

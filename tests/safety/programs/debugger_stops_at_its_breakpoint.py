@@ -1,6 +1,6 @@
 """A debugger that runs all along stops in each step."""
 
-# says: a debugger or a coverage tool was tracing
+# says: a debugger or another tool was tracing
 import bdb
 
 from repeating import repeat
