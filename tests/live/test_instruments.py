@@ -30,9 +30,8 @@ assert [seconds(read, lambda: simulated_clock.sleep(5)) for read in (now, busy)]
 assert [seconds(read, lambda: simulated_clock.work(5)) for read in (now, busy)] == [5.002, 5.00001]
 """
 HAS_THE_REAL_CLOCK = """
-import time
 from leakmagic.runtime import clock
-assert clock.system.now.__name__ == time.perf_counter.__name__
+assert clock.system.now is clock.time.perf_counter
 """
 # As if one of leakmagic's modules had made the report.
 MAKES_A_BAD_REPORT = """
