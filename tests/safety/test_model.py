@@ -213,6 +213,21 @@ def test_tensors_keep_their_identity_memory_and_version():
     assert len(seen) == 1
 
 
+@needs_torch("2.1")
+def test_memory_that_the_first_run_makes_stays_where_it_is():
+    import torch
+
+    model, seen = torch.nn.Linear(2, 2), set()
+
+    def step():
+        model.double()(torch.ones(2).double()).sum().backward()
+        model.weight.data -= model.weight.grad
+        seen.add((model.weight.data_ptr(), model.weight.grad.data_ptr(), model.weight.grad.sum().item()))
+
+    assert without_faults(leakmagic.check(step)).verdict == "clean"
+    assert len(seen) == 1
+
+
 def test_tensors_that_the_code_has_kept_are_not_overwritten():
     import torch
 

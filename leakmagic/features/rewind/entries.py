@@ -8,7 +8,7 @@ import numpy as np
 
 from leakmagic.features.rewind.copies import Copy
 from leakmagic.features.rewind.slots import ABSENT, Slot
-from leakmagic.libraries.torch.contents import Contents, DenseForm
+from leakmagic.libraries.torch.contents import Contents, DenseForm, Span
 from leakmagic.libraries.torch.tensors import REFUSALS
 from leakmagic.libraries.torch.trainers import Trainers
 from leakmagic.runtime.classes import class_flags, is_a
@@ -122,6 +122,14 @@ class Values:
         for copy, span in zip(self.copies, contents.spans(tensor) or (), strict=True):
             copy.write_to(span)
 
+    def overwrite(self, contents: Contents, tensor: object) -> None:
+        """Write the values to a dense tensor of their shape, which may have another dtype, device or strides."""
+        form = contents.form(tensor)
+        if form and self.form and form == self.form._replace(device=form.device):
+            self.write_to(contents, tensor)
+        else:
+            contents.copy(tensor, self.rebuilt(contents, form))
+
     def rebuilt(self, contents: Contents, like: DenseForm | None = None) -> Any:
         """Return a new dense tensor with the values. It takes the dtype and the device of `like`, if that is given."""
         assert self.form
@@ -139,6 +147,19 @@ class StateEntry:
         """Those of its tensors."""
         self.is_loose = False
         """It is in no module, optimizer or scheduler."""
+        self._given: list[Span] = []
+
+    def _giving(self, contents: Contents, tensor: object) -> object:
+        """Remember the memory of a tensor that we have made for the slot, and return the tensor."""
+        self._given = contents.spans(tensor) or []
+        for span in self._given:
+            span.let_go()
+        return tensor
+
+    def _has_given(self, contents: Contents, tensor: object) -> bool:
+        """Return whether a run has kept that memory. The code then overwrites it in place, and so may we."""
+        keys = [span.key for span in self._given]
+        return bool(keys) and keys == [span.key for span in contents.spans(tensor) or ()]
 
     @property
     def is_whole(self) -> bool:
@@ -223,25 +244,26 @@ class TensorEntry(StateEntry):
         return self._refill(sweep, tensor, is_shared) if values.differ_from(sweep, tensor) else ""
 
     def _refill(self, sweep: Sweep, tensor: object, is_shared: bool) -> str:
-        """Give the slot's new tensor the values, in other memory: its own may be that of a batch or a log."""
+        """Give the slot's new tensor the values. If it may be a batch or in a log too, they go in other memory."""
         contents, [values] = sweep.contents, self.values
         is_same_object = self.was_shared and id(tensor) == values.identity[0]
         if (id(tensor), tuple(span.key for span in contents.spans(tensor) or ())) in sweep.known:
             is_ours = False  # the code has tied two weights, or swapped two buffers
         else:
             is_ours = not is_shared or is_same_object or contents.is_parameter(tensor)
+        if values.form and (self._has_given(contents, tensor) or (is_ours and contents.owns_its_memory(tensor))):
+            with Tolerating(*REFUSALS):
+                values.overwrite(contents, tensor)
+                return ""
         if contents.has_graph(tensor):  # other memory would add to what the graph keeps
-            if not (is_ours and contents.form(tensor) == values.form and contents.owns_its_memory(tensor)):
-                return HAS_GRAPH
-            values.write_to(contents, tensor)
-            return ""
+            return HAS_GRAPH
         if contents.is_a_slice(tensor) and not contents.is_parameter(tensor):
             return IS_SHARED
         if not values.form:
             if is_ours:
                 values.write_to(contents, tensor)
             return "" if is_ours else IS_SHARED
-        rebuilt = values.rebuilt(contents, contents.form(tensor))
+        rebuilt = self._giving(contents, values.rebuilt(contents, contents.form(tensor)))
         if is_ours:
             with Tolerating(*REFUSALS):  # as for a tensor that was made in inference mode
                 contents.assign(tensor, "data", rebuilt)
@@ -275,18 +297,26 @@ class GradientEntry(StateEntry):
 
     def put_back(self, sweep: Sweep) -> str:
         contents, tensor = sweep.contents, self.slot.holder()
-        if (gradient := self._gradient(contents)) is ABSENT or not self.differs(sweep):
+        if not self.differs(sweep):
             return ""
-        form, values = contents.form(gradient) if gradient is not None else None, next(iter(self.values), None)
-        if values and values.is_in(sweep, gradient):
+        is_private = contents.owns_its_gradient(tensor)
+        gradient, values = contents.gradient(tensor), next(iter(self.values), None)
+        form = None if gradient is None else contents.form(gradient)
+        is_in_place = form is not None and (is_private or self._has_given(contents, gradient))
+        if not values:
+            if not form or sweep.is_exact or not contents.is_trained(tensor):
+                contents.assign(tensor, "grad", None)
+            elif is_in_place:
+                contents.fill(gradient, 0)
+            else:
+                contents.fill(zeros := contents.empty(form), 0)
+                contents.assign(tensor, "grad", self._giving(contents, zeros))
+        elif values.is_in(sweep, gradient):
             for copy in values.copies:
                 sweep.restore(copy)
-        elif not values or (values.is_whole and values.form and values.form.shape == contents.shape(tensor)):
-            del gradient  # the user may have kept it, so it is replaced and not overwritten
-            contents.assign(tensor, "grad", None)
-            if values:
-                contents.assign(tensor, "grad", values.rebuilt(contents, contents.form(tensor)))
-            elif form and contents.is_trained(tensor) and not sweep.is_exact:
-                contents.fill(zeros := contents.empty(form), 0)
-                contents.assign(tensor, "grad", zeros)
+        elif values.is_whole and values.form and values.form.shape == contents.shape(tensor):
+            if is_in_place:
+                values.overwrite(contents, gradient)
+            else:
+                contents.assign(tensor, "grad", self._giving(contents, values.rebuilt(contents, contents.form(tensor))))
         return ""

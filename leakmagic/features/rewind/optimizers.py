@@ -71,10 +71,10 @@ class OptimizerEntry(StateEntry):
         pairs = self._pairs()
         is_torchs = sweep.trainers.is_torchs(optimizer)
         # All the parameters are judged together, since one of them may make a growing tensor look like a moment.
-        obstacles = (_obstacle(sweep, tensor, state, memory, is_torchs) for _, tensor, state, memory in pairs)
+        obstacles = (_obstacle(sweep, optimizer, tensor, state, memory) for _, tensor, state, memory in pairs)
         obstacle = next(filter(None, obstacles), "")
         for group, tensor, state, memory in pairs:
-            if obstacle and (not is_torchs or _obstacle(sweep, tensor, state, memory, is_torchs)):
+            if obstacle and (not is_torchs or _obstacle(sweep, optimizer, tensor, state, memory)):
                 for values in (item for item in _flat(memory) if type(item) is Values):
                     for copy in values.copies:
                         sweep.restore(copy)
@@ -99,7 +99,7 @@ def _differs(sweep: Sweep, saved: Any, value: Any) -> bool:
     return saved.differ_from(sweep, value) if type(saved) is Values else not (saved is ABSENT or is_same(saved, value))
 
 
-def _obstacle(sweep: Sweep, parameter: object, state: dict[Any, Any], memory: Memory, is_torchs: bool) -> str:
+def _obstacle(sweep: Sweep, optimizer: object, parameter: object, state: dict[Any, Any], memory: Memory) -> str:
     """Return why putting this state back could hide a leak, or an empty string."""
     contents = sweep.contents
     tensors = [item for item in _flat(state) if contents.is_tensor(item)]
@@ -107,9 +107,11 @@ def _obstacle(sweep: Sweep, parameter: object, state: dict[Any, Any], memory: Me
         return HAS_GRAPH
     if contents.form(parameter) and not all(map(contents.form, tensors)):  # a sparse momentum gains entries
         return GREW
-    if is_torchs:
+    if sweep.trainers.bounds_its_lists(optimizer):
         return ""
     lengths = set(contents.shape(parameter))
+    if sweep.trainers.is_torchs(optimizer):
+        lengths.add(1)  # in a factored moment. In another optimizer it may be the first row of a history
     for name, value in state.items():
         saved = memory.get(name) if type(name) is str else ABSENT
         if type(saved) is Values:

@@ -185,6 +185,13 @@ class Contents(Tensors):
             return False
         return bool(counts[0] == counts[1])
 
+    def owns_its_gradient(self, tensor: object) -> bool:
+        """Return whether nothing else has the tensor's gradient or its memory. The caller must not hold it."""
+        ours = self._torch.empty(1, device="cpu")
+        self.assign(ours, "grad", self._torch.empty(1, device="cpu"))
+        counts = [sys.getrefcount(self.gradient(each)) for each in (tensor, ours)]
+        return counts[0] == counts[1] and self.owns_its_memory(self.gradient(tensor))
+
     def empty(self, form: DenseForm) -> Any:
         return self._torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=form.device)
 
@@ -195,6 +202,9 @@ class Contents(Tensors):
     def assign(self, tensor: object, name: str, value: object) -> None:
         """Set the tensor's `data`, `grad` or `requires_grad`."""
         members(self.base)[name].__set__(tensor, value)
+
+    def copy(self, tensor: object, source: object) -> None:
+        members(self.base)["copy_"](self._read(tensor, "data"), source)
 
     def fill(self, tensor: object, value: float) -> None:
         if value:

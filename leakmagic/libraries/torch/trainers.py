@@ -68,6 +68,9 @@ class Trainers:
         """Return whether the object's class is one of torch's own."""
         return class_module(type(obj)).partition(".")[0] == "torch"
 
+    def bounds_its_lists(self, optimizer: object) -> bool:
+        return self.is_torchs(optimizer) and class_name(type(optimizer)) == "LBFGS"
+
     def first_value(self, optimizer: object, group: dict[str, Any], name: object) -> float | None:
         """Return what to fill an entry of a parameter's state with, for the next step to be as its first.
 

@@ -359,6 +359,15 @@ LEAKS = {
         "schedule = Schedule()",
         "schedule.step()",
     ),
+    "optimizer's state, used by the cell": (
+        "",
+        "opt.state[model[0].bias].setdefault('bank', []).append(torch.ones(500))",
+    ),
+    "aliases of gradients": (
+        "bank = []\nmodel.zero_grad = lambda: opt.zero_grad(set_to_none=False)",
+        "bank.append(model[0].weight.grad)",
+    ),
+    "aliases of moved weights": ("bank = []; x = x.double()", "bank.append(model[0].weight.detach())"),
     "optimizer's list": (
         CUSTOM + "def more(p): return {'bank': []}\ndef remember(state, p): state['bank'].append(p.clone())",
         "",
@@ -375,7 +384,7 @@ LEAKS = {
 @pytest.mark.parametrize("leak", LEAKS)
 def test_leak_is_as_large_as_when_nothing_is_put_back(check, shell, leak):
     setup, store = LEAKS[leak]
-    setup, cell = f"{SETUP}{ADAM}{setup}", f"epoch(opt)\n{store}"
+    setup, cell = f"{SETUP}{ADAM}{setup}", f"model.to(x.dtype); epoch(opt)\n{store}"
     plain = {}
     exec(f"{setup}\n{cell}", plain)
     trained_on = check(setup, cell, "-n 12")
