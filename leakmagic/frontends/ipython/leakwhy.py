@@ -1,5 +1,6 @@
 """`%leakwhy`: takes a snapshot from the kernel's names, and asks it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from leakmagic.heap.paths import excerpt
 from leakmagic.heap.reader import Reader
 from leakmagic.heap.roots import Root, Tier
 from leakmagic.heap.snapshot import Heap
+from leakmagic.heap.stillness import BusyError
 from leakmagic.report import Inventory
 from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import Faults, pinning_nothing
@@ -32,6 +34,17 @@ def largest_holders(shell: InteractiveShell) -> Inventory:
     return pinning_nothing(
         lambda: _ask(shell, lambda names, statements, _: largest.inventory(names, statements, resident), None)
     )
+
+
+def forget_if_asked(shell: InteractiveShell, line: str) -> bool:
+    """Carry out `--forget ADDRESS`, and return whether the line was that."""
+    flag, *rest = line.split() or [""]
+    if flag != "--forget":
+        return False
+    if len(rest) != 1 or not re.fullmatch(r"0x[0-9a-f]+", rest[0]):
+        raise UsageError("--forget takes one address: run the statement as %leakwhy printed it")
+    namespace.forget(shell, int(rest[0], 16))
+    return True
 
 
 def why_alive(shell: InteractiveShell, expression: str) -> Inventory:
@@ -68,6 +81,8 @@ def _ask(shell: InteractiveShell, question: _Question, wanted: Any) -> Inventory
             return _look(shell, reader, question, wanted, since)
         except OverflowError:
             raise UsageError("looking at this heap would take more memory than is free") from None
+        except BusyError as busy:
+            raise UsageError(f"the kernel is busy: {busy}; try again when that has ended") from None
 
 
 def _look(shell: InteractiveShell, reader: Reader, question: _Question, wanted: Any, since: list[object]) -> Inventory:
