@@ -245,7 +245,7 @@ class _Walk:
             elif tier is Tier.UNNAMED:
                 held = [Root(self._likeness(obj), tier, obj) for obj in self._held_from_c()]
                 # A new object seems to be held from C if its holder is frozen, so the old sorts go first.
-                old = self._heap.old_sorts = self._heap.old_sorts or {root.name for root in held}
+                old = self._heap.old_sorts = self._heap.old_sorts or self._sorts_of(held)
                 self._spread(tier, [root for root in held if root.name in old], has_libraries=True)
                 waiting[tier] += (root for root in held if root.name not in old)
             elif tier is Tier.UNCOLLECTED and self._since is not None:
@@ -319,6 +319,12 @@ class _Walk:
             del young[next(compress(count(), map(is_, young, repeat(self._since))), 0) :]
             found += tracked(self._walker.unmarked, 1) + young
         return found
+
+    def _sorts_of(self, held: list[Root]) -> set[str]:
+        """Leave out the gradients of the others: a gradient is among them only because something has read it."""
+        tensors = [root.value for root in held if self._reader.family(root.value) is Family.TENSOR]
+        gradients = {id(dict(self._reader.parts(tensor)).get("grad")) for tensor in tensors}
+        return {root.name for root in held if id(root.value) not in gradients}
 
     def _held_from_c(self) -> list[Any]:
         """The unreached objects whose reference counts exceed what the others explain."""
