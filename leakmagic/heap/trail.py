@@ -49,7 +49,7 @@ class Branches:
         common = snapshot.lineage(-unmerged[0])
         below.remove(common[-1])
         self._trail = Trail(self._reader, snapshot.roots[common[0]], names.bare_steps(common))
-        self._fork = int(snapshot.addresses[common[-1]])
+        self._addresses = snapshot.addresses[common].tolist()
         self._wanted, self._below = (set(snapshot.addresses[list(some)].tolist()) for some in (nodes, below))
         kinds = [self._reader.kind(snapshot.objects[node]) for node in set(parents[list(below)].tolist())]
         self._has_hidden = any(kind.rule.hidden for kind in kinds)
@@ -57,10 +57,23 @@ class Branches:
         self.reads_libraries = any(kind.adapter for kind in kinds)
         """The way leads through a library's object, such as a tensor, so go it inside `Reader.reading`."""
 
+    def _fork(self) -> Any:
+        """Return the end of the common path. What has moved within its holder is found there by its address."""
+        objects = self._trail.objects()
+        if id(objects[-1]) == self._addresses[-1]:
+            return objects[-1]
+        holder = objects[0]
+        for step, address in zip(self._trail.steps, self._addresses[1:], strict=True):
+            child = None if holder is None else follow(self._reader, holder, step)
+            if id(child) != address:
+                child = next((other for other in referents(holder) if id(other) == address), child)
+            holder = child
+        return holder
+
     def objects(self) -> list[Any] | None:
         """Return those that are still there, or None if their common path leads elsewhere now."""
-        found = level = self._trail.objects()[-1:]
-        if id(level[0]) != self._fork:
+        found = level = [self._fork()]
+        if id(level[0]) != self._addresses[-1]:
             return None
         if not self._below:
             return found

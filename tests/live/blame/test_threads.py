@@ -69,7 +69,7 @@ def test_threads_that_come_and_go_while_they_are_reached(tmp_path):
                 thread = threading.Thread(target=sum, args=[range(200)]); thread.start(); thread.join()
         threads = [threading.Thread(target=churn) for _ in range(2)]
         for thread in threads: thread.start()
-        from leakmagic.runtime.interpreter import trace_all_threads
+        from leakmagic.runtime.tracing import trace_all_threads
         def hook(frame, event, argument):
             sys.settrace(None)
             kept.append(threading.get_ident())

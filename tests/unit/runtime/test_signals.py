@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -80,9 +81,12 @@ def test_handlers_exception_passes_where_the_same_error_of_ours_does_not(handle,
 @pytest.mark.parametrize("error", [TimeoutError, type("TookTooLongError", (Exception,), {"__module__": "__main__"})])
 def test_exception_that_another_thread_sends_passes_too(error):
     def send():
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(error))
-        for _ in range(10_000):
-            pass
+        with Faults().losing("a detail"):
+            thread = ctypes.c_ulong(threading.get_ident())
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(error))
+            for _ in range(10_000):
+                pass
 
-    with pytest.raises(error), Faults().losing("a detail"):
-        send()
+    # On a new thread. One that has failed to start another has a twin in Python 3.11's list, which would get it.
+    with ThreadPoolExecutor(1) as pool:
+        assert type(pool.submit(send).exception()) is error
