@@ -125,6 +125,11 @@ class Lines:
         self._run_starts: list[int] = []  # the number of each recent run's first autograd node
         self._may_own_native = False
 
+    @property
+    def probes(self) -> list[object]:
+        """Those that are set. One holds a root that has no name to find it by, which must not pass for ours."""
+        return [probe for blamed in self.blamed for probe in blamed.probes]
+
     # What was found
 
     def of(self, growth: Growth) -> Blamed:

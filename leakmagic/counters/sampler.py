@@ -6,7 +6,6 @@ from collections.abc import Callable
 from leakmagic.counters.limits import has_room_for_threads
 from leakmagic.runtime.clock import thread_time
 from leakmagic.runtime.faults import Tolerating
-from leakmagic.runtime.thread_state import unobserved
 
 _SHARE = 0.2
 """Readings take at most this share of the time. One takes milliseconds on a fragmented heap."""
@@ -27,7 +26,7 @@ class Sampler:
         self._running.acquire()
         if has_room_for_threads():
             with Tolerating(RuntimeError):  # no thread is to be had
-                _thread.start_new_thread(unobserved, (lambda: self._sample(read),))
+                _thread.start_new_thread(self._sample, (read,))
 
     def stop(self) -> None:
         """End the readings, and wait for one that is under way."""

@@ -103,7 +103,7 @@ class Observer:
                 lambda: [*target.roots(), Root("ours", Tier.OURS, self._owner)],
                 lambda snapshot: use(Names(snapshot, target.cell_name)),
                 room=headroom.spare_bytes(is_guarded=not is_followed),
-                barriers=target.namespaces,
+                barriers=[*target.namespaces, *self.lines.probes],
                 garbage=garbage,
                 since=since if is_followed else None,
                 waits=not is_followed,

@@ -23,13 +23,13 @@ from leakmagic.runtime.undoing import undone_by
 _LONGEST_WAIT_SECONDS = 5.0
 """After that the threads go on. One may hold a lock that we need, or have a peer that expects to hear from it."""
 _SETTLING_SECONDS = 0.001
-_barriers: dict[_thread.LockType, float] = {}
-"""The lock that the snapshot under way holds, and the time at which the threads go on all the same."""
+_barriers: dict[_thread.LockType, tuple[float, tuple[int, int]]] = {}
+"""The lock that the snapshot under way holds, the time at which the threads go on all the same, and our threads."""
 
 
 @contextmanager
 def others_waiting(hide: Hide) -> Iterator[None]:
-    """Stop the other threads for the block. Our own threads, and the one that waits for us, must be `unobserved`."""
+    """Stop the other threads for the block."""
     ours, undo = (get_ident(), job_thread()), ExitStack()
     stacks = [stack for thread, stack in running_stacks() if thread not in ours and _is_the_jobs(stack)]
     # Not the frames: one that we hold would keep its variables when it returns.
@@ -40,7 +40,7 @@ def others_waiting(hide: Hide) -> Iterator[None]:
             barrier = _thread.allocate_lock()
             undo.enter_context(barrier)
             undo.callback(_barriers.clear)
-            _barriers[barrier] = monotonic() + _LONGEST_WAIT_SECONDS
+            _barriers[barrier] = monotonic() + _LONGEST_WAIT_SECONDS, ours
             if sys.version_info >= (3, 12):
                 _monitor(codes.values(), hide(_on_event), undo)
             else:
@@ -71,9 +71,14 @@ def _monitor(running: Iterable[CodeType], callback: Any, undo: ExitStack) -> Non
         monitoring.set_local_events(tool, code, events.LINE)
 
 
+def _barriers_ahead() -> list[tuple[_thread.LockType, float]]:
+    entries, now = _barriers.copy().items(), monotonic()
+    return [(barrier, deadline) for barrier, (deadline, ours) in entries if now < deadline and get_ident() not in ours]
+
+
 def _wait() -> bool:
     """Wait until the snapshot is over, and return True. A thread that imports has locks, so it goes on for now."""
-    while pending := [entry for entry in _barriers.copy().items() if monotonic() < entry[1]]:  # another may follow
+    while pending := _barriers_ahead():  # another snapshot may follow at once
         if any(module_name(frame).startswith("importlib._bootstrap") for frame in own_stack()):
             return False
         _pass(*pending[0])

@@ -18,15 +18,19 @@ _postponed: dict[int, list[BaseException]] = {}
 """By each thread that is paused, the exceptions that the job is to get afterwards."""
 
 
-def while_paused(work: Callable[[], T]) -> T:
-    """Call `work` out of sight of the job's tools, and with its timeouts stopped. Then raise what was postponed."""
+def while_paused(work: Callable[[], T], hides: bool = True) -> T:
+    """Call `work` out of sight of the job's tools, and with its timeouts stopped. Then raise what was postponed.
+
+    Work that may start memray must not be hidden: see `unobserved`.
+    """
     thread = get_ident()
     if thread in _postponed:
         return work()
     errors: list[BaseException] = []
     try:
         _postponed[thread] = errors
-        return with_spare_depth(partial(unobserved, partial(_with_timers_stopped, work)))
+        work = partial(_with_timers_stopped, work)
+        return with_spare_depth(partial(unobserved, work) if hides else work)
     finally:
         del _postponed[thread]
         if errors:

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable
+from threading import getprofile
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -80,8 +81,7 @@ if sys.version_info >= (3, 11):
         for name in ("Enter", "Leave")
     )
 
-    def unobserved(work: Callable[[], T]) -> T:
-        """Call `work` where no debugger, profiler or coverage tool sees it, as Python calls a trace function."""
+    def _as_in_a_trace_function(work: Callable[[], T]) -> T:
         state, suspended = _state(), list[None]()
         try:
             suspended += map(_suspend, [state])  # one step, which no signal can split
@@ -92,7 +92,7 @@ if sys.version_info >= (3, 11):
 
 else:
 
-    def unobserved(work: Callable[[], T]) -> T:
+    def _as_in_a_trace_function(work: Callable[[], T]) -> T:
         state = OldThreadState.from_address(_state())
         before = state.tracing
         try:
@@ -100,3 +100,13 @@ else:
             return work()
         finally:
             state.tracing = before
+
+
+def unobserved(work: Callable[[], T]) -> T:
+    """Call `work` where no debugger, profiler or coverage tool sees it. It must not start memray.
+
+    memray may note a thread's frames at any time, and crashes unless it is told when they end. So it sees all.
+    """
+    hook = getprofile()
+    is_memrays = hook is not None and "memray" in str(getattr(hook, "__module__", ""))
+    return work() if is_memrays else _as_in_a_trace_function(work)

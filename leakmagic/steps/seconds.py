@@ -9,7 +9,6 @@ from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.frames import is_function, module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_plumbing_module
 from leakmagic.runtime.signals import signals_deferred
-from leakmagic.runtime.thread_state import unobserved
 
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
     ("Py_AddPendingCall", ctypes.pythonapi)
@@ -49,7 +48,7 @@ class _MainThread:
             self.is_busy = True
             for call in self.calls[:]:
                 if self.withdraw(call):
-                    unobserved(call)
+                    call()
         finally:
             self.is_busy = self._is_pending = False
         return False
@@ -71,7 +70,7 @@ class Seconds:
     def start(self) -> None:
         """`threading` does not list the thread, so a job that joins all that it lists still ends."""
         self._running.acquire()
-        _thread.start_new_thread(unobserved, (self._count,))
+        _thread.start_new_thread(self._count, ())
 
     def stop(self) -> None:
         _MAIN_THREAD.withdraw(self._on_main_thread)

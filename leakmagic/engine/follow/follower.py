@@ -199,18 +199,20 @@ class Follower:
                 return
         # The first step of a higher kind waits for the thread that is at work, or it and the next would go uncounted.
         waits = kind > self._kind and self._working_thread != threading.get_ident()
+        is_warming_up = kind > self._kind or self._stepper.observer.history is None
+        may_start_memray = is_warming_up and any(feature.most_runs for feature in self._features)
         try:
-            self._take_turn(partial(self._work_or_give_up, kind, description, is_counted), waits)
+            self._take_turn(partial(self._work_or_give_up, kind, description, is_counted), waits, not may_start_memray)
         except RecursionError as error:  # the job is at its limit, and the step is left out
             pass_on_if_the_jobs(error)
 
     @signals_deferred
-    def _take_turn(self, work: Callable[[], None], waits: bool) -> None:
+    def _take_turn(self, work: Callable[[], None], waits: bool, hides: bool = True) -> None:
         """Do the work once no other thread is at work or, unless it `waits`, not at all."""
         if self._lock.acquire(waits):
             try:
                 self._working_thread = threading.get_ident()
-                while_paused(work)
+                while_paused(work, hides)
             finally:
                 self._working_thread = None
                 self._lock.release()
