@@ -277,10 +277,10 @@ WITH_TORCH = [
     ("store w.exp().sum().item()", "", "kept.append(w.exp().sum())", "kept.append(w.exp().sum().item())"),
     ("store (w.exp()[:4] * 2).detach()", "", "kept.append(w.exp()[:4] * 2)", "kept.append((w.exp()[:4] * 2).detach())"),
     (
-        "update total with w.exp().sum().item()",
+        "update total with w.exp().sum().detach()",
         "total = fresh = 0",
         "total += w.exp().sum()",
-        "fresh += w.exp().sum().item()",
+        "fresh += w.exp().sum().detach()",
     ),
     (
         "a DataLoader's workers",
