@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from os import R_OK, access
 from typing import NamedTuple
 
-import psutil
+from psutil import Process, virtual_memory
 
 from leakmagic import libraries
 from leakmagic.counters import private
@@ -95,7 +95,7 @@ def free_bytes() -> dict[str, int]:
 def _host_pool(free: int) -> Pool:
     if "RssFile" in (sizes := private.sizes()):
         return Pool(sizes["VmRSS"] - sizes["RssFile"], sizes["VmHWM"], free, sizes["RssFile"])
-    memory = psutil.Process().memory_info()
+    memory = Process().memory_info()
     if sys.platform == "win32":
         peak = getattr(memory, "peak_rss", 0) or memory.peak_wset  # renamed in psutil 8
     else:
@@ -107,7 +107,7 @@ def _host_pool(free: int) -> Pool:
 
 
 def host_free() -> int:
-    return min([psutil.virtual_memory().available, *container_free("/proc/self/cgroup", "/sys/fs/cgroup")])
+    return min([virtual_memory().available, *container_free("/proc/self/cgroup", "/sys/fs/cgroup")])
 
 
 def spare_bytes(is_guarded: bool = False) -> int:

@@ -1,6 +1,6 @@
 """What malloc has handed out: by its own count if it keeps one, and else by the system's."""
 
-import psutil
+from psutil import Process
 
 from leakmagic import libraries
 from leakmagic.counters import allocators, private
@@ -23,7 +23,7 @@ def rough_bytes() -> int:
     """Return the bytes in use, with libraries' own pools. Where malloc will not say, return all private memory."""
     if allocator := allocators.current():
         return allocator.in_use() + _pools()
-    return private.private_bytes() or int(psutil.Process().memory_info().rss)
+    return private.private_bytes() or int(Process().memory_info().rss)
 
 
 def exact_bytes() -> int:

@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from typing import Any
 
-import psutil
+from psutil import Process
 
 _STATUS, _STATUS_BUFFER = b"/proc/self/status", ctypes.c_char * (1 << 14)
 _SIZE_LINE = re.compile(rb"\n((?:Vm|Rss)\w+):\s*(\d+) kB")
@@ -47,12 +47,12 @@ def is_committed() -> bool:
 def private_bytes() -> int | None:
     """Return the process's own bytes, or None if the system does not tell mapped files apart."""
     if is_committed():
-        return int(psutil.Process().memory_info().vms)  # there, psutil's name for private bytes
+        return int(Process().memory_info().vms)  # there, psutil's name for private bytes
     if sys.platform == "darwin":
         return physical_footprint(system())
     if "RssAnon" in (counts := sizes()):
         return counts["RssAnon"] + counts["RssShmem"]
-    memory: Any = psutil.Process().memory_info()  # before Linux 4.5
+    memory: Any = Process().memory_info()  # before Linux 4.5
     return int(memory.rss - memory.shared) if getattr(memory, "shared", 0) else None
 
 

@@ -2,12 +2,12 @@
 
 import os
 
-import psutil
+from psutil import Process
 
 
 def descriptors() -> int:
-    return int(getattr(psutil.Process(), "num_fds" if os.name == "posix" else "num_handles")())
+    return int(getattr(Process(), "num_fds" if os.name == "posix" else "num_handles")())
 
 
 def threads() -> int:
-    return psutil.Process().num_threads()
+    return Process().num_threads()

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import psutil
+from psutil import Process
 
 from leakmagic.runtime.interpreter import OLDEST, unfreeze_each
 from leakmagic.runtime.undoing import undone_by
@@ -72,7 +72,7 @@ class Collector:
 
     def __init__(self) -> None:
         self.interrupted = False
-        self._process = psutil.Process()
+        self._process = Process()
         self._canary: list[object] | None = None
         self._holding_from: int | None = None
         self._hold_until_rss = 0

@@ -16,6 +16,7 @@ from leakmagic.runtime.clock import monotonic, sleep
 from leakmagic.runtime.frames import module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_plumbing_module
 from leakmagic.runtime.own_thread import job_thread
+from leakmagic.runtime.pause import with_timers_stopped
 from leakmagic.runtime.signals import signals_deferred
 from leakmagic.runtime.tracing import Hide, free_monitoring_tool, hook_idle_slots, leave_slots
 from leakmagic.runtime.undoing import undone_by
@@ -87,7 +88,7 @@ def _wait() -> bool:
 
 @signals_deferred
 def _pass(barrier: _thread.LockType, deadline: float) -> None:
-    if barrier.acquire(timeout=max(0.0, deadline - monotonic())):
+    if with_timers_stopped(lambda: barrier.acquire(timeout=max(0.0, deadline - monotonic()))):
         barrier.release()
 
 

@@ -19,7 +19,7 @@ from typing import Generic, TypeVar
 
 from leakmagic.runtime.clock import sleep
 from leakmagic.runtime.collector import collector_paused
-from leakmagic.runtime.pause import postpone, while_paused
+from leakmagic.runtime.pause import has_postponed, postpone, while_paused
 from leakmagic.runtime.signals import run_deferred_handlers
 from leakmagic.runtime.thread_state import unobserved
 
@@ -94,17 +94,16 @@ class _Task(Generic[T]):
 
     def _wait_through(self, error: BaseException | None) -> None:
         """Go on waiting after a signal handler has raised `error`. Only Stop ends the work."""
-        is_stopped = False
+        stop: BaseException | None = None
         while error is not None:
             try:
+                postpone(error)
                 if isinstance(error, KeyboardInterrupt):
-                    is_stopped = True
+                    stop = error
                     if self._claim():
                         break
                     if self._worker[None] in _tasks:
                         _interrupt(self._worker[None], KeyboardInterrupt)
-                else:
-                    postpone(error)
                 error = None
                 if self._worker:
                     self._join()
@@ -112,11 +111,13 @@ class _Task(Generic[T]):
                     self._start_and_wait()
             except BaseException as later:
                 error = later
-        if is_stopped:
+        if stop is not None:
             self._results.clear()
             self._errors.clear()
-            postpone(KeyboardInterrupt())
-            raise KeyboardInterrupt from None
+            try:
+                raise stop
+            finally:
+                del stop  # or this frame and its traceback would hold each other
 
     def _claim(self) -> bool:
         """Return whether the work is this thread's to do: it goes to the first that asks."""
@@ -152,7 +153,7 @@ class _Task(Generic[T]):
         """Return whether the work is done."""
         if not self._is_done:
             self._running.acquire(timeout=_POLL_SECONDS)
-        if not self._is_done:
+        if not (self._is_done or has_postponed()):
             run_deferred_handlers()  # so that Stop need not wait
         return self._is_done
 

@@ -12,6 +12,7 @@ _state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythona
 _INT, _SEARCHED = ctypes.sizeof(ctypes.c_int), 24
 _DEEPER = 1 if sys.version_info < (3, 11) else -1
 """What a call adds to the count. From Python 3.11 it counts the calls that remain."""
+_LARGEST_INT = 2**31 - 1
 _SPARE_DEPTH = 200
 """The calls that our work may nest, however near the job is to its recursion limit."""
 
@@ -55,11 +56,12 @@ def _depth_count() -> ctypes.c_int:
 
 def with_spare_depth(work: Callable[[], T]) -> T:
     count = _depth_count()
-    count.value -= _DEEPER * _SPARE_DEPTH
+    spare = _DEEPER * min(_SPARE_DEPTH, _LARGEST_INT - max(0, count.value))
+    count.value -= spare
     try:
         return work()
     finally:
-        count.value += _DEEPER * _SPARE_DEPTH
+        count.value += spare
 
 
 def execute_as_outermost(code: CodeType, namespace: dict[str, Any]) -> None:

@@ -4,11 +4,13 @@ import _thread
 import ctypes
 from collections.abc import Callable
 from itertools import pairwise
+from types import FunctionType, MethodType
 
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.frames import is_function, module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_library, is_plumbing_module
 from leakmagic.runtime.signals import signals_deferred
+from leakmagic.runtime.tracing import is_another_tools
 
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
     ("Py_AddPendingCall", ctypes.pythonapi)
@@ -81,7 +83,9 @@ class Seconds:
         while not self._running.acquire(timeout=self._interval):
             if _MAIN_THREAD.withdraw(self._on_main_thread):
                 self._on_second(not _is_importing())
-            if not _MAIN_THREAD.is_busy and not _is_importing():
+            if _is_debugged():  # a step of the debugger's would land in our call
+                self._on_second(not _is_importing())
+            elif not _MAIN_THREAD.is_busy and not _is_importing():
                 _MAIN_THREAD.post(self._on_main_thread)
 
     @signals_deferred
@@ -89,6 +93,11 @@ class Seconds:
         """The kernel's messaging may be in the middle of a message."""
         stack = own_stack()
         self._on_second(not (stack and is_plumbing_module(module_name(stack[0]))) and not _is_importing())
+
+
+def _is_debugged() -> bool:
+    hooks = (frame.f_trace for _, stack in running_stacks() for frame in stack)
+    return any(type(hook) in (FunctionType, MethodType) and is_another_tools(hook) for hook in hooks)
 
 
 def _is_importing() -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from io import FileIO
 
 import psutil
+from psutil import Process
 
 from leakmagic.counters import private
 from leakmagic.counters.files import read_text
@@ -22,7 +23,7 @@ _PAGE_ENTRY, _EXCLUSIVE_BIT = 8, 56
 def children() -> dict[int, str]:
     """Return the names of all descendants, by pid. It reads the whole process table."""
     found = {}
-    for child in psutil.Process().children(recursive=True):
+    for child in Process().children(recursive=True):
         with Tolerating(psutil.Error):  # it has ended, or is not ours to read
             found[child.pid] = child.name()
     return found
@@ -52,7 +53,7 @@ def _private_bytes(pid: int) -> int:
     """Not psutil's unique set size, which needs root on macOS."""
     if psutil.MACOS:
         return private.physical_footprint(private.system(), pid) or 0
-    info = psutil.Process(pid).memory_info()
+    info = Process(pid).memory_info()
     return int(info.vms if psutil.WINDOWS else info.rss - getattr(info, "shared", 0))  # there, vms is the commit charge
 
 

@@ -67,6 +67,35 @@ def test_work_goes_on_after_a_signal_that_came_while_we_waited_for_our_thread(ha
     assert events == [True]
 
 
+def test_stop_reaches_the_job_as_its_handler_raised_it(handle):
+    preempted = type("Preempted", (KeyboardInterrupt,), {})
+
+    def stop(*arguments):
+        raise preempted("SIGTERM")
+
+    def work():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        while True:
+            pass
+
+    handle(stop)
+    with pytest.raises(preempted, match="SIGTERM"):
+        in_own_thread(work)
+
+
+@pytest.mark.parametrize("name", ["ITIMER_REAL", "ITIMER_VIRTUAL", "ITIMER_PROF"])
+def test_timer_stands_still_during_a_pause_and_gains_nothing(name):
+    timer = getattr(signal, name)
+    signal.setitimer(timer, 55)
+    try:
+        during = [while_paused(lambda: signal.getitimer(timer)[0]) for _ in range(1000)]
+    finally:
+        left = signal.setitimer(timer, 0)[0]
+
+    assert min(during) > 1000
+    assert 0 < left < 55.1
+
+
 @pytest.mark.parametrize("guard", [lambda: Faults().losing("a detail"), lambda: Tolerating(OSError)])
 @pytest.mark.parametrize("handler", [fail, fail_without_arguments, functools.partial(fail, "more"), Failing()])
 def test_handlers_exception_passes_where_the_same_error_of_ours_does_not(handle, handler, guard):

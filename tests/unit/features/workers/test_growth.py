@@ -75,7 +75,7 @@ def test_without_linux_a_child_is_read_with_no_privilege(monkeypatch):
         def __init__(self, pid):
             self.memory_info = lambda: namedtuple("info", "rss vms")(3, 7)
 
-    monkeypatch.setattr(psutil, "Process", Process)
+    monkeypatch.setattr(pages, "Process", Process)
     monkeypatch.setattr(psutil, "MACOS", False)
     monkeypatch.setattr(psutil, "WINDOWS", True)
 
