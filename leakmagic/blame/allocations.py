@@ -22,7 +22,7 @@ from leakmagic.blame.trace import TOP_FRAME, Tracer
 from leakmagic.counters.limits import has_room_for_memray
 from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
-from leakmagic.runtime.tracing import keeping_profiler
+from leakmagic.runtime.tracing import can_hook_threads, keeping_profiler
 
 RUNS = 2
 _MARK = 7_777_777
@@ -137,6 +137,8 @@ def memrays_obstacle() -> str:
     """Return what the user must do before memray can take stacks, if anything."""
     if is_profiled():
         return "stop the profiler first"
+    if not can_hook_threads():
+        return "run it without the audit hook, or on Python 3.12 or newer"
     if not has_room_for_memray():
         return "raise this process's `ulimit` on addresses and open files"
     # Inside a trace function, such as a debugger's, memray would not learn that frames end, and would crash.

@@ -17,7 +17,7 @@ from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.frames import module_name, own_stack, running_stacks
 from leakmagic.runtime.origin import is_plumbing_module
-from leakmagic.runtime.tracing import call_in_thread, is_another_tools, trace_all_threads
+from leakmagic.runtime.tracing import call_in_thread, can_hook_threads, is_another_tools, trace_all_threads
 
 _DETAIL = "stores on other threads"
 
@@ -61,7 +61,7 @@ class OtherThreads(Listener):
         return None
 
     def on_enter(self, tracer: Tracer) -> None:
-        if self._counters and not _is_another_tool_tracing():
+        if self._counters and can_hook_threads() and not _is_another_tool_tracing():
             with self._faults.losing(_DETAIL):
                 self._reach_threads()
 

@@ -125,23 +125,23 @@ def _thread_states() -> Iterator[int]:
 
 
 def _set_for_threads(slot: str, states: Iterator[int], hook: Any, argument: int | None) -> None:
-    """For Python 3.10 and 3.11. No thread may end on the way, so it is one C call, with the collector paused.
-
-    An audit hook would run in the middle of it, so then we do without.
-    """
-    if _is_audited():
+    """For Python 3.10 and 3.11. No thread may end on the way, so it is one C call, with the collector paused."""
+    if not can_hook_threads():
         return
     set_for = _api(f"_PyEval_Set{slot}", _POINTER, _POINTER, _POINTER)
     with collector_paused():
         deque(map(set_for, states, repeat(hook), repeat(argument)), maxlen=0)
 
 
-def _is_audited() -> bool:
+def can_hook_threads() -> bool:
+    """Return whether other threads can be given a trace or profile function.
+
+    Before Python 3.12 an audit hook runs in the middle of that, and another thread then fails or crashes.
+    """
     try:
-        sys.audit(None)  # type: ignore[arg-type]
-    except TypeError:  # these releases look at the argument only if there is a hook
-        return True
-    return False
+        return sys.version_info >= (3, 12) or sys.audit(None) is None  # type: ignore[arg-type, func-returns-value]
+    except TypeError:  # those releases look at the argument only if there is a hook
+        return False
 
 
 def hook_idle_slots(function: TraceFunction, hide: Hide) -> None:

@@ -18,6 +18,7 @@ from leakmagic.features.peak.small_objects import USUAL_BYTES, SmallObjects, obj
 from leakmagic.features.peak.thresholds import NOISE
 from leakmagic.heap.kinds import DeviceMark
 from leakmagic.runtime.faults import pass_on_if_the_jobs
+from leakmagic.runtime.tracing import can_hook_threads
 from leakmagic.units import spell_bytes
 
 _TELLING_OBJECTS = 100
@@ -99,6 +100,8 @@ class HeightMeter:
             self._why_sampled = "the code allocates too often for memray to record it all"
         elif not has_room_for_memray():
             self._why_sampled = "memray would take too much of the room under this process's `ulimit`"
+        elif not can_hook_threads():
+            self._why_sampled = "memray is not safe beside an audit hook before Python 3.12"
         elif is_profiled():
             self._why_sampled = "a profiler is running, and memray would stop it"
         else:

@@ -18,7 +18,7 @@ from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.faults import Faults
 from leakmagic.runtime.origin import is_our_code
 from leakmagic.runtime.signals import signals_deferred
-from leakmagic.runtime.tracing import as_hook, is_another_tools, set_profile, set_trace
+from leakmagic.runtime.tracing import as_hook, can_hook_threads, is_another_tools, set_profile, set_trace
 from leakmagic.steps.constant import Constant
 from leakmagic.steps.named.bytecode import with_test
 from leakmagic.steps.named.place import Key, StepStart, key
@@ -201,7 +201,7 @@ class Planter(Watcher):
         self._slot = self._slot or next((slot for slot in slots if slot.get() is None), None)
         if self._slot is not None:
             self._slot_hook = self._slot_hook or as_hook(self._on_event, hidden_from_compilers, self._slot is _PROFILE)
-            if self._slot.get_for_new_threads() is None:
+            if self._slot.get_for_new_threads() is None and can_hook_threads():
                 self._slot.set_for_new_threads(self._slot_hook)
             if self._slot.get() is None:
                 self._slot.set(self._slot_hook)
