@@ -1,5 +1,7 @@
 """`resize` refuses an array with one reference too many."""
 
+import sys
+
 import numpy as np
 from repeating import repeat
 
@@ -12,8 +14,9 @@ class Buffer:
 
 def step():
     kept.append(bytes(50_000))
-    array.resize(len(kept))
-    Buffer.data.resize(len(kept))
+    if sys.version_info < (3, 14):  # from then on, numpy resizes only a local
+        array.resize(len(kept))
+        Buffer.data.resize(len(kept))
     local = np.zeros(1)
     local.resize(2)
     np.ndarray.resize(local, 3)
