@@ -12,8 +12,10 @@ import tracemalloc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from random import getstate, setstate
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -128,6 +130,16 @@ def has_memray() -> bool:
     return find_spec("memray") is not None
 
 
+def import_memray() -> Any:
+    """Return the module. What some of its releases import draws from the job's random numbers, so put those back."""
+    state = None if "memray" in sys.modules else getstate()
+    try:
+        return import_module("memray")
+    finally:
+        if state:
+            setstate(state)
+
+
 def is_profiled() -> bool:
     """Return whether a profiler is running. memray takes every thread's profile function, and so would stop it."""
     return sys.getprofile() is not None or threading.getprofile() is not None
@@ -154,8 +166,7 @@ class NativeAllocations(Allocations):
     detail = "the native stack"
 
     def _start(self) -> None:
-        import memray
-
+        memray = import_memray()
         self._capture = Path(self._open.enter_context(tempfile.TemporaryDirectory()), "capture")
         self._tracking = self._open.enter_context(ExitStack())
         destination: Any = memray.FileDestination(self._capture, compress_on_exit=False)

@@ -1,6 +1,7 @@
 """Decides what a step is, passes the steps on, and keeps our own failures from the job."""
 
 import enum
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from leakmagic.runtime.classes import class_name
 from leakmagic.runtime.faults import pass_on_if_the_jobs
 from leakmagic.runtime.pause import while_paused
 from leakmagic.runtime.signals import signals_deferred
+from leakmagic.runtime.tracing import is_another_tools
 from leakmagic.steps.named_step import NamedStep
 from leakmagic.steps.seconds import Seconds
 from leakmagic.steps.target import Target
@@ -200,7 +202,8 @@ class Follower:
         # The first step of a higher kind waits for the thread that is at work, or it and the next would go uncounted.
         waits = kind > self._kind and self._working_thread != threading.get_ident()
         is_warming_up = kind > self._kind or self._stepper.observer.history is None
-        may_start_memray = is_warming_up and any(feature.most_runs for feature in self._features)
+        has_own_runs = is_warming_up and any(feature.most_runs for feature in self._features)
+        may_start_memray = has_own_runs and not is_another_tools(sys.getprofile())
         try:
             self._take_turn(partial(self._work_or_give_up, kind, description, is_counted), waits, not may_start_memray)
         except RecursionError as error:  # the job is at its limit, and the step is left out

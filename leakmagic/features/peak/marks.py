@@ -11,6 +11,7 @@ from os import getpid, stat
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from leakmagic.blame.allocations import import_memray
 from leakmagic.counters import malloc
 from leakmagic.counters.sampler import Sampler
 from leakmagic.features.peak.small_objects import SmallObjects, object_count
@@ -151,8 +152,7 @@ class MemrayMark:
 
     def __init__(self, sees_objects: bool) -> None:
         """With `sees_objects` it captures Python's small objects too, which fills a capture far sooner."""
-        import memray
-
+        memray = import_memray()
         self._memray, self._sees_objects, self._pid = memray, sees_objects, getpid()
         self._intervals, self._is_stopped = 0, False
         self._watchdog = Sampler(_WATCH_SECONDS)

@@ -13,7 +13,7 @@ class Thing:
 
 
 kept, wrong, done = [], 0, threading.Event()
-array, things = np.zeros(1), [Thing()]
+things = [Thing()]
 
 
 def step():
@@ -23,6 +23,7 @@ def step():
 
 def work():
     global wrong
+    array = np.zeros(1)
     while not done.wait(0.001):
         probe = weakref.ref(things[0])
         things[0] = Thing()

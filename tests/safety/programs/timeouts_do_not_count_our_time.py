@@ -1,8 +1,10 @@
 """A step's timeout does not run out while the job waits for a snapshot."""
 
 # ways: followed
+import gc
 import signal
 
+gc.disable()  # a collection of this heap would take as long
 kept, heap, timeouts = [], [[number] for number in range(1_000_000)], []
 signal.signal(signal.SIGVTALRM, lambda *_: timeouts.append(len(kept)))
 
