@@ -1,6 +1,6 @@
 """A step's timeout does not run out while the job waits for a snapshot."""
 
-# ways: followed
+# ways: followed$
 import gc
 import signal
 
