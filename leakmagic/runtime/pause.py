@@ -27,7 +27,7 @@ def while_paused(work: Callable[[], T], hides: bool = True) -> T:
     """
     thread = get_ident()
     if thread in _postponed:
-        return work()
+        return unobserved(work) if hides else work()
     errors: list[BaseException] = []
     try:
         _postponed[thread] = errors

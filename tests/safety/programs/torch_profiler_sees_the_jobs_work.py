@@ -16,8 +16,7 @@ def step():
     optimizer.step()
 
 
-with torch.profiler.profile() as first:  # torch's first step imports a module, whose name a profile of stacks may lose
-    step()
+optimizer.step()  # torch's first step imports a module, whose name a profile of stacks may lose
 with torch.profiler.profile(with_stack=True) as profile:
     for _ in range(30):
         step()
