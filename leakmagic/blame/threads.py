@@ -15,8 +15,7 @@ from leakmagic.blame.trace import Listener, Tracer
 from leakmagic.libraries import hidden_from_compilers
 from leakmagic.runtime.clock import Clock
 from leakmagic.runtime.faults import Faults
-from leakmagic.runtime.frames import module_name, own_stack, running_stacks
-from leakmagic.runtime.origin import is_plumbing_module
+from leakmagic.runtime.frames import has_plumbing, own_stack, running_stacks
 from leakmagic.runtime.tracing import call_in_thread, can_hook_threads, is_another_tools, trace_all_threads
 
 _DETAIL = "stores on other threads"
@@ -105,4 +104,4 @@ def _is_another_tool_tracing() -> bool:
 
 
 def _is_plumbing(stack: Sequence[FrameType]) -> bool:
-    return not stack or any(is_plumbing_module(module_name(frame)) for frame in stack)
+    return not stack or has_plumbing(stack)

@@ -115,8 +115,9 @@ def spare_bytes(is_guarded: bool = False) -> int:
 
     Where `Headroom` decides whether the code runs again, that reserve is needed only under a limit on addresses.
     """
-    memory, addresses = (max(0, free - _RESERVE) // 2 for free in (host_free(), free_addresses()))
-    return min(host_free() if is_guarded else memory, addresses)
+    free = host_free()
+    memory, addresses = (max(0, room - _RESERVE) // 2 for room in (free, free_addresses()))
+    return min(free if is_guarded else memory, addresses)
 
 
 def container_free(membership: StrPath, mount: StrPath) -> list[int]:

@@ -13,7 +13,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from leakmagic.runtime.classes import attributes, class_module, is_a
-from leakmagic.runtime.frames import Locals, local_variables, module_name, running_stacks
+from leakmagic.runtime.frames import Locals, has_plumbing, local_variables, module_name, running_stacks
 from leakmagic.runtime.origin import MIRRORS, is_library, is_our_code, is_our_module, is_plumbing_module
 from leakmagic.runtime.own_thread import job_thread
 
@@ -105,7 +105,7 @@ def frame_roots() -> list[Root]:
     """The locals of every thread's running functions. The outermost come first, since they last longest."""
     roots: list[Root] = []
     for thread, stack in running_stacks():
-        is_plumbing, is_called_by_user = any(is_plumbing_module(module_name(frame)) for frame in stack), False
+        is_plumbing, is_called_by_user = has_plumbing(stack), False
         is_this_thread = thread == job_thread()
         for frame in reversed(stack):
             code, found = frame.f_code, local_variables(frame).items()

@@ -7,14 +7,14 @@ That would keep them alive, and change a dict that the user may have kept. So we
 import ctypes
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from threading import get_ident
 from types import CellType, CodeType, FrameType
 from typing import Any
 
 from leakmagic.runtime.collector import collector_paused
 from leakmagic.runtime.interpreter import referents
-from leakmagic.runtime.origin import is_our_code
+from leakmagic.runtime.origin import is_our_code, is_plumbing_module
 from leakmagic.runtime.own_thread import job_thread
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -28,6 +28,11 @@ def is_function(frame: FrameType) -> bool:
 def module_name(frame: FrameType) -> str:
     name = dict.get(frame.f_globals, "__name__")
     return name if type(name) is str else ""
+
+
+def has_plumbing(stack: Sequence[FrameType]) -> bool:
+    """Return whether one of these frames is the kernel's or the test runner's."""
+    return any(is_plumbing_module(module_name(frame)) for frame in stack)
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:

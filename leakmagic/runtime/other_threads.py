@@ -13,8 +13,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from leakmagic.runtime.clock import monotonic, sleep
-from leakmagic.runtime.frames import module_name, own_stack, running_stacks
-from leakmagic.runtime.origin import is_library, is_plumbing_module
+from leakmagic.runtime.frames import has_plumbing, module_name, own_stack, running_stacks
+from leakmagic.runtime.origin import is_library
 from leakmagic.runtime.own_thread import job_thread
 from leakmagic.runtime.pause import with_timers_stopped
 from leakmagic.runtime.signals import signals_deferred
@@ -52,7 +52,7 @@ def others_waiting(hide: Hide) -> Iterator[None]:
 
 def _is_the_jobs(stack: list[FrameType]) -> bool:
     has_users_code = not all(is_library(frame.f_code.co_filename) for frame in stack)
-    return has_users_code or (bool(stack) and not any(is_plumbing_module(module_name(frame)) for frame in stack))
+    return has_users_code or (bool(stack) and not has_plumbing(stack))
 
 
 def _monitor(running: Iterable[CodeType], callback: Any, undo: ExitStack) -> None:

@@ -30,7 +30,7 @@ class SharedHook:
         self.by_frame: dict[int, TraceFunction] = {}
         """By a frame's address, what would be its `f_trace`."""
         self._on_call: TraceFunction | None = hide(on_call)
-        self._other = sys.gettrace()
+        self._other: Any = sys.gettrace()
         self._address = hook_in_c(self._other) or 0
         self._call_other = _Hook(self._address)
         hide(SharedHook.__call__)
@@ -60,4 +60,4 @@ class SharedHook:
 
     def __call__(self, *event: Any) -> Any:
         """The job has put back the trace function that it found. That is the other tool's from now on."""
-        return self._other(*event) if self._other else None
+        return self._other(*event)
